@@ -2,7 +2,14 @@
 
 mod device;
 mod global;
+pub mod profile;
 mod sync;
 
 pub use device::{Device, ParseDeviceError};
 pub use global::{Stats, Tensalloc, set_limit, stats, trim};
+
+/// For this workspace's models, fuzzers and libraries. Anything here may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::profile::internal as profile;
+}

@@ -1,0 +1,54 @@
+//! See where memory goes: profile storages, record the heap, and read and write [traces](trace).
+//!
+//! ```
+//! use tensalloc::profile::{self, Profiler};
+//!
+//! let profiler = Profiler::start()?;
+//! for _ in 0..3 {
+//!     profile::step();
+//!     let _scope = profile::scope("forward");
+//!     // Storages made and dropped here are tagged `forward`.
+//! }
+//! let profile = profiler.stop();
+//! let peak = profile.events.iter().map(|event| event.live).max();
+//! # assert_eq!((profile.events.len(), peak), (3, Some(0)));
+//! # Ok::<(), profile::AlreadyProfiling>(())
+//! ```
+
+mod event;
+mod inbox;
+mod ledger;
+mod profiler;
+mod report;
+mod scope;
+pub mod trace;
+
+pub use event::{Action, Block, Event};
+pub use profiler::{AlreadyProfiling, Profile, Profiler};
+pub use scope::{Scope, scope};
+
+// How the floors above report. With no profiler running, each call is one relaxed load.
+//
+//     report_alloc(device, stream, address, bytes, reserved)     after allocating
+//     report_free(device, address, bytes, reserved)              before freeing
+//     report_out_of_memory(device, stream, bytes, reserved)      after the last retry
+//
+// That order keeps an address that another thread reuses from appearing live twice. A free gives
+// the device, address and size that its allocation gave; a resize is a free and an allocation.
+// `stream` is any number that tells streams apart, 0 for the default. `reserved` is called only
+// while profiling, and says how many bytes the allocator holds on the device, if it knows.
+// Where the other arguments cost something to find, ask `is_on()` first.
+#[allow(unused_imports, reason = "for the storage floor")]
+pub(crate) use report::{is_on, report_alloc, report_free, report_out_of_memory};
+
+/// Marks the start of a step (a batch, a request, a token) in the running profile.
+#[inline]
+pub fn step() {
+    report::report_step();
+}
+
+#[doc(hidden)]
+pub mod internal {
+    pub use super::inbox::Inbox;
+    pub use super::report::{report_alloc, report_free, report_out_of_memory};
+}

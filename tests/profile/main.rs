@@ -1,0 +1,3 @@
+//! Traces, the profiler and heap recording, through their public calls.
+
+mod trace;
