@@ -1,0 +1,107 @@
+//! What a replay reports.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde_json::{Value, json};
+use tensalloc::profile::Action;
+
+/// What a trace asks for, on all its devices together.
+#[derive(Default)]
+pub struct Tally {
+    allocations: u64,
+    frees: u64,
+    steps: u64,
+    failed_requests: u64,
+    allocated: u64,
+    live: u64,
+    pub peak_live: u64,
+    /// Where the peak is first reached.
+    pub peak_line: u64,
+}
+
+impl Tally {
+    /// Counts an event from a `Reader`, which keeps `live` from overflowing either way.
+    pub fn count(&mut self, action: &Action, line: u64) {
+        match action {
+            Action::Alloc(block) => {
+                self.allocations += 1;
+                self.allocated = self.allocated.saturating_add(block.bytes);
+                self.live += block.bytes;
+                if self.live > self.peak_live {
+                    (self.peak_live, self.peak_line) = (self.live, line);
+                }
+            }
+            Action::Free(block) => {
+                self.frees += 1;
+                self.live -= block.bytes;
+            }
+            Action::Step => self.steps += 1,
+            Action::OutOfMemory { .. } => self.failed_requests += 1,
+            _ => {}
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Summary {
+    pub tally: Tally,
+    /// Spent allocating, writing and freeing.
+    pub time: Duration,
+    pub peak_rss: Option<u64>,
+}
+
+impl Summary {
+    pub fn to_json(&self) -> Value {
+        json!({
+            "allocations": self.tally.allocations,
+            "frees": self.tally.frees,
+            "steps": self.tally.steps,
+            "failed_requests": self.tally.failed_requests,
+            "allocated_bytes": self.tally.allocated,
+            "peak_live_bytes": self.tally.peak_live,
+            "peak_rss_bytes": self.peak_rss,
+            "seconds": self.time.as_secs_f64(),
+        })
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            tally,
+            time,
+            peak_rss,
+        } = self;
+        writeln!(f, "allocations  {}", tally.allocations)?;
+        writeln!(f, "frees        {}", tally.frees)?;
+        writeln!(f, "steps        {}", tally.steps)?;
+        if tally.failed_requests > 0 {
+            writeln!(
+                f,
+                "failed       {} when recorded, not replayed",
+                tally.failed_requests
+            )?;
+        }
+        writeln!(f, "written      {}", Size(tally.allocated))?;
+        writeln!(f, "time         {time:.3?}")?;
+        writeln!(f, "peak live    {}", Size(tally.peak_live))?;
+        match peak_rss {
+            Some(bytes) => write!(f, "peak RSS     {}", Size(*bytes)),
+            None => write!(f, "peak RSS     not measured on this system"),
+        }
+    }
+}
+
+/// Displays a number of bytes both roughly and exactly.
+pub struct Size(pub u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            bytes @ ..1024 => write!(f, "{bytes} bytes"),
+            bytes => write!(f, "{} ({bytes} bytes)", ByteSize(bytes)),
+        }
+    }
+}
