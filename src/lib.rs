@@ -3,10 +3,12 @@
 mod device;
 mod global;
 pub mod profile;
+pub mod storage;
 mod sync;
 
 pub use device::{Device, ParseDeviceError};
 pub use global::{Stats, Tensalloc, set_limit, stats, trim};
+pub use storage::{Storage, WeakStorage};
 
 /// For this workspace's models, fuzzers and libraries. Anything here may change in any release.
 #[doc(hidden)]

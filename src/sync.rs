@@ -14,3 +14,63 @@ pub use loom::sync::atomic::{
 };
 
 pub use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+#[cfg(not(tensalloc_loom))]
+pub use core::hint::spin_loop;
+#[cfg(tensalloc_loom)]
+pub use loom::{cell::UnsafeCell, hint::spin_loop};
+
+/// [`core::cell::UnsafeCell`] with the calls of loom's, which checks each one for races.
+#[cfg(not(tensalloc_loom))]
+pub struct UnsafeCell<T>(core::cell::UnsafeCell<T>);
+
+#[cfg(not(tensalloc_loom))]
+impl<T> UnsafeCell<T> {
+    #[inline]
+    pub const fn new(value: T) -> Self {
+        Self(core::cell::UnsafeCell::new(value))
+    }
+
+    #[inline]
+    pub fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
+        read(self.0.get())
+    }
+
+    #[inline]
+    pub fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
+        write(self.0.get())
+    }
+}
+
+/// A `const fn`, except under loom, whose atomics are made at run time.
+macro_rules! const_fn {
+    ($(#[$attribute:meta])* $visibility:vis fn $($rest:tt)*) => {
+        #[cfg(not(tensalloc_loom))]
+        $(#[$attribute])* $visibility const fn $($rest)*
+        #[cfg(tensalloc_loom)]
+        $(#[$attribute])* $visibility fn $($rest)*
+    };
+}
+
+/// Statics, which loom makes anew for each execution.
+macro_rules! shared_static {
+    ($($(#[$attribute:meta])* static $name:ident: $type:ty = $value:expr;)+) => {$(
+        #[cfg(not(tensalloc_loom))]
+        $(#[$attribute])* static $name: $type = $value;
+        #[cfg(tensalloc_loom)]
+        loom::lazy_static! { static ref $name: $type = $value; }
+    )+};
+}
+
+/// `[value; len]` for a static, where `value` holds atomics.
+macro_rules! array {
+    ($value:expr; $len:expr) => {{
+        #[cfg(not(tensalloc_loom))]
+        let array = [const { $value }; $len];
+        #[cfg(tensalloc_loom)]
+        let array = core::array::from_fn(|_| $value);
+        array
+    }};
+}
+
+pub(crate) use {array, const_fn, shared_static};

@@ -1,0 +1,361 @@
+//! The interface between storages and whatever supplies their memory.
+
+use core::alloc::{GlobalAlloc, Layout};
+use core::any::Any;
+use core::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{Block, Error, OutOfMemory, Stream, block};
+use crate::{Device, Tensalloc};
+
+/// A source of blocks on one device.
+///
+/// A host allocator writes [`allocate`](Self::allocate) and [`deallocate`](Self::deallocate), and
+/// ignores the streams. A device's allocator also writes `device`, `fill`, `copy`, `record_use` and
+/// `synchronize`; its operations take effect in the order of their stream.
+///
+/// Storages never ask for size 0. They answer [`Error::OutOfMemory`] by emptying caches and trying
+/// again, so an allocator need not.
+///
+/// ```
+/// use std::alloc::Layout;
+/// use std::sync::Arc;
+/// use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+/// use tensalloc::storage::{Allocator, Block, Error, Stream};
+/// use tensalloc::{Storage, Tensalloc};
+///
+/// #[derive(Default)]
+/// struct Counting(AtomicUsize);
+///
+/// // SAFETY: every block is `Tensalloc`'s.
+/// unsafe impl Allocator for Counting {
+///     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
+///         self.0.fetch_add(1, Relaxed);
+///         Tensalloc.allocate(layout, stream)
+///     }
+///
+///     unsafe fn deallocate(&self, block: Block, stream: &Stream) {
+///         unsafe { Tensalloc.deallocate(block, stream) }
+///     }
+/// }
+///
+/// let counting = Arc::new(Counting::default());
+/// Storage::builder().allocator(counting.clone()).zeroed(100)?;
+/// assert_eq!(counting.0.load(Relaxed), 1);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Safety
+///
+/// - `device` always gives the same answer.
+/// - A block carries exactly the layout asked for, and points to that much memory on that device,
+///   so aligned. The memory is its holder's alone until it is given back, even if the allocator moves.
+/// - Each method does what its documentation says. One that fails leaves no work queued, and one
+///   that panics leaves the blocks that it borrowed valid.
+/// - On [`Device::Host`], a method's reads and writes are over when it returns.
+pub unsafe trait Allocator: Any + Send + Sync {
+    /// Where the blocks are.
+    fn device(&self) -> Device {
+        Device::Host
+    }
+
+    /// A block whose bytes may be uninitialised, for use on `stream`.
+    fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error>;
+
+    /// A block of zeros, for use on `stream`.
+    fn allocate_zeroed(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
+        let block = self.allocate(layout, stream)?;
+        // SAFETY: the block is new, and nobody else has it.
+        unsafe {
+            match self.fill(block.start(), block.size(), 0, stream) {
+                Ok(()) => Ok(block),
+                Err(error) => {
+                    self.deallocate(block, stream);
+                    Err(error)
+                }
+            }
+        }
+    }
+
+    /// Takes a block back, to be reused once the work queued on `stream`, and on the streams given
+    /// to [`record_use`](Self::record_use), is done.
+    ///
+    /// # Safety
+    ///
+    /// This allocator made `block`, on `stream`, and nothing else will use its memory.
+    unsafe fn deallocate(&self, block: Block, stream: &Stream);
+
+    /// Gives `block` the size `size`, perhaps at another address. The bytes that both sizes cover
+    /// are kept, and the rest may be uninitialised. On failure the block is as it was.
+    ///
+    /// # Safety
+    ///
+    /// This allocator made `block`, on `stream`, and nothing else is using its memory.
+    unsafe fn resize(&self, block: &mut Block, size: usize, stream: &Stream) -> Result<(), Error> {
+        // SAFETY: the caller's contract.
+        unsafe { resize_by_copy(self, block, size, stream) }
+    }
+
+    /// Sets `len` bytes from `to` to `byte`.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are on this device, and stay the caller's to write until the work is done.
+    unsafe fn fill(
+        &self,
+        to: NonNull<u8>,
+        len: usize,
+        byte: u8,
+        stream: &Stream,
+    ) -> Result<(), Error> {
+        let _ = stream;
+        if self.device() != Device::Host {
+            return Err(Error::Unsupported("filling this device's memory"));
+        }
+        // SAFETY: the caller's contract.
+        unsafe { to.write_bytes(byte, len) };
+        Ok(())
+    }
+
+    /// Copies `len` bytes between two addresses, each given with its device. At least one is on
+    /// this device, and a host allocator is asked only when both are.
+    ///
+    /// # Safety
+    ///
+    /// The ranges do not overlap. Until the work is done, the source stays the caller's to read and
+    /// the destination the caller's to write.
+    unsafe fn copy(
+        &self,
+        from: (Device, NonNull<u8>),
+        to: (Device, NonNull<u8>),
+        len: usize,
+        stream: &Stream,
+    ) -> Result<(), Error> {
+        let _ = stream;
+        let ((Device::Host, from), (Device::Host, to)) = (from, to) else {
+            return Err(Error::Unsupported("copying this device's memory"));
+        };
+        // SAFETY: the caller's contract.
+        unsafe { to.copy_from_nonoverlapping(from, len) };
+        Ok(())
+    }
+
+    /// Notes that work about to be queued on `stream` uses `block`. That work is ordered after the
+    /// block's earlier uses, and the block's reuse after it.
+    ///
+    /// # Safety
+    ///
+    /// This allocator made `block`.
+    unsafe fn record_use(&self, block: &Block, stream: &Stream) -> Result<(), Error> {
+        let _ = (block, stream);
+        Ok(())
+    }
+
+    /// Waits for the work queued on `stream`. Even on failure, none of it runs afterwards.
+    fn synchronize(&self, stream: &Stream) -> Result<(), Error> {
+        let _ = stream;
+        Ok(())
+    }
+
+    /// Gives up the memory kept for reuse, and says how many bytes.
+    fn trim(&self) -> usize {
+        0
+    }
+
+    /// What the allocator holds now; all zero if it does not count.
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+}
+
+/// What an [`Allocator`] holds, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// In blocks that have not been given back.
+    pub live: usize,
+    /// Given back, and kept for reuse.
+    pub cached: usize,
+    /// What the device could still supply, where that is known.
+    pub free: Option<usize>,
+}
+
+impl Usage {
+    /// A usage whose `free` is not known.
+    pub fn new(live: usize, cached: usize) -> Self {
+        Self {
+            live,
+            cached,
+            free: None,
+        }
+    }
+
+    /// All that is held, if the allocator counts.
+    pub(super) fn reserved(self) -> Option<usize> {
+        (self != Self::default()).then_some(self.live.saturating_add(self.cached))
+    }
+}
+
+/// Resizes by way of a second block.
+///
+/// # Safety
+///
+/// As for [`Allocator::resize`].
+pub(crate) unsafe fn resize_by_copy<A: Allocator + ?Sized>(
+    allocator: &A,
+    block: &mut Block,
+    size: usize,
+    stream: &Stream,
+) -> Result<(), Error> {
+    let mut other = allocator.allocate(block::layout(size, block.layout().align())?, stream)?;
+    let device = allocator.device();
+    let (from, to) = ((device, block.start()), (device, other.start()));
+    // SAFETY: two distinct blocks that nothing else uses, and that each hold the bytes copied.
+    let copied = unsafe { allocator.copy(from, to, size.min(block.size()), stream) };
+    if copied.is_ok() {
+        core::mem::swap(block, &mut other);
+    }
+    // SAFETY: whichever block is left over is this allocator's, and is freed behind the copy.
+    unsafe { allocator.deallocate(other, stream) };
+    copied
+}
+
+/// Wraps what the heap answered to a request for `layout`.
+#[inline]
+fn from_heap(start: *mut u8, layout: Layout) -> Result<Block, Error> {
+    match NonNull::new(start) {
+        Some(start) => Ok(Block::new(start, layout)),
+        None => Err(OutOfMemory::new(Device::Host, layout.size()).into()),
+    }
+}
+
+// SAFETY: the heap's blocks meet `GlobalAlloc`'s contract, which is as strong.
+unsafe impl Allocator for Tensalloc {
+    #[inline]
+    fn allocate(&self, layout: Layout, _: &Stream) -> Result<Block, Error> {
+        if layout.size() == 0 {
+            return Ok(Block::empty(layout));
+        }
+        // SAFETY: the size is not zero.
+        from_heap(unsafe { self.alloc(layout) }, layout)
+    }
+
+    #[inline]
+    fn allocate_zeroed(&self, layout: Layout, _: &Stream) -> Result<Block, Error> {
+        if layout.size() == 0 {
+            return Ok(Block::empty(layout));
+        }
+        // SAFETY: the size is not zero.
+        from_heap(unsafe { self.alloc_zeroed(layout) }, layout)
+    }
+
+    #[inline]
+    unsafe fn deallocate(&self, block: Block, _: &Stream) {
+        if block.size() != 0 {
+            // SAFETY: the heap made the block, with this layout.
+            unsafe { self.dealloc(block.start().as_ptr(), block.layout()) }
+        }
+    }
+
+    unsafe fn resize(&self, block: &mut Block, size: usize, stream: &Stream) -> Result<(), Error> {
+        if size == 0 || block.size() == 0 {
+            // SAFETY: the caller's contract.
+            return unsafe { resize_by_copy(self, block, size, stream) };
+        }
+        let layout = block::layout(size, block.layout().align())?;
+        // SAFETY: the heap made the block, and the new size is valid at its alignment.
+        let start = unsafe { self.realloc(block.start().as_ptr(), block.layout(), size) };
+        *block = from_heap(start, layout)?;
+        Ok(())
+    }
+
+    fn trim(&self) -> usize {
+        crate::trim()
+    }
+
+    fn usage(&self) -> Usage {
+        let stats = crate::stats();
+        Usage::new(stats.live, stats.cached)
+    }
+}
+
+/// Writes the named methods of [`Allocator`] as calls to the allocator that `$inner` gives.
+macro_rules! forward {
+    ($this:ident => $inner:expr; $($method:ident),+) => {
+        $($crate::storage::allocator::forward!(@$method $this $inner);)+
+    };
+    (@device $this:ident $inner:expr) => {
+        fn device(&$this) -> $crate::Device {
+            $inner.device()
+        }
+    };
+    (@fill $this:ident $inner:expr) => {
+        unsafe fn fill(
+            &$this,
+            to: core::ptr::NonNull<u8>,
+            len: usize,
+            byte: u8,
+            stream: &Stream,
+        ) -> Result<(), Error> {
+            // SAFETY: the caller's contract.
+            unsafe { $inner.fill(to, len, byte, stream) }
+        }
+    };
+    (@copy $this:ident $inner:expr) => {
+        unsafe fn copy(
+            &$this,
+            from: ($crate::Device, core::ptr::NonNull<u8>),
+            to: ($crate::Device, core::ptr::NonNull<u8>),
+            len: usize,
+            stream: &Stream,
+        ) -> Result<(), Error> {
+            // SAFETY: the caller's contract.
+            unsafe { $inner.copy(from, to, len, stream) }
+        }
+    };
+    (@record_use $this:ident $inner:expr) => {
+        unsafe fn record_use(&$this, block: &Block, stream: &Stream) -> Result<(), Error> {
+            // SAFETY: the caller's contract.
+            unsafe { $inner.record_use(block, stream) }
+        }
+    };
+    (@synchronize $this:ident $inner:expr) => {
+        fn synchronize(&$this, stream: &Stream) -> Result<(), Error> {
+            $inner.synchronize(stream)
+        }
+    };
+    (@trim $this:ident $inner:expr) => {
+        fn trim(&$this) -> usize {
+            $inner.trim()
+        }
+    };
+    (@usage $this:ident $inner:expr) => {
+        fn usage(&$this) -> $crate::storage::Usage {
+            $inner.usage()
+        }
+    };
+}
+pub(crate) use forward;
+
+// SAFETY: every method is the shared allocator's.
+unsafe impl<A: Allocator + ?Sized> Allocator for Arc<A> {
+    forward!(self => (**self); device, fill, copy, record_use, synchronize, trim, usage);
+
+    fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
+        (**self).allocate(layout, stream)
+    }
+
+    fn allocate_zeroed(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
+        (**self).allocate_zeroed(layout, stream)
+    }
+
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) {
+        // SAFETY: the caller's contract.
+        unsafe { (**self).deallocate(block, stream) }
+    }
+
+    unsafe fn resize(&self, block: &mut Block, size: usize, stream: &Stream) -> Result<(), Error> {
+        // SAFETY: the caller's contract.
+        unsafe { (**self).resize(block, size, stream) }
+    }
+}

@@ -1,0 +1,76 @@
+//! What an allocator hands out and takes back.
+
+use core::alloc::Layout;
+use core::ptr::{self, NonNull};
+
+/// The receipt for one allocation: its address, the layout that was asked for, and a word for the
+/// allocator's own use. Dropping a block leaks it.
+#[derive(Debug)]
+#[must_use = "a block that is not given back to its allocator leaks"]
+pub struct Block {
+    start: NonNull<u8>,
+    layout: Layout,
+    context: *mut (),
+}
+
+// SAFETY: a block never dereferences its pointers, and allocators are `Send + Sync`.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    /// A block at `start`, with a null context.
+    #[inline]
+    pub const fn new(start: NonNull<u8>, layout: Layout) -> Self {
+        Self {
+            start,
+            layout,
+            context: ptr::null_mut(),
+        }
+    }
+
+    /// Stands for a request of no bytes: aligned as `layout` says, with no memory behind it.
+    #[inline]
+    pub(crate) fn empty(layout: Layout) -> Self {
+        debug_assert_eq!(layout.size(), 0);
+        let start = NonNull::new(ptr::without_provenance_mut(layout.align()));
+        Self::new(start.unwrap_or(NonNull::dangling()), layout)
+    }
+
+    /// Attaches a word that comes back with the block, which saves the allocator a look-up by
+    /// address. An allocator that wraps another must hand the inner one's context back unchanged.
+    #[inline]
+    pub const fn with_context(self, context: *mut ()) -> Self {
+        Self { context, ..self }
+    }
+
+    /// The first byte, in the address space of the allocator's device.
+    #[inline]
+    pub const fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// The size and alignment that were asked for.
+    #[inline]
+    pub const fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The size that was asked for, in bytes.
+    #[inline]
+    pub const fn size(&self) -> usize {
+        self.layout.size()
+    }
+
+    /// The word given to [`with_context`](Self::with_context).
+    #[inline]
+    pub const fn context(&self) -> *mut () {
+        self.context
+    }
+}
+
+/// [`Layout::from_size_align`], with an error that names the request.
+#[inline]
+pub(crate) fn layout(size: usize, align: usize) -> Result<Layout, super::Error> {
+    Layout::from_size_align(size, align).map_err(|_| super::Error::InvalidLayout { size, align })
+}

@@ -1,0 +1,265 @@
+//! Where and how a new storage is made.
+
+use core::any::Any;
+use core::fmt;
+use core::ptr::NonNull;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::allocation::{Allocation, Init, Supplier};
+use super::foreign::{Foreign, Owner};
+use super::memory::{Memory, Region, Source};
+use super::{ALIGN, Access, Allocator, Error, Storage, Stream, block, registry};
+use crate::Device;
+
+/// Makes storages with chosen options. One builder can make many.
+///
+/// ```
+/// use tensalloc::Storage;
+///
+/// let pages = Storage::builder().align(4096);
+/// let ones = pages.filled(100, 1)?;
+/// assert_eq!(ones.as_ptr().addr() % 4096, 0);
+/// assert_eq!(pages.copy_of(&ones)?.as_slice::<u8>()?, [1; 100]);
+/// # Ok::<(), tensalloc::storage::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    device: Device,
+    /// `None` for whichever is the device's current allocator when a storage is made.
+    supplier: Option<Supplier>,
+    stream: Stream,
+    align: usize,
+    resizable: bool,
+}
+
+impl Default for Builder {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            device: Device::Host,
+            supplier: None,
+            stream: Stream::DEFAULT,
+            align: ALIGN,
+            resizable: true,
+        }
+    }
+}
+
+impl Builder {
+    /// Uses the [current](registry::current) allocator of `device`. The default is the host.
+    pub fn device(self, device: Device) -> Self {
+        Self {
+            device,
+            supplier: None,
+            ..self
+        }
+    }
+
+    /// Uses `allocator`, and so its device. Each storage keeps it alive.
+    pub fn allocator(self, allocator: Arc<dyn Allocator>) -> Self {
+        Self {
+            device: allocator.device(),
+            supplier: Some(Supplier::Counted(allocator)),
+            ..self
+        }
+    }
+
+    /// Allocates, fills, resizes and frees on `stream`.
+    pub fn stream(self, stream: Stream) -> Self {
+        Self { stream, ..self }
+    }
+
+    /// Aligns to `align` bytes, a power of two, or to [`ALIGN`] if that is more.
+    pub fn align(self, align: usize) -> Self {
+        // A bad value is kept, to be reported with the size when a storage is made.
+        let align = if align.is_power_of_two() {
+            align.max(ALIGN)
+        } else {
+            align
+        };
+        Self { align, ..self }
+    }
+
+    /// Makes storages that refuse [`Storage::resize`].
+    pub fn fixed_size(self) -> Self {
+        Self {
+            resizable: false,
+            ..self
+        }
+    }
+
+    /// `len` zero bytes.
+    #[inline]
+    pub fn zeroed(&self, len: usize) -> Result<Storage, Error> {
+        self.allocate(len, Init::Zeros)
+    }
+
+    /// `len` bytes, each set to `byte`.
+    pub fn filled(&self, len: usize, byte: u8) -> Result<Storage, Error> {
+        let mut storage = self.allocate(len, Init::Anything)?;
+        storage.fill(byte)?;
+        Ok(storage)
+    }
+
+    /// `len` bytes as the allocator left them, to be written through [`Storage::as_ptr`],
+    /// [`fill`](Storage::fill) or [`copy_from`](Storage::copy_from).
+    ///
+    /// # Safety
+    ///
+    /// No slice covers a byte, or a copy of one, before it has been written.
+    #[inline]
+    pub unsafe fn uninit(&self, len: usize) -> Result<Storage, Error> {
+        self.allocate(len, Init::Anything)
+    }
+
+    /// `count` elements on the host, of which the `i`th is `element(i)`. Each byte is written once.
+    pub fn generate<T: Pod>(
+        &self,
+        count: usize,
+        mut element: impl FnMut(usize) -> T,
+    ) -> Result<Storage, Error> {
+        let len = count.saturating_mul(size_of::<T>());
+        let storage = self
+            .clone()
+            .aligned_for::<T>()
+            .allocate(len, Init::Anything)?;
+        let first = storage.elements::<T>()?.cast::<T>();
+        for index in 0..count {
+            // SAFETY: the block holds `count` aligned elements, and nobody else has it yet.
+            unsafe { first.add(index).write(element(index)) };
+        }
+        Ok(storage)
+    }
+
+    /// A copy of `source`, which may be on another device.
+    pub fn copy_of(&self, source: &Storage) -> Result<Storage, Error> {
+        source.check_stable()?;
+        let mut storage = self.allocate(source.len(), Init::Anything)?;
+        storage.copy_from(source)?;
+        Ok(storage)
+    }
+
+    /// A copy of `elements`.
+    pub fn copy_of_slice<T: Pod>(&self, elements: &[T]) -> Result<Storage, Error> {
+        let (start, len) = (NonNull::from(elements).cast(), size_of_val(elements));
+        let memory = &Self::default().foreign_memory(start, len, Access::ReadOnly, Owner::new(()));
+        let storage = self
+            .clone()
+            .aligned_for::<T>()
+            .allocate(len, Init::Anything)?;
+        // SAFETY: the storage is new, and a copy from the host is over before the borrow is.
+        unsafe { storage.region().copy_from(Region { memory, start, len })? };
+        Ok(storage)
+    }
+
+    /// A storage for memory that something else allocated, on this builder's device and ready on its
+    /// stream. The memory is never freed or resized. `owner` is dropped exactly once: with the last
+    /// strong reference, on that thread, or at once if this fails. For borrowed memory, pass `()`.
+    ///
+    /// ```
+    /// use std::ptr::NonNull;
+    /// use tensalloc::{Storage, storage::Access};
+    ///
+    /// let mut array = [1u8, 2, 3];
+    /// let start = NonNull::from(&mut array).cast();
+    /// // SAFETY: `array` outlives the storage, and is not used meanwhile.
+    /// let mut storage = unsafe { Storage::builder().foreign(start, 3, Access::Exclusive, ())? };
+    /// storage.fill(9)?;
+    /// assert!(storage.resize(4).is_err());
+    ///
+    /// drop(storage);
+    /// assert_eq!(array, [9; 3]);
+    /// # Ok::<(), tensalloc::storage::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, `start` points to `len` initialised bytes on the device, and `access`
+    /// is true of them. Moving `owner` does not invalidate `start`. What [`Storage::owner`] lets safe
+    /// code do with `&owner` counts as a use by others.
+    pub unsafe fn foreign(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+        owner: impl Any + Send,
+    ) -> Result<Storage, Error> {
+        block::layout(len, 1)?;
+        Storage::new(self.foreign_memory(start, len, access, Owner::new(owner)))
+    }
+
+    pub(super) fn foreign_memory(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+        owner: Owner,
+    ) -> Memory {
+        let stream = self.stream.clone();
+        Memory {
+            source: Source::Foreign(Foreign {
+                start,
+                stream,
+                owner,
+            }),
+            len,
+            device: self.device,
+            access,
+            resizable: false,
+        }
+    }
+
+    /// The options for a private copy of `memory`.
+    pub(super) fn like(memory: &Memory) -> Self {
+        let builder = Self::default()
+            .device(memory.device)
+            .stream(memory.stream().clone());
+        match memory.allocation() {
+            Some(allocation) => Self {
+                supplier: Some(allocation.supplier.clone()),
+                align: allocation.block.layout().align(),
+                resizable: memory.resizable,
+                ..builder
+            },
+            None => builder,
+        }
+    }
+
+    pub(super) fn aligned_for<T>(mut self) -> Self {
+        if self.align.is_power_of_two() {
+            self.align = self.align.max(align_of::<T>());
+        }
+        self
+    }
+
+    #[inline]
+    fn allocate(&self, len: usize, init: Init) -> Result<Storage, Error> {
+        let layout = block::layout(len, self.align)?;
+        let supplier = match &self.supplier {
+            Some(supplier) => supplier.clone(),
+            None => registry::supplier(self.device)?,
+        };
+        let allocation = Allocation::new(supplier, layout, init, self.stream.clone())?;
+        Storage::new(Memory {
+            source: Source::Allocated(allocation),
+            len,
+            device: self.device,
+            access: Access::Exclusive,
+            resizable: self.resizable,
+        })
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("device", &self.device)
+            .field("stream", &self.stream)
+            .field("align", &self.align)
+            .field("resizable", &self.resizable)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,143 @@
+//! Memory that a storage did not allocate, and the owner that keeps it alive.
+
+use core::any::Any;
+use core::ptr::NonNull;
+
+use bytemuck::Pod;
+
+use super::memory::Source;
+use super::{Error, Storage, Stream};
+
+/// Who may write a storage's bytes.
+///
+/// | | Through the storage | Others | Safe slices |
+/// |---|---|---|---|
+/// | `Exclusive` | read, write | nothing | yes |
+/// | `ReadOnly` | read | read | immutable |
+/// | `Shared` | read, write | read, write | no |
+/// | `SharedReadOnly` | read | read, write | no |
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// The bytes are read and written only through the storage.
+    Exclusive,
+    /// Nothing writes the bytes.
+    ReadOnly,
+    /// Another process or framework may write the bytes, and so may the storage's holder.
+    Shared,
+    /// Another process or framework may write the bytes, but the storage's holder may not.
+    SharedReadOnly,
+}
+
+impl Access {
+    /// Whether the storage's holder may write.
+    #[inline]
+    pub fn is_writable(self) -> bool {
+        matches!(self, Self::Exclusive | Self::Shared)
+    }
+
+    /// Whether the bytes can change under the storage's holder.
+    #[inline]
+    pub fn others_may_write(self) -> bool {
+        matches!(self, Self::Shared | Self::SharedReadOnly)
+    }
+}
+
+pub struct Foreign {
+    pub start: NonNull<u8>,
+    /// Before `stream`, which the owner's `drop` may still need.
+    pub owner: Owner,
+    pub stream: Stream,
+}
+
+/// A box held by raw pointer: moving a `Box` would invalidate pointers into its contents.
+pub struct Owner(NonNull<dyn Any + Send>);
+
+impl Owner {
+    pub fn new<O: Any + Send>(owner: O) -> Self {
+        Self(NonNull::from(Box::leak(Box::new(owner))))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // SAFETY: the box that `new` leaked.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// Keeps an owner that has lent its bytes out of [`Storage::owner`]'s reach. The second box keeps a
+/// look at the outer one's type from touching bytes that lie inside the owner itself.
+struct Lender(#[expect(dead_code, reason = "held for its drop")] Owner);
+
+// SAFETY: an `Owner` holds a `Send` value.
+unsafe impl Send for Lender {}
+
+impl Storage {
+    /// A read-only storage for the elements of `owner`, without a copy. `owner` is dropped with the
+    /// last strong reference, on that thread.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use tensalloc::Storage;
+    ///
+    /// let table: Arc<[f32]> = Arc::new([1.0, 2.0]);
+    /// let storage = Storage::from_owner(table.clone())?;
+    /// assert_eq!(storage.as_slice::<f32>()?.as_ptr(), table.as_ptr());
+    /// # Ok::<(), tensalloc::storage::Error>(())
+    /// ```
+    ///
+    /// The owner must be free to move between threads, and must not borrow:
+    ///
+    /// ```compile_fail,E0277
+    /// let table: std::rc::Rc<[u8]> = std::rc::Rc::new([1, 2]);
+    /// tensalloc::Storage::from_owner(table).unwrap();
+    /// ```
+    ///
+    /// ```compile_fail,E0597
+    /// let table = vec![1u8, 2];
+    /// tensalloc::Storage::from_owner(&table[..]).unwrap();
+    /// ```
+    pub fn from_owner<T: Pod, O: AsRef<[T]> + Send + 'static>(owner: O) -> Result<Self, Error> {
+        Self::lent_by(owner, Access::ReadOnly, |owner| {
+            NonNull::from(O::as_ref(owner))
+        })
+    }
+
+    /// A writable storage for the elements of `owner`, such as a `Vec`, without a copy. It has the
+    /// owner's alignment, and cannot be resized.
+    pub fn from_owner_mut<T: Pod, O: AsMut<[T]> + Send + 'static>(owner: O) -> Result<Self, Error> {
+        Self::lent_by(owner, Access::Exclusive, |owner| {
+            NonNull::from(O::as_mut(owner))
+        })
+    }
+
+    fn lent_by<T, O: Any + Send>(
+        owner: O,
+        access: Access,
+        lend: impl FnOnce(&mut O) -> NonNull<[T]>,
+    ) -> Result<Self, Error> {
+        let owner = Owner::new(owner);
+        // SAFETY: the box holds an `O`. It is neither moved nor touched again until it is dropped, so
+        // the borrow may last that long.
+        let elements = lend(unsafe { owner.0.cast().as_mut() });
+        let len = elements.len() * size_of::<T>();
+        let owner = Owner::new(Lender(owner));
+        Self::new(Self::builder().foreign_memory(elements.cast(), len, access, owner))
+    }
+
+    /// The owner that was given to [`Builder::foreign`](super::Builder::foreign), if it is an `O`.
+    ///
+    /// Other threads may be asking too:
+    ///
+    /// ```compile_fail,E0277
+    /// let storage = tensalloc::Storage::zeroed(8).unwrap();
+    /// storage.owner::<std::cell::Cell<u8>>();
+    /// ```
+    pub fn owner<O: Any + Sync>(&self) -> Option<&O> {
+        match &self.memory().source {
+            // SAFETY: the box lives as long as `self`. Only its type is read, unless it is `Sync`.
+            Source::Foreign(foreign) => unsafe { foreign.owner.0.as_ref() }.downcast_ref(),
+            Source::Allocated(_) => None,
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The bytes behind a storage, wherever they came from, and the work that is queued on them.
+
+use core::ptr::NonNull;
+
+use super::allocation::{Allocation, Supplier};
+use super::foreign::Foreign;
+use super::{Access, Error, Stream, registry};
+use crate::Device;
+
+pub struct Memory {
+    pub source: Source,
+    /// The initialised bytes. A resize that failed halfway leaves the block larger.
+    pub len: usize,
+    pub device: Device,
+    pub access: Access,
+    pub resizable: bool,
+}
+
+pub enum Source {
+    Allocated(Allocation),
+    Foreign(Foreign),
+}
+
+impl Memory {
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        match &self.source {
+            Source::Allocated(allocation) => allocation.block.start(),
+            Source::Foreign(foreign) => foreign.start,
+        }
+    }
+
+    pub fn stream(&self) -> &Stream {
+        match &self.source {
+            Source::Allocated(allocation) => &allocation.stream,
+            Source::Foreign(foreign) => &foreign.stream,
+        }
+    }
+
+    pub fn allocation(&self) -> Option<&Allocation> {
+        match &self.source {
+            Source::Allocated(allocation) => Some(allocation),
+            Source::Foreign(_) => None,
+        }
+    }
+
+    /// The allocator that fills and copies this memory.
+    pub fn supplier(&self) -> Result<Supplier, Error> {
+        match self.allocation() {
+            Some(allocation) => Ok(allocation.supplier.clone()),
+            None => registry::supplier(self.device),
+        }
+    }
+
+    pub fn record_use(&self, stream: &Stream) -> Result<(), Error> {
+        match self.allocation() {
+            Some(Allocation {
+                block, supplier, ..
+            }) if block.size() != 0 => {
+                // SAFETY: that allocator made the block.
+                unsafe { supplier.get().record_use(block, stream) }
+            }
+            None if self.device != Device::Host => Err(Error::Unsupported(
+                "recording a use of foreign device memory",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether an allocator keeps this memory from reuse while queued work still needs it. If not,
+    /// the host must wait for that work.
+    fn is_stream_ordered(&self) -> bool {
+        self.device != Device::Host && self.allocation().is_some()
+    }
+
+    /// Makes this memory ready for work on `stream`.
+    fn prepare(&self, stream: &Stream) -> Result<(), Error> {
+        if self.is_stream_ordered() {
+            self.record_use(stream)
+        } else if self.device != Device::Host {
+            self.supplier()?.get().synchronize(self.stream())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Some of a [`Memory`]'s bytes.
+#[derive(Clone, Copy)]
+pub struct Region<'a> {
+    pub memory: &'a Memory,
+    pub start: NonNull<u8>,
+    pub len: usize,
+}
+
+impl Region<'_> {
+    /// # Safety
+    ///
+    /// The caller alone may use the bytes, and may write them.
+    pub unsafe fn fill(self, byte: u8) -> Result<(), Error> {
+        if self.len == 0 {
+            return Ok(());
+        }
+        let (supplier, stream) = (self.memory.supplier()?, self.memory.stream());
+        self.memory.prepare(stream)?;
+        // SAFETY: the bytes are the caller's, and the allocator or the wait below keeps them so.
+        unsafe { supplier.get().fill(self.start, self.len, byte, stream)? };
+        if self.memory.device != Device::Host && !self.memory.is_stream_ordered() {
+            supplier.get().synchronize(stream)?;
+        }
+        Ok(())
+    }
+
+    /// Copies on the destination's stream, or on the source's if the destination is the host.
+    ///
+    /// # Safety
+    ///
+    /// As for `fill`; and `from` is as long, lies elsewhere, and is not being written.
+    pub unsafe fn copy_from(self, from: Region<'_>) -> Result<(), Error> {
+        if self.len == 0 {
+            return Ok(());
+        }
+        let ends = [from.memory, self.memory];
+        let worker = if self.memory.device == Device::Host {
+            from.memory
+        } else {
+            self.memory
+        };
+        let (supplier, stream) = (worker.supplier()?, worker.stream());
+        ends.iter().try_for_each(|end| end.prepare(stream))?;
+        let (from, to) = (
+            (from.memory.device, from.start),
+            (self.memory.device, self.start),
+        );
+        // SAFETY: both ranges are the caller's, and their allocators or the wait below keep them so.
+        unsafe { supplier.get().copy(from, to, self.len, stream)? };
+        if worker.device != Device::Host && !ends.iter().all(|end| end.is_stream_ordered()) {
+            supplier.get().synchronize(stream)?;
+        }
+        Ok(())
+    }
+}

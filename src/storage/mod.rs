@@ -1,0 +1,53 @@
+//! Counted blocks that tensors share, and the allocators behind them.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Make, share, view, resize or copy memory | [`Storage`], [`Builder`], [`WeakStorage`] |
+//! | Write one storage from many threads | [`ViewMut`] |
+//! | Wrap memory that something else owns | [`Storage::from_owner`], [`Builder::foreign`], [`DropQueue`] |
+//! | Lend memory to other code | [`Export`], [`by_pointer`] |
+//! | Choose where memory comes from | [`Allocator`], [`registry`], [`Scope`] |
+//! | React when it runs out | [`set_out_of_memory_hook`], [`OutOfMemory`] |
+//!
+//! Safe code never races on a storage's bytes. It reads them while nothing can write them, and
+//! writes them through the only reference there is.
+
+mod allocation;
+pub(crate) mod allocator;
+pub(crate) mod block;
+mod builder;
+pub mod by_pointer;
+mod counts;
+mod deferred;
+mod error;
+mod export;
+mod foreign;
+mod handle;
+mod header;
+pub(crate) mod lock;
+mod memory;
+mod modify;
+pub(crate) mod out_of_memory;
+pub mod registry;
+mod scope;
+mod slices;
+mod stream;
+mod view_mut;
+mod weak;
+
+pub use allocator::{Allocator, Usage};
+pub use block::Block;
+pub use builder::Builder;
+pub use deferred::{Deferred, DropQueue};
+pub use error::{Error, OutOfMemory};
+pub use export::Export;
+pub use foreign::Access;
+pub use handle::Storage;
+pub use out_of_memory::{clear_out_of_memory_hook, set_out_of_memory_hook};
+pub use scope::Scope;
+pub use stream::Stream;
+pub use view_mut::ViewMut;
+pub use weak::WeakStorage;
+
+/// The least alignment of an allocated storage: a cache line, and the widest SIMD register.
+pub const ALIGN: usize = 64;
