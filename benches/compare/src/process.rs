@@ -1,0 +1,49 @@
+//! Measures one process, from its start to its exit.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use workloads::program::Outcome;
+
+pub struct Run {
+    pub outcome: Outcome,
+    pub wall_seconds: f64,
+    /// In the program and in the kernel, on all threads.
+    pub cpu_seconds: f64,
+    pub faults: u64,
+}
+
+/// Runs `command`. No other child may be reaped meanwhile, or its usage would be counted too.
+pub fn measure(mut command: Command) -> Result<Run> {
+    let (cpu_before, faults_before) = usage_of_children()?;
+    let start = Instant::now();
+    let output = command.stderr(Stdio::piped()).output()?;
+    let wall_seconds = start.elapsed().as_secs_f64();
+    let (cpu, faults) = usage_of_children()?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}\n{stderr}", output.status);
+    Ok(Run {
+        outcome: serde_json::from_slice(&output.stdout).context("reading the outcome")?,
+        wall_seconds,
+        cpu_seconds: cpu - cpu_before,
+        faults: faults - faults_before,
+    })
+}
+
+/// The CPU seconds and page faults of all reaped children.
+fn usage_of_children() -> io::Result<(f64, u64)> {
+    let mut usage = MaybeUninit::uninit();
+    // SAFETY: the pointer is valid for a `rusage`, which a call that succeeds fills.
+    let usage = unsafe {
+        if libc::getrusage(libc::RUSAGE_CHILDREN, usage.as_mut_ptr()) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        usage.assume_init()
+    };
+    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
+    let cpu = seconds(usage.ru_utime) + seconds(usage.ru_stime);
+    Ok((cpu, (usage.ru_minflt + usage.ru_majflt) as u64))
+}

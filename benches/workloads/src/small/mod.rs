@@ -1,0 +1,4 @@
+//! The small-object suite.
+
+pub mod crates;
+pub mod patterns;
