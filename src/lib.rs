@@ -2,6 +2,7 @@
 
 mod device;
 mod global;
+pub mod host;
 pub mod profile;
 pub mod storage;
 mod sync;

@@ -64,17 +64,7 @@ pub unsafe trait Allocator: Any + Send + Sync {
 
     /// A block of zeros, for use on `stream`.
     fn allocate_zeroed(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
-        let block = self.allocate(layout, stream)?;
-        // SAFETY: the block is new, and nobody else has it.
-        unsafe {
-            match self.fill(block.start(), block.size(), 0, stream) {
-                Ok(()) => Ok(block),
-                Err(error) => {
-                    self.deallocate(block, stream);
-                    Err(error)
-                }
-            }
-        }
+        allocate_filled(self, layout, 0, stream)
     }
 
     /// Takes a block back, to be reused once the work queued on `stream`, and on the streams given
@@ -193,6 +183,26 @@ impl Usage {
     /// All that is held, if the allocator counts.
     pub(super) fn reserved(self) -> Option<usize> {
         (self != Self::default()).then_some(self.live.saturating_add(self.cached))
+    }
+}
+
+/// Allocates, then sets every byte to `byte`.
+pub(crate) fn allocate_filled<A: Allocator + ?Sized>(
+    allocator: &A,
+    layout: Layout,
+    byte: u8,
+    stream: &Stream,
+) -> Result<Block, Error> {
+    let block = allocator.allocate(layout, stream)?;
+    // SAFETY: the block is new, and nobody else has it.
+    unsafe {
+        match allocator.fill(block.start(), block.size(), byte, stream) {
+            Ok(()) => Ok(block),
+            Err(error) => {
+                allocator.deallocate(block, stream);
+                Err(error)
+            }
+        }
     }
 }
 

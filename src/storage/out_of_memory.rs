@@ -49,7 +49,6 @@ pub fn clear_out_of_memory_hook() {
 }
 
 /// Has `cache` trimmed whenever any allocator of its device runs out.
-#[expect(dead_code, reason = "for the host floor")]
 pub fn watch(cache: Weak<dyn Allocator>) {
     CACHES.with(|caches| {
         caches.retain(|cache| cache.strong_count() > 0);

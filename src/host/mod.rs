@@ -1,0 +1,30 @@
+//! Host [allocators](crate::storage::Allocator) that add something to another, and NUMA binding.
+//!
+//! They nest. Here every new block is filled with NaNs, whether or not it comes from the cache:
+//!
+//! ```
+//! use std::sync::Arc;
+//! use tensalloc::host::{Cache, Fill};
+//! use tensalloc::storage::Scope;
+//! use tensalloc::{Storage, Tensalloc};
+//!
+//! let cache = Cache::new(Tensalloc, 1 << 20);
+//! let _scope = Scope::enter(Arc::new(Fill::junk(cache.clone())));
+//!
+//! drop(Storage::zeroed(4096)?);
+//! assert_eq!(cache.held(), 4096);
+//! # Ok::<(), tensalloc::storage::Error>(())
+//! ```
+
+mod cache;
+mod fill;
+mod lru;
+#[cfg(target_os = "linux")]
+mod numa;
+mod padded;
+
+pub use cache::Cache;
+pub use fill::Fill;
+#[cfg(target_os = "linux")]
+pub use numa::Numa;
+pub use padded::{GuardError, Padded};
