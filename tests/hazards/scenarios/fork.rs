@@ -1,0 +1,97 @@
+//! A fork at any moment, and what it does to the memory of both sides.
+
+use std::io::{self, Read, Write};
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use crate::support::block::{self, Block, LARGE_HEAP, Touch};
+use crate::support::chain::Chain;
+use crate::support::churn::Churn;
+use crate::support::process::{Fork, idle_until};
+use crate::support::runner::{Scenario, emulated, scenario};
+use crate::support::{GIB, KIB, MIB, PAGE, assert_at_least, assert_under, measure};
+
+pub const SCENARIOS: &[Scenario] = &[
+    scenario!(child_drops_the_cache_and_parent_keeps_huge_pages).holds(GIB),
+    scenario!(fork_while_other_threads_allocate)
+        .holds(GIB)
+        .portable(),
+];
+
+fn fork_while_other_threads_allocate() {
+    drop(block::large_heap());
+    let (started, stop) = (&Barrier::new(3), &AtomicBool::new(false));
+    thread::scope(|scope| {
+        for seed in 0..2 {
+            scope.spawn(move || {
+                let mut churn = Churn::new(seed, Touch::Ends);
+                started.wait();
+                // Relaxed: the flag publishes nothing.
+                while !stop.load(Ordering::Relaxed) {
+                    churn.run(100);
+                    drop(Chain::fill(256 * KIB, 128));
+                }
+            });
+        }
+        started.wait();
+        let mut inherited = Some(Churn::new(2, Touch::Ends));
+        for seed in 0..if emulated() { 10 } else { 100 } {
+            inherited.as_mut().unwrap().run(50);
+            Fork::run(|| use_the_whole_heap(inherited.take().unwrap(), seed)).join();
+        }
+        stop.store(true, Ordering::Relaxed);
+    });
+}
+
+fn use_the_whole_heap(mut inherited: Churn, seed: u64) -> u8 {
+    inherited.run(50);
+    let threads = [seed, !seed].map(|seed| {
+        thread::spawn(move || {
+            let mut churn = Churn::new(seed, Touch::Ends);
+            churn.run(60);
+            (churn, Chain::fill(256 * KIB, 128))
+        })
+    });
+    let theirs = threads.map(|thread| thread.join().unwrap());
+    tensalloc::trim();
+    drop((inherited, theirs));
+    0
+}
+
+fn child_drops_the_cache_and_parent_keeps_huge_pages() {
+    const CACHE: usize = 512 * MIB;
+    let expect_huge = measure::huge_pages_available();
+    let survivor = Block::written(4 * MIB);
+    let blocks = block::written(CACHE, 16 * MIB);
+    let huge_before = measure::huge();
+    drop(blocks);
+
+    let (mut started, mut announce) = io::pipe().unwrap();
+    let worker = Fork::run(move || {
+        assert_under("resident in the new child", measure::resident(), 64 * MIB);
+        announce.write_all(&[1]).unwrap();
+        drop(block::written(LARGE_HEAP, MIB));
+        idle_until(10, || measure::resident() < 64 * MIB);
+        assert_under("resident in the idle child", measure::resident(), 64 * MIB);
+        0
+    });
+    started.read_exact(&mut [0]).expect("the child failed");
+
+    let faults_before = measure::faults();
+    let _reused = block::written(CACHE, 16 * MIB);
+    let faults = measure::faults() - faults_before;
+    assert_under("the parent's peak", measure::peak(), CACHE + 64 * MIB);
+    if expect_huge {
+        assert_at_least("huge pages before the fork", huge_before, CACHE / 2);
+        assert_at_least("huge pages after it", measure::huge(), huge_before / 10 * 9);
+        // A fork write-protects every page, so each small one takes a fault.
+        let bound = (CACHE.saturating_sub(huge_before) + CACHE / 10) / PAGE;
+        assert!(
+            faults < bound,
+            "{faults} faults in the parent, not under {bound}"
+        );
+    }
+    worker.join();
+    survivor.verify();
+}

@@ -1,0 +1,143 @@
+//! Memory goes back when the program is idle, and only then.
+
+use std::time::{Duration, Instant};
+use std::{fs, hint, iter};
+
+use crate::support::block::{self, Block, LARGE_HEAP};
+use crate::support::chain::Chain;
+use crate::support::churn::mixed_size;
+use crate::support::kernel::{self, Call};
+use crate::support::process::idle_until;
+use crate::support::runner::{Scenario, scenario};
+use crate::support::{GIB, MIB, assert_at_least, assert_under, measure};
+
+pub const SCENARIOS: &[Scenario] = &[
+    scenario!(reclaimer_exits_when_nothing_is_left_and_starts_again),
+    scenario!(busy_program_keeps_reused_memory_warm),
+    scenario!(freed_memory_returns_without_another_call).holds(2 * GIB + 256 * MIB),
+    scenario!(survivors_do_not_pin_their_spans).holds(GIB + 128 * MIB),
+    scenario!(memory_freed_after_a_long_pause_returns),
+    scenario!(reclaimer_blocks_every_signal),
+];
+
+#[track_caller]
+fn assert_shrinks_to(bound: usize) {
+    idle_until(10, || measure::resident() < bound);
+    assert_under(
+        "resident after ten idle seconds",
+        measure::resident(),
+        bound,
+    );
+}
+
+fn freed_memory_returns_without_another_call() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let small = [48, 400, 3000].map(|size| Chain::fill(64 * MIB, size));
+    let mut total = small.iter().map(Chain::bytes).sum::<usize>();
+    let next = || {
+        let block = Block::written(mixed_size(&mut rng));
+        total += block.size();
+        (total < 2 * GIB).then_some(block)
+    };
+    let mut mixed: Vec<_> = iter::from_fn(next).collect();
+    assert_at_least(
+        "resident when full",
+        measure::resident(),
+        2 * GIB - 32 * MIB,
+    );
+    rng.shuffle(&mut mixed);
+    drop((small, mixed));
+    assert_shrinks_to(64 * MIB);
+}
+
+fn survivors_do_not_pin_their_spans() {
+    let mut blocks = Chain::fill(GIB, 64);
+    blocks.keep_one_in(1000);
+    // Each survivor pins one kernel page.
+    assert_shrinks_to(128 * MIB * (measure::page_size() / crate::support::PAGE));
+    // The purged pages between the survivors serve again, and the survivors are intact.
+    drop(Chain::fill(64 * MIB, 64));
+}
+
+/// `free` cannot start a thread, so the reclaimer must stay while much memory is live.
+fn memory_freed_after_a_long_pause_returns() {
+    let blocks = block::large_heap();
+    idle_until(11, || measure::threads() == 1);
+    let started = kernel::count(Call::StartThread);
+    drop(blocks);
+    assert_eq!(
+        kernel::count(Call::StartThread),
+        started,
+        "`free` started a thread"
+    );
+    assert_shrinks_to(32 * MIB);
+}
+
+fn busy_program_keeps_reused_memory_warm() {
+    for _ in 0..3 {
+        drop(block::large_heap());
+    }
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_secs(12) {
+        hint::spin_loop();
+    }
+    assert_at_least(
+        "resident after the computation",
+        measure::resident(),
+        LARGE_HEAP / 20 * 19,
+    );
+    let _next_step = block::large_heap();
+    assert_under("peak", measure::peak(), LARGE_HEAP + 32 * MIB);
+}
+
+fn reclaimer_exits_when_nothing_is_left_and_starts_again() {
+    drop(block::large_heap());
+    assert_eq!(measure::threads(), 2, "a large heap has one reclaimer");
+    assert_shrinks_to(32 * MIB);
+    assert!(
+        idle_until(20, || measure::threads() == 1),
+        "the reclaimer is still there"
+    );
+    drop(block::large_heap());
+    assert_eq!(measure::threads(), 2, "the reclaimer did not start again");
+    assert_shrinks_to(32 * MIB);
+}
+
+/// The signals that the thread with this name blocks, signal 1 in the lowest bit.
+fn blocked_by(name: &str) -> Option<u64> {
+    fs::read_dir("/proc/self/task").unwrap().find_map(|task| {
+        let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
+        let field = |key| {
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(key))
+                .map(str::trim)
+        };
+        (field("Name:")? == name)
+            .then(|| u64::from_str_radix(field("SigBlk:").unwrap(), 16).unwrap())
+    })
+}
+
+fn reclaimer_blocks_every_signal() {
+    let main = fs::read_to_string("/proc/self/comm").unwrap();
+    let before = blocked_by(main.trim()).unwrap();
+    let _blocks = block::large_heap();
+    assert!(
+        idle_until(10, || blocked_by("tensalloc").is_some()),
+        "no thread is named tensalloc"
+    );
+    let blocked = blocked_by("tensalloc").unwrap();
+    // libc keeps the signals between these two ranges for itself.
+    for signal in (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
+        let unblockable = signal == libc::SIGKILL || signal == libc::SIGSTOP;
+        assert!(
+            unblockable || (blocked >> (signal - 1)) & 1 == 1,
+            "signal {signal} gets through"
+        );
+    }
+    assert_eq!(
+        blocked_by(main.trim()),
+        Some(before),
+        "the starting thread's mask changed"
+    );
+}
