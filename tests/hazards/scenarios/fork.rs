@@ -46,14 +46,19 @@ fn fork_while_other_threads_allocate() {
 
 fn use_the_whole_heap(mut inherited: Churn, seed: u64) -> u8 {
     inherited.run(50);
-    let threads = [seed, !seed].map(|seed| {
-        thread::spawn(move || {
-            let mut churn = Churn::new(seed, Touch::Ends);
-            churn.run(60);
-            (churn, Chain::fill(256 * KIB, 128))
-        })
-    });
-    let theirs = threads.map(|thread| thread.join().unwrap());
+    let work = |seed| {
+        let mut churn = Churn::new(seed, Touch::Ends);
+        churn.run(60);
+        (churn, Chain::fill(256 * KIB, 128))
+    };
+    let theirs = if emulated() {
+        // qemu aborts when the child of a process with threads starts one.
+        [seed, !seed].map(work)
+    } else {
+        [seed, !seed]
+            .map(|seed| thread::spawn(move || work(seed)))
+            .map(|thread| thread.join().unwrap())
+    };
     tensalloc::trim();
     drop((inherited, theirs));
     0

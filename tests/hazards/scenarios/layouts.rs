@@ -6,7 +6,7 @@ use std::hint::black_box;
 use crate::HEAP;
 use crate::support::block::{Block, Touch, layout};
 use crate::support::churn::ladder;
-use crate::support::runner::{Scenario, scenario};
+use crate::support::runner::{Scenario, emulated, scenario};
 use crate::support::{GIB, KIB, MIB, assert_under, measure};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -20,7 +20,9 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 fn alignments() -> impl Iterator<Item = usize> {
-    (0..=GIB.ilog2()).map(|shift| 1 << shift)
+    // An emulator's cost for a mapping grows with its size.
+    let most = if emulated() { 8 * MIB } else { GIB };
+    (0..=most.ilog2()).map(|shift| 1 << shift)
 }
 
 /// Dirties a block, takes it again zeroed, grows it and shrinks it.
