@@ -57,7 +57,7 @@ pub fn squat_on_failed_moves() {
     SQUATTING.store(true, Relaxed);
 }
 
-/// Checks that nothing wrote, purged or replaced a mapping that took a destination, and counts them.
+/// Counts the mappings that took a destination, none of which may have been purged or replaced.
 pub fn verify_squatters() -> usize {
     let marks = SQUATTERS
         .iter()
@@ -219,7 +219,7 @@ unsafe extern "C" fn pthread_create(
     if fails(Call::StartThread) {
         return libc::EAGAIN;
     }
-    // SAFETY: the next definition is libc's, which has this type. The rest is the caller's contract.
+    // SAFETY: the caller's contract. The next definition is libc's, which has this type.
     unsafe {
         let real = libc::dlsym(libc::RTLD_NEXT, c"pthread_create".as_ptr());
         mem::transmute::<*mut c_void, Create>(real)(thread, attributes, start, argument)
