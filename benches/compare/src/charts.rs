@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
+use workloads::CALLS_ALONE;
 use workloads::program::{BUSY, WEIGHTS};
 
 use crate::allocators::{self, Allocator, BASELINE, Role};
@@ -121,11 +122,14 @@ fn corner(points: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
 }
 
 /// For each suite, every allocator's geometric means of time and peak RSS.
+///
+/// Calls alone are left out: their blocks are never written, so their RSS ratios are extreme.
 pub fn time_against_memory(results: &Results, path: &Path) -> Result<()> {
     let allocators: Vec<_> = results.measured_allocators().collect();
     let mut panels = Vec::new();
     for (suite, title) in SUITES {
-        let workloads = results.measured_workloads(suite);
+        let mut workloads = results.measured_workloads(suite);
+        workloads.retain(|&workload| workload != CALLS_ALONE);
         let point = |allocator: &&Allocator| {
             let mean = |metric| results.mean_ratio(metric, &workloads, allocator.name);
             mean(RSS_MIB).zip(mean(WALL_MS))

@@ -15,6 +15,8 @@ use crate::results::MIB;
 /// Long enough to show what happens in the ten seconds that tensalloc may take.
 pub const IDLE: Duration = Duration::from_secs(12);
 const INTERVAL: Duration = Duration::from_millis(50);
+/// Few, because all the processes hold their memory at once: up to 0.5 GiB for each thread.
+const THREADS: usize = 2;
 
 pub struct Curve {
     pub allocator: &'static Allocator,
@@ -26,12 +28,11 @@ pub struct Curve {
 pub fn measure(
     allocators: impl Iterator<Item = &'static Allocator>,
     programs: &Programs,
-    threads: usize,
 ) -> Result<Vec<Curve>> {
     let mut samplers = Vec::new();
     for allocator in allocators {
         eprintln!("{BUSY_THEN_IDLE} on {}", allocator.name);
-        let mut command = allocator.command(programs, BUSY_THEN_IDLE, threads);
+        let mut command = allocator.command(programs, BUSY_THEN_IDLE, THREADS);
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn()?;
         let mut stdout = BufReader::new(child.stdout.take().unwrap());

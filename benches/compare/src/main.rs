@@ -11,6 +11,7 @@ mod table;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
@@ -212,12 +213,11 @@ fn draw(results: &Path, out: &Path) -> Result<()> {
     let names: Vec<_> = results.allocators.into_keys().collect();
     let allocators = allocators::select(&names, &programs)?;
     let allocators = allocators.into_iter().map(|(allocator, _)| allocator);
-    let curves = idle::measure(allocators, &programs, results.threads)?;
+    let curves = idle::measure(allocators, &programs)?;
     charts::busy_then_idle(&curves, &out.join("busy-idle.svg"))
 }
 
-fn main() -> Result<()> {
-    let cli = Cli::parse();
+fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => cli.comparison.output.print(&cli.comparison.run()?),
         Some(Command::Build) => build()?,
@@ -225,4 +225,12 @@ fn main() -> Result<()> {
         Some(Command::Charts { results, out }) => draw(&results, &out)?,
     }
     Ok(())
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }

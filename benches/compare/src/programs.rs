@@ -24,8 +24,7 @@ impl Programs {
         let driver = env::current_exe()?;
         let target = driver.ancestors().nth(2).context("no target directory")?;
         let status = Command::new(env!("CARGO"))
-            .args(["build", "--release", "--package", "tensalloc-benches"])
-            .args(["--package", "peers", "--target-dir"])
+            .args(["build", "--release", "--target-dir"])
             .arg(target)
             .current_dir(workspace())
             .status()

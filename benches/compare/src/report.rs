@@ -57,7 +57,9 @@ impl Report<'_> {
     }
 
     fn setting(&self) -> String {
-        let mut text = format!("Threads: {}\n\n", self.results.threads);
+        let threads = self.results.threads;
+        let mut text =
+            format!("Medians on {threads} threads. Means are of ratios to {BASELINE}.\n\n");
         for allocator in self.results.measured_allocators() {
             let description = &self.results.allocators[allocator.name];
             text += &format!("- {}: {description}\n", allocator.name);
@@ -97,7 +99,7 @@ impl Report<'_> {
             if workloads.is_empty() {
                 continue;
             }
-            let title = format!("{title}: summary of {} workloads", workloads.len());
+            let title = format!("{title}: summary (workloads: {})", workloads.len());
             let mut rows = vec![
                 self.mean_row("wall time", WALL_MS, &workloads),
                 self.mean_row("CPU time", CPU_MS, &workloads),
@@ -135,7 +137,7 @@ impl Report<'_> {
         ratios.max_by(|a, b| a.2.total_cmp(&b.2))
     }
 
-    /// Where tensalloc does worst, and how far its runs can be trusted.
+    /// Where tensalloc does worst, and how its runs there are spread.
     fn notes(&self, workloads: &[&str]) -> Option<String> {
         let (worst, peer, ratio) = self.worst(workloads, SUBJECT)?;
         let times = self.results.values(WALL_MS, worst, SUBJECT);
