@@ -1,7 +1,7 @@
 //! The `tensalloc` command.
 
-mod input;
 mod memory;
+mod progress;
 mod replay;
 
 use std::io::{self, Write};

@@ -113,6 +113,14 @@ fn a_malformed_trace_is_named_with_its_line_and_cause() {
 }
 
 #[test]
+fn an_empty_trace_is_valid_but_pointed_out() {
+    for output in from_file_and_pipe("", &[]) {
+        assert!(output.status.success());
+        assert!(output.stderr.ends_with(b": the trace has no allocations\n"));
+    }
+}
+
+#[test]
 fn a_path_that_cannot_be_read_is_named() {
     assert_fails(
         replay("absent.trace").output().unwrap(),

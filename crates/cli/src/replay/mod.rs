@@ -3,17 +3,17 @@
 mod host;
 mod summary;
 
-use std::io::BufRead;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use tensalloc::profile::Action;
 use tensalloc::profile::trace::Reader;
 
-use crate::input::Input;
-use crate::memory;
+use crate::{memory, progress};
 use host::{Call, Host};
 use summary::{Size, Summary, Tally};
 
@@ -40,7 +40,25 @@ pub struct Args {
 
 /// Replays the trace, and returns the report.
 pub fn run(args: &Args) -> Result<String> {
-    let summary = check_and_replay(args).with_context(|| Input::name(&args.trace))?;
+    let capacity = args.capacity.map(|size| size.0).or_else(memory::available);
+    let (name, summary) = if args.trace == Path::new("-") {
+        (
+            "standard input".into(),
+            replay(io::stdin().lock(), capacity, None),
+        )
+    } else {
+        (
+            args.trace.display().to_string(),
+            replay_file(&args.trace, capacity),
+        )
+    };
+    let summary = summary.context(name.clone())?;
+    if summary.tally.allocations == 0 {
+        let _ = writeln!(
+            io::stderr(),
+            "warning: {name}: the trace has no allocations"
+        );
+    }
     Ok(if args.json {
         summary.to_json().to_string()
     } else {
@@ -48,24 +66,30 @@ pub fn run(args: &Args) -> Result<String> {
     })
 }
 
-fn check_and_replay(args: &Args) -> Result<Summary> {
-    let mut input = Input::open(&args.trace)?;
-    let capacity = args.capacity.map(|size| size.0).or_else(memory::available);
-    if let Input::File(_) = input {
-        check(input.read("checking")?, capacity)?;
+fn replay_file(path: &Path, capacity: Option<u64>) -> Result<Summary> {
+    let mut file = File::open(path)?;
+    let metadata = file.metadata()?;
+    ensure!(!metadata.is_dir(), "this is a folder: give one trace");
+    let mut to_write = None;
+    // A named pipe can be read only once.
+    if metadata.is_file() {
+        let bar = progress::bar("checking", Some(metadata.len()));
+        to_write = Some(check(BufReader::new(bar.wrap_read(&file)), capacity)?);
+        file.rewind()?;
         tensalloc::trim();
     }
-    replay(input.read("replaying")?, capacity)
+    replay(BufReader::new(file), capacity, to_write)
 }
 
 /// Finds a malformed line or too high a peak before any time or memory is spent on the blocks.
-fn check(input: impl BufRead, capacity: Option<u64>) -> Result<()> {
+/// Returns how many bytes a replay will write.
+fn check(input: impl BufRead, capacity: Option<u64>) -> Result<u64> {
     let mut reader = Reader::new(input);
     let mut tally = Tally::default();
     while let Some(event) = reader.next().transpose()? {
         tally.count(&event.action, reader.line());
     }
-    check_fit(&tally, capacity)
+    check_fit(&tally, capacity).map(|()| tally.allocated)
 }
 
 fn check_fit(tally: &Tally, capacity: Option<u64>) -> Result<()> {
@@ -81,7 +105,8 @@ fn check_fit(tally: &Tally, capacity: Option<u64>) -> Result<()> {
     }
 }
 
-fn replay(input: impl BufRead, capacity: Option<u64>) -> Result<Summary> {
+fn replay(input: impl BufRead, capacity: Option<u64>, to_write: Option<u64>) -> Result<Summary> {
+    let bar = progress::bar("replaying", to_write);
     let mut reader = Reader::new(input);
     let mut summary = Summary::default();
     let mut host = Host::new(capacity);
@@ -108,6 +133,7 @@ fn replay(input: impl BufRead, capacity: Option<u64>) -> Result<Summary> {
                 capacity.map_or("an unknown amount".into(), |bytes| Size(bytes).to_string()),
             )
         })?;
+        bar.set_position(summary.tally.allocated);
     }
 }
 

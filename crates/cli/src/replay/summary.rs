@@ -10,11 +10,11 @@ use tensalloc::profile::Action;
 /// What a trace asks for, on all its devices together.
 #[derive(Default)]
 pub struct Tally {
-    allocations: u64,
+    pub allocations: u64,
     frees: u64,
     steps: u64,
     failed_requests: u64,
-    allocated: u64,
+    pub allocated: u64,
     live: u64,
     pub peak_live: u64,
     /// Where the peak is first reached.
