@@ -1,9 +1,12 @@
 #![doc = include_str!("../README.md")]
 
+pub mod adapters;
 mod device;
 mod global;
 pub mod host;
 pub mod profile;
+#[cfg(target_os = "linux")]
+pub mod shared;
 pub mod storage;
 mod sync;
 
@@ -15,4 +18,6 @@ pub use storage::{Storage, WeakStorage};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::profile::internal as profile;
+    #[cfg(target_os = "linux")]
+    pub use crate::shared::internal as shared;
 }

@@ -1,0 +1,192 @@
+//! Anonymous storages over a Unix socket.
+
+use core::mem::MaybeUninit;
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use rustix::cmsg_space;
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use super::descriptor::locate_anonymous;
+use super::error::{Context, Error, Refusal};
+use super::mapping;
+use super::message::{MESSAGE_LEN, Message};
+use super::pool::has_neighbours;
+use super::segment::{Identity, Segment};
+use crate::storage::Storage;
+
+const RECEIVE: &str = "receive a storage";
+
+/// One end of a Unix socket that carries storages from an anonymous [`Pool`](super::Pool), without
+/// copying them. A storage that has been sent stays alive in the socket, whatever becomes of the
+/// sender.
+///
+/// A run of small storages from one segment sends its descriptor once, and the receiving end keeps
+/// that segment until the next run starts or the socket closes. So only one process may send, and
+/// one receive, in each direction.
+///
+/// ```
+/// use tensalloc::shared::{Channel, Pool};
+///
+/// let (mut producer, mut consumer) = Channel::pair()?;
+/// producer.send(&Pool::anonymous().copy_of_slice(&[1.0f32, 2.0])?)?;
+/// drop(producer);
+///
+/// // Usually in another process:
+/// while let Some(batch) = consumer.recv()? {
+///     assert_eq!(batch.len(), 8);
+/// }
+/// # Ok::<(), tensalloc::shared::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Channel {
+    stream: UnixStream,
+    /// The segment that the other end keeps.
+    lent: Option<Identity>,
+    /// The segment that this end keeps, under the id that the sender knows it by.
+    kept: Option<(u64, Arc<Segment>)>,
+}
+
+/// The next message, still in the socket.
+struct Peeked {
+    bytes: [u8; MESSAGE_LEN],
+    len: usize,
+    descriptor: Option<OwnedFd>,
+    /// The kernel had a descriptor to give, and could not.
+    withheld: bool,
+}
+
+impl Channel {
+    /// A channel over a connected stream, which may be non-blocking or have timeouts.
+    pub fn new(stream: UnixStream) -> Self {
+        Self {
+            stream,
+            lent: None,
+            kept: None,
+        }
+    }
+
+    /// Two connected ends.
+    pub fn pair() -> Result<(Self, Self), Error> {
+        let (left, right) = UnixStream::pair().context("make a pair of sockets")?;
+        Ok((Self::new(left), Self::new(right)))
+    }
+
+    /// The stream. Messages of your own, such as a tensor's shape, can go between storages, if the
+    /// other end reads exactly their bytes and no further.
+    pub fn stream(&self) -> &UnixStream {
+        &self.stream
+    }
+
+    /// Sends `storage`, which may be a view. After an error, nothing has been sent.
+    pub fn send(&mut self, storage: &Storage) -> Result<(), Error> {
+        let Some((segment, extent)) = locate_anonymous(storage)? else {
+            return self.write(Message::default(), &[]);
+        };
+        let identity = segment.identity();
+        let attached = self.lent != Some(identity);
+        let keep = attached && has_neighbours(&segment, extent.len);
+        let descriptor = attached.then(|| segment.file().as_fd());
+        self.write(
+            Message {
+                attached,
+                keep,
+                id: identity.id(),
+                extent,
+            },
+            descriptor.as_slice(),
+        )?;
+        if keep {
+            self.lent = Some(identity);
+        }
+        Ok(())
+    }
+
+    /// Receives a storage, or `None` once the other end has closed.
+    ///
+    /// [`Error::Refused`] discards the message. After any other error, such as running out of
+    /// descriptors, it is still there to be received.
+    pub fn recv(&mut self) -> Result<Option<Storage>, Error> {
+        let peeked = self.peek()?;
+        let len = peeked.len;
+        if len == 0 {
+            self.kept = None;
+            return Ok(None);
+        }
+        let result = self.accept(peeked);
+        if matches!(result, Ok(_) | Err(Error::Refused(_))) {
+            self.stream
+                .read_exact(&mut [0; MESSAGE_LEN][..len])
+                .context(RECEIVE)?;
+        }
+        result.map(Some)
+    }
+
+    /// A message this short is one packet to the kernel, so it is sent whole or not at all.
+    fn write(&self, message: Message, descriptors: &[BorrowedFd<'_>]) -> Result<(), Error> {
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(descriptors));
+        }
+        let bytes = message.encode();
+        let data = [IoSlice::new(&bytes)];
+        retry_on_intr(|| sendmsg(&self.stream, &data, &mut control, SendFlags::NOSIGNAL))
+            .context("send a storage")
+            .map(drop)
+    }
+
+    fn peek(&self) -> Result<Peeked, Error> {
+        let mut bytes = [0; MESSAGE_LEN];
+        // Credentials come first, on a socket that has `SO_PASSCRED`.
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmCredentials(1), ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
+        let mut data = [IoSliceMut::new(&mut bytes)];
+        let received = retry_on_intr(|| recvmsg(&self.stream, &mut data, &mut control, flags))
+            .context(RECEIVE)?;
+        // Descriptors that are not taken here are closed with the buffer.
+        let descriptor = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        let withheld = received.flags.contains(ReturnFlags::CTRUNC);
+        Ok(Peeked {
+            bytes,
+            len: received.bytes,
+            descriptor,
+            withheld,
+        })
+    }
+
+    fn accept(&mut self, peeked: Peeked) -> Result<Storage, Error> {
+        let message = Message::decode(&peeked.bytes[..peeked.len])?;
+        // A peek can bring the descriptor of a later message, so the flag decides.
+        let segment = match (message.attached, peeked.descriptor, &self.kept) {
+            (true, Some(descriptor), _) => Segment::from_descriptor(descriptor.into())?,
+            (true, None, _) if peeked.withheld => {
+                return Err(io::Error::from_raw_os_error(libc::EMFILE)).context(RECEIVE);
+            }
+            (true, None, _) => return Err(Refusal::Malformed.into()),
+            (false, ..) if message.extent.len == 0 => return mapping::empty(),
+            (false, _, Some((id, kept))) if *id == message.id => Arc::clone(kept),
+            (false, ..) => return Err(Refusal::UnknownSegment.into()),
+        };
+        if message.keep {
+            self.kept = Some((message.id, Arc::clone(&segment)));
+        }
+        segment.storage(message.extent)
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}

@@ -1,0 +1,59 @@
+//! An anonymous storage as a file descriptor.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::error::{Context, Error};
+use super::segment::{Extent, Segment};
+use crate::storage::Storage;
+
+/// A storage in an anonymous segment, for programs that pass descriptors by their own means, such
+/// as inheritance. The descriptor keeps the segment alive. It is closed on `exec`.
+///
+/// Whoever has it can read and write the whole segment, with all the storages that share it.
+#[derive(Debug)]
+pub struct Descriptor {
+    /// The segment's file.
+    pub fd: OwnedFd,
+    /// Where the storage starts in the segment's data.
+    pub offset: u64,
+    /// The storage's length.
+    pub len: u64,
+}
+
+impl Descriptor {
+    /// A new descriptor for `storage`, which may be a view.
+    pub fn of(storage: &Storage) -> Result<Self, Error> {
+        let (segment, Extent { offset, len }) = match locate_anonymous(storage)? {
+            Some(located) => located,
+            None => (Segment::anonymous(0, 0)?, Extent::default()),
+        };
+        let fd = segment
+            .file()
+            .try_clone()
+            .context("duplicate a segment's descriptor")?
+            .into();
+        Ok(Self { fd, offset, len })
+    }
+
+    /// Checks the descriptor and the range, and returns the storage.
+    pub fn open(&self) -> Result<Storage, Error> {
+        let file = self
+            .fd
+            .try_clone()
+            .context("duplicate a segment's descriptor")?
+            .into();
+        Segment::from_descriptor(file)?.storage(Extent {
+            offset: self.offset,
+            len: self.len,
+        })
+    }
+}
+
+/// [`Segment::locate`], for a storage that is to travel as a descriptor.
+pub fn locate_anonymous(storage: &Storage) -> Result<Option<(Arc<Segment>, Extent)>, Error> {
+    match Segment::locate(storage)? {
+        Some((segment, _)) if segment.path().is_some() => Err(Error::Named),
+        located => Ok(located),
+    }
+}

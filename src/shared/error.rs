@@ -1,0 +1,217 @@
+//! What can go wrong with shared memory.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, io};
+
+use super::header::VERSION;
+use super::name::MAX_NAME_LEN;
+use super::transit::{MAX_LAPSE, MAX_TICKETS};
+use crate::storage;
+
+/// Why shared memory could not be made, found or passed on.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// The file system, or the machine, cannot hold that many bytes.
+    NoSpace {
+        /// The bytes asked for.
+        asked: u64,
+        /// The bytes that the file system had left; for anonymous memory, all RAM and swap; or the
+        /// process's limit on a file's size.
+        available: u64,
+    },
+    /// There is no such segment, or no longer.
+    NotFound(PathBuf),
+    /// The name is taken.
+    AlreadyExists(PathBuf),
+    /// Another process keeps the segment locked, as one that is stopped during a sweep would.
+    Busy(PathBuf),
+    /// The text cannot be a segment's name.
+    InvalidName(String),
+    /// The storage does not lie in a segment.
+    NotShared,
+    /// The storage's segment has no name, or no longer has one.
+    Unnamed,
+    /// The storage's segment is a named one, which cannot be sealed.
+    Named,
+    /// The lapse time is over a day.
+    LapseTooLong(Duration),
+    /// The segment's count of tickets is full.
+    TooManyTickets,
+    /// A file, message or ticket from elsewhere failed a check.
+    Refused(Refusal),
+    /// The storage's own small header could not be allocated.
+    Storage(storage::Error),
+    /// A system call failed.
+    Io {
+        /// What was being done.
+        action: &'static str,
+        /// What the kernel said.
+        source: io::Error,
+    },
+}
+
+/// What was wrong with a file, message or ticket from elsewhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The file does not start with a segment's header.
+    Foreign,
+    /// The format is another version's.
+    Version {
+        /// The version that was found.
+        found: u32,
+    },
+    /// The file is shorter than it should be.
+    Truncated {
+        /// The length that the header, or the caller, calls for.
+        expected: u64,
+        /// The file's length.
+        actual: u64,
+    },
+    /// The descriptor is not of writable memory that is sealed against shrinking.
+    Unsealed,
+    /// Another user made the segment.
+    OtherUser {
+        /// The file's owner.
+        uid: u32,
+    },
+    /// The range does not lie in the segment.
+    OutOfBounds {
+        /// Where the range starts in the segment's data.
+        offset: u64,
+        /// The range's length.
+        len: u64,
+        /// The length of the segment's data.
+        capacity: u64,
+    },
+    /// The bytes are not a channel's message, or the text is not a ticket.
+    Malformed,
+    /// A message refers to a segment that this end of the channel has not been given.
+    UnknownSegment,
+}
+
+impl Error {
+    /// Whether a non-blocking [`Channel`](super::Channel) was not ready, or its timeout passed.
+    pub fn would_block(&self) -> bool {
+        matches!(self, Self::Io { source, .. } if source.kind() == io::ErrorKind::WouldBlock)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoSpace { asked, available } => write!(
+                f,
+                "no room for {asked} bytes of shared memory, with {available} available: free \
+                 some, or if /dev/shm is full, enlarge it or use an anonymous pool"
+            ),
+            Self::NotFound(path) => write!(
+                f,
+                "no segment at {path:?}: it is not made yet, or its holders and tickets are gone"
+            ),
+            Self::AlreadyExists(path) => {
+                write!(
+                    f,
+                    "{path:?} is in use: open it, unlink it, or choose another name"
+                )
+            }
+            Self::Busy(path) => write!(f, "another process keeps {path:?} locked: try again later"),
+            Self::InvalidName(name) => {
+                write!(
+                    f,
+                    "{name:?} is not a name: use 1 to {MAX_NAME_LEN} of A-Z a-z 0-9 . _ -"
+                )
+            }
+            Self::NotShared => {
+                f.write_str("the storage is not in a segment: copy it into a `Pool`")
+            }
+            Self::Unnamed => {
+                f.write_str("the segment has no name: use a `Channel`, or a named pool")
+            }
+            Self::Named => {
+                f.write_str("the segment is named: use a `Ticket`, or an anonymous pool")
+            }
+            Self::LapseTooLong(lapse) => {
+                write!(f, "a ticket can last at most {MAX_LAPSE:?}, not {lapse:?}")
+            }
+            Self::TooManyTickets => {
+                write!(
+                    f,
+                    "the segment has {MAX_TICKETS} tickets in transit: redeem some first"
+                )
+            }
+            Self::Refused(refusal) => refusal.fmt(f),
+            Self::Storage(error) => error.fmt(f),
+            Self::Io { action, source } => write!(f, "could not {action}: {source}"),
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Foreign => f.write_str("the file is not a tensalloc segment"),
+            Self::Version { found } => write!(
+                f,
+                "the peer writes format {found}, and this tensalloc {VERSION}: upgrade the older"
+            ),
+            Self::Truncated { expected, actual } => {
+                write!(f, "the file has {actual} bytes, but should have {expected}")
+            }
+            Self::Unsealed => {
+                f.write_str("the descriptor is not a writable memfd sealed against shrinking")
+            }
+            Self::OtherUser { uid } => write!(
+                f,
+                "the segment belongs to user {uid}: to share across users, set `Namespace::mode`"
+            ),
+            Self::OutOfBounds {
+                offset,
+                len,
+                capacity,
+            } => {
+                write!(
+                    f,
+                    "{len} bytes at offset {offset} do not fit a segment of {capacity}"
+                )
+            }
+            Self::Malformed => f.write_str("not a tensalloc message or ticket"),
+            Self::UnknownSegment => f.write_str(
+                "a message refers to a segment that never arrived: give each sender and receiver \
+                 a channel of its own",
+            ),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl std::error::Error for Refusal {}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<storage::Error> for Error {
+    fn from(error: storage::Error) -> Self {
+        Self::Storage(error)
+    }
+}
+
+/// Says what a failed system call was for.
+pub trait Context<T> {
+    fn context(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::Io {
+            action,
+            source: source.into(),
+        })
+    }
+}

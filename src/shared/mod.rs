@@ -1,0 +1,44 @@
+//! Storages that several processes share. Linux only.
+//!
+//! | To | Make it with | Pass it as |
+//! |---|---|---|
+//! | Stream tensors to a connected process | [`Pool::anonymous`] | [`Channel`], [`Descriptor`] |
+//! | Stream tensors through any queue of text | [`Pool::named`] | [`Ticket`] |
+//! | Meet at a well-known name | [`Namespace::create`] | the name |
+//! | Use a file's bytes | [`map_file`] | the path |
+//!
+//! Each gives an ordinary [`Storage`](crate::Storage), except that its safe slices are refused:
+//! another process can write the bytes, and only the caller knows when none does.
+//!
+//! The kernel counts a segment's holders, so a process that is killed leaks nothing, and a forked
+//! child is a holder like any other.
+
+mod channel;
+mod descriptor;
+mod error;
+mod file;
+mod header;
+mod mapping;
+mod message;
+mod name;
+mod namespace;
+mod pool;
+mod process;
+mod segment;
+mod table;
+mod ticket;
+mod transit;
+
+pub use channel::Channel;
+pub use descriptor::Descriptor;
+pub use error::{Error, Refusal};
+pub use file::{Sharing, map_file};
+pub use namespace::Namespace;
+pub use pool::Pool;
+pub use ticket::Ticket;
+
+/// For the loom models.
+#[doc(hidden)]
+pub mod internal {
+    pub use super::transit::Transit;
+}

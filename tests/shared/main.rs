@@ -1,0 +1,11 @@
+//! Shared memory, between real processes.
+
+#![cfg(target_os = "linux")]
+
+mod channel;
+mod files;
+mod format;
+mod kill;
+mod limits;
+mod named;
+mod support;

@@ -1,0 +1,194 @@
+//! Child processes, scratch directories, and a look at what the process holds.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
+use tensalloc::Storage;
+use tensalloc::shared::Namespace;
+
+pub const MINUTE: Duration = Duration::from_secs(60);
+
+/// An empty directory on tmpfs, and the process to itself: a child of another test would inherit,
+/// and so hold, this one's segments.
+pub struct Scratch {
+    pub path: PathBuf,
+    pub namespace: Namespace,
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl Scratch {
+    pub fn new() -> Self {
+        static ALONE: Mutex<()> = Mutex::new(());
+        let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+        let path = PathBuf::from(format!("/dev/shm/tensalloc-test-{}", std::process::id()));
+        fs::create_dir(&path).unwrap();
+        Self {
+            namespace: Namespace::at(&path),
+            path,
+            _alone,
+        }
+    }
+
+    pub fn file(&self, segment: &str) -> PathBuf {
+        self.path.join(format!("tensalloc.{segment}"))
+    }
+
+    pub fn entries(&self) -> usize {
+        fs::read_dir(&self.path).unwrap().count()
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        fs::remove_dir_all(&self.path).unwrap();
+    }
+}
+
+/// A forked process, killed on drop.
+pub struct Child(libc::pid_t);
+
+impl Child {
+    /// Runs `body` in a child. The parent drops it unrun, with whatever it has captured by value.
+    pub fn fork(body: impl FnOnce()) -> Self {
+        // SAFETY: libc and tensalloc both make their own state safe to use after a fork, and the
+        // child leaves by `_exit`. The alarm turns a hang into a failure.
+        unsafe {
+            match libc::fork() {
+                -1 => panic!("fork: {}", std::io::Error::last_os_error()),
+                0 => {
+                    libc::alarm(100);
+                    // The test harness would keep the message in this process's memory.
+                    panic::set_hook(Box::new(|info| drop(writeln!(std::io::stderr(), "{info}"))));
+                    libc::_exit(panic::catch_unwind(AssertUnwindSafe(body)).is_err().into())
+                }
+                pid => Self(pid),
+            }
+        }
+    }
+
+    /// Waits for the child to succeed.
+    #[track_caller]
+    pub fn join(mut self) {
+        assert_eq!(self.wait(), 0, "the child failed");
+    }
+
+    /// Kills a child that must still be running.
+    #[track_caller]
+    pub fn kill(mut self) {
+        assert_eq!(self.stop(), libc::SIGKILL, "the child had already ended");
+    }
+
+    fn stop(&mut self) -> i32 {
+        // SAFETY: the process is our child, and has not been waited for.
+        unsafe { libc::kill(self.0, libc::SIGKILL) };
+        self.wait()
+    }
+
+    fn wait(&mut self) -> i32 {
+        let (pid, mut status) = (std::mem::take(&mut self.0), 0);
+        // SAFETY: `status` is valid to write.
+        assert_eq!(unsafe { libc::waitpid(pid, &mut status, 0) }, pid);
+        status
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if self.0 != 0 {
+            self.stop();
+        }
+    }
+}
+
+pub fn sleep_until_killed() -> ! {
+    loop {
+        std::thread::sleep(MINUTE);
+    }
+}
+
+pub fn read(storage: &Storage) -> &[u8] {
+    // SAFETY: the tests write a storage only before they pass it on, or while the reader waits.
+    unsafe { storage.as_slice_unchecked() }.unwrap()
+}
+
+pub fn fill(storage: &Storage, byte: u8) {
+    // SAFETY: as for `read`.
+    unsafe { storage.as_ptr().write_bytes(byte, storage.len()) }
+}
+
+pub fn is_all(storage: &Storage, byte: u8) -> bool {
+    read(storage) == vec![byte; storage.len()]
+}
+
+/// What this process has of segments.
+#[derive(Debug, Default, PartialEq)]
+pub struct Held {
+    pub descriptors: usize,
+    pub mappings: usize,
+    pub bytes: u64,
+}
+
+pub fn held() -> Held {
+    let is_segment = |name: &str| name.contains("memfd:tensalloc") || name.contains("/dev/shm/");
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let mut held = Held {
+        mappings: maps.lines().filter(|l| is_segment(l)).count(),
+        ..Held::default()
+    };
+    for entry in fs::read_dir("/proc/self/fd").unwrap() {
+        let path = entry.unwrap().path();
+        if fs::read_link(&path).is_ok_and(|target| is_segment(&target.to_string_lossy())) {
+            held.descriptors += 1;
+            held.bytes += fs::metadata(&path).unwrap().blocks() * 512;
+        }
+    }
+    held
+}
+
+/// Sets a soft limit. For children only.
+pub fn set_limit(resource: Resource, limit: u64) {
+    let limits = Rlimit {
+        current: Some(limit),
+        ..getrlimit(resource)
+    };
+    setrlimit(resource, limits).unwrap();
+}
+
+/// Mounts a tmpfs of `size` over `path`, in namespaces of this process's own, if the system lets
+/// it. For children only.
+pub fn mount_private_tmpfs(path: &Path, size: &std::ffi::CStr) -> std::io::Result<()> {
+    let check = |status| {
+        if status == 0 {
+            Ok(())
+        } else {
+            Err(std::io::Error::last_os_error())
+        }
+    };
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    // SAFETY: the call takes no pointers.
+    check(unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNS) })?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
+    fs::write("/proc/self/gid_map", format!("0 {gid} 1"))?;
+    let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
+    let tmpfs = c"tmpfs".as_ptr();
+    // SAFETY: all four strings end in NUL.
+    check(unsafe { libc::mount(tmpfs, path.as_ptr(), tmpfs, 0, size.as_ptr().cast()) })
+}
+
+/// Asserts that a result is an error that matches a pattern.
+macro_rules! assert_error {
+    ($result:expr, $pattern:pat) => {
+        match $result.map(drop) {
+            Err($pattern) => {}
+            other => panic!("expected {}, got {other:?}", stringify!($pattern)),
+        }
+    };
+}
+pub(crate) use assert_error;
