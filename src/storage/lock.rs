@@ -25,7 +25,11 @@ impl Lock {
     #[inline]
     fn acquire(&self) {
         // Acquire pairs with `release`.
-        while self.0.swap(true, Acquire) {
+        while self
+            .0
+            .compare_exchange(false, true, Acquire, Relaxed)
+            .is_err()
+        {
             self.wait();
         }
     }

@@ -49,11 +49,17 @@ impl Storage {
 
         impl Drop for Refresh<'_> {
             fn drop(&mut self) {
-                let memory = self.0.memory();
+                // SAFETY: as below.
+                let memory = self
+                    .0
+                    .header()
+                    .memory
+                    .with_mut(|memory| unsafe { &mut *memory });
                 let room = memory
                     .allocation()
                     .map_or(0, |allocation| allocation.block.size());
-                (self.0.start, self.0.len) = (memory.start(), memory.len.min(room));
+                memory.len = memory.len.min(room);
+                (self.0.start, self.0.len) = (memory.start(), memory.len);
             }
         }
 
