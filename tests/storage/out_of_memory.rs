@@ -1,0 +1,128 @@
+//! Caches, then the hook, then an error; and what the profiler is told.
+
+use std::sync::{Arc, Mutex, mpsc};
+
+use tensalloc::host::Cache;
+use tensalloc::profile::{Action, Profiler};
+use tensalloc::storage::{Error, Usage, clear_out_of_memory_hook, set_out_of_memory_hook};
+use tensalloc::{Device, Storage};
+
+use crate::refused;
+use crate::support::{Meter, alone, bytes};
+
+#[test]
+fn every_cache_is_emptied_before_the_hook_is_troubled() {
+    alone(|| {
+        set_out_of_memory_hook(|_| panic!("the caches were enough"));
+        let meter = Meter::with_capacity(100);
+        let cache = Cache::new(meter.clone(), 100);
+        drop(
+            Storage::builder()
+                .allocator(cache.clone())
+                .zeroed(80)
+                .unwrap(),
+        );
+        let _storage = meter.builder().zeroed(50).unwrap();
+        assert_eq!((cache.held(), meter.live()), (0, 50));
+    });
+}
+
+#[test]
+fn what_the_hook_drops_serves_the_request() {
+    alone(|| {
+        let builder = Storage::builder().allocator(Cache::new(Meter::with_capacity(100), 100));
+        let spare = Mutex::new(builder.zeroed(80).ok());
+        let (sender, seen) = mpsc::channel();
+        set_out_of_memory_hook(move |shortage| {
+            sender
+                .send((shortage.requested, shortage.usage.live))
+                .unwrap();
+            spare.lock().unwrap().take();
+        });
+        builder.zeroed(50).unwrap();
+        assert_eq!(seen.try_iter().collect::<Vec<_>>(), [(50, 80)]);
+
+        clear_out_of_memory_hook();
+        assert_eq!(seen.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+    });
+}
+
+#[test]
+fn a_hook_that_runs_out_itself_is_not_called_again() {
+    alone(|| {
+        let (builder, calls) = (Meter::with_capacity(0).builder(), Arc::new(Mutex::new(0)));
+        let (inner, counted) = (builder.clone(), calls.clone());
+        set_out_of_memory_hook(move |_| {
+            *counted.lock().unwrap() += 1;
+            refused!(inner.zeroed(1), Error::OutOfMemory(_));
+        });
+        for expected in 1..=2 {
+            refused!(builder.zeroed(1), Error::OutOfMemory(_));
+            assert_eq!(*calls.lock().unwrap(), expected);
+        }
+    });
+}
+
+#[test]
+fn the_error_gives_the_figures_and_nothing_is_lost() {
+    alone(|| {
+        let mut storage = Meter::with_capacity(100).builder().filled(60, 7).unwrap();
+        let Err(Error::OutOfMemory(error)) = storage.resize(90) else {
+            panic!()
+        };
+        assert_eq!(
+            (error.device, error.requested, error.usage),
+            (Device::Host, 90, Usage::new(60, 0))
+        );
+        assert!(
+            error
+                .to_string()
+                .contains("asked for 90 bytes with 60 live and 0 cached")
+        );
+
+        let mut twin = storage.clone();
+        refused!(twin.make_unique(), Error::OutOfMemory(_));
+        assert!(twin.shares_memory_with(&storage) && bytes(&twin) == [7; 60]);
+
+        let mut storage = Storage::from_slice(&[1u8; 9]).unwrap();
+        let too_much = isize::MAX as usize - 4096;
+        refused!(Storage::zeroed(too_much), Error::OutOfMemory(_));
+        refused!(storage.resize(too_much), Error::OutOfMemory(_));
+        assert_eq!(bytes(&storage), [1; 9]);
+    });
+}
+
+#[test]
+fn the_profiler_sees_each_block_and_each_failure_once() {
+    alone(|| {
+        let profiler = Profiler::start().unwrap();
+        let mut storage = Storage::zeroed(10).unwrap();
+        drop((
+            storage.view(1..),
+            Storage::zeroed(0),
+            Storage::from_owner([1u8]),
+        ));
+        storage.resize(30).unwrap();
+        let meter = Meter::with_capacity(40);
+        storage.move_to(&meter.builder()).unwrap();
+        meter.builder().zeroed(20).unwrap_err();
+        drop(storage);
+
+        let events = profiler
+            .stop()
+            .events
+            .into_iter()
+            .map(|event| match event.action {
+                Action::Alloc(block) => format!("+{}={}", block.bytes, event.live),
+                Action::Free(block) => format!("-{}={}", block.bytes, event.live),
+                Action::OutOfMemory { bytes, .. } => {
+                    format!("!{bytes}={}", event.reserved.unwrap())
+                }
+                other => panic!("{other:?}"),
+            });
+        let expected = [
+            "+10=10", "-10=0", "+30=30", "+30=60", "-30=30", "!20=30", "-30=0",
+        ];
+        assert_eq!(events.collect::<Vec<_>>(), expected);
+    });
+}
