@@ -3,7 +3,11 @@
 pub mod adapters;
 mod device;
 mod global;
+#[cfg(has_heap)]
+mod heap;
 pub mod host;
+#[cfg(has_heap)]
+mod os;
 pub mod profile;
 #[cfg(target_os = "linux")]
 pub mod shared;
@@ -17,6 +21,13 @@ pub use storage::{Storage, WeakStorage};
 /// For this workspace's models, fuzzers and libraries. Anything here may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    /// The heap as a value, and the layer that it stands on.
+    #[cfg(has_heap)]
+    pub mod heap {
+        pub use crate::heap::geometry::{FRAME, PAGE, SMALL_MAX};
+        pub use crate::heap::{Cache, Clocks, Heap, HugePages, Local, Watch};
+        pub use crate::os::{Backing, Blank, Extent, Kernel, MoveError, Os, Room, pointer};
+    }
     pub use crate::profile::internal as profile;
     #[cfg(target_os = "linux")]
     pub use crate::shared::internal as shared;

@@ -13,7 +13,12 @@ pub use loom::sync::atomic::{
     AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 
-pub use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+pub use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+
+#[cfg(not(tensalloc_loom))]
+pub use core::cell::Cell;
+#[cfg(tensalloc_loom)]
+pub use loom::cell::Cell;
 
 #[cfg(not(tensalloc_loom))]
 pub use core::hint::spin_loop;

@@ -1,10 +1,8 @@
-//! Where the heap is not ported, every call goes to [`System`] and nothing is counted.
+//! Where the heap is not ported, every call goes to [`System`](std::alloc::System), uncounted.
 
-use std::alloc::System;
+pub use std::alloc::System as Allocator;
 
-use super::Stats;
-
-pub static ALLOCATOR: System = System;
+use super::{Observer, Stats};
 
 pub fn usable_size(_block: *const u8) -> Option<usize> {
     None
@@ -19,3 +17,5 @@ pub fn trim() -> usize {
 }
 
 pub fn set_limit(_bytes: Option<usize>) {}
+
+pub fn observe(_observer: Option<&'static Observer>) {}

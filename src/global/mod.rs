@@ -1,18 +1,44 @@
 //! The process's one heap, behind [`Tensalloc`].
 
-mod fallback;
+#[cfg_attr(all(has_heap, not(tensalloc_loom)), path = "native/mod.rs")]
+#[cfg_attr(any(not(has_heap), tensalloc_loom), path = "fallback.rs")]
+mod backend;
 
 use core::alloc::{GlobalAlloc, Layout};
 
-use fallback as backend;
-
 /// The tensalloc heap, as a global allocator.
+///
+/// ```
+/// #[global_allocator]
+/// static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
+///
+/// let weights = vec![0.5f32; 1 << 20];
+/// # assert_eq!(weights[0], 0.5);
+/// ```
+///
+/// Every value of this type is the same heap, which also serves direct calls when it is not the
+/// global allocator. On targets other than 64-bit Linux and macOS on x86 and Arm, it passes every
+/// call to [`System`](std::alloc::System).
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tensalloc;
 
 impl Tensalloc {
     /// How many bytes the live block that starts at `block` can hold, or `None` if the address is
-    /// not the heap's.
+    /// not the heap's. For an address in the heap that is no live block, the answer means nothing.
+    ///
+    /// The block must still be freed with the layout that it was given, and `realloc` keeps only
+    /// that many of its bytes.
+    ///
+    /// ```
+    /// use std::alloc::{GlobalAlloc, Layout};
+    /// use tensalloc::Tensalloc;
+    ///
+    /// let layout = Layout::new::<[u8; 1000]>();
+    /// let block = unsafe { Tensalloc.alloc(layout) };
+    /// assert!(Tensalloc.usable_size(block).is_none_or(|size| size >= 1000));
+    /// assert_eq!(Tensalloc.usable_size(&0), None);
+    /// unsafe { Tensalloc.dealloc(block, layout) };
+    /// ```
     pub fn usable_size(&self, block: *const u8) -> Option<usize> {
         backend::usable_size(block)
     }
@@ -23,53 +49,100 @@ unsafe impl GlobalAlloc for Tensalloc {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's contract.
-        unsafe { backend::ALLOCATOR.alloc(layout) }
+        unsafe { backend::Allocator.alloc(layout) }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's contract.
-        unsafe { backend::ALLOCATOR.alloc_zeroed(layout) }
+        unsafe { backend::Allocator.alloc_zeroed(layout) }
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's contract.
-        unsafe { backend::ALLOCATOR.dealloc(block, layout) }
+        unsafe { backend::Allocator.dealloc(block, layout) }
     }
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         // SAFETY: the caller's contract.
-        unsafe { backend::ALLOCATOR.realloc(block, layout, new_size) }
+        unsafe { backend::Allocator.realloc(block, layout, new_size) }
     }
 }
 
-/// What the heap holds, in bytes.
+/// What the heap holds, in bytes. From [`stats`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// In blocks that the program has not freed.
+    /// In blocks that the program has not freed, at their usable sizes. It includes the free small
+    /// blocks in threads' caches, which are at most about 3 MiB a thread.
     pub live: usize,
-    /// Free, and kept warm for reuse.
+    /// Free, and kept warm for reuse: `resident` less `live`.
     pub cached: usize,
-    /// Handed out or kept warm: what [`set_limit`] counts.
+    /// Handed out or kept warm, which is what [`set_limit`] counts. Pages that the program was given
+    /// and never touched count here, though they are not in memory. The heap's metadata does not.
     pub resident: usize,
     /// The most that `resident` has been.
     pub peak: usize,
 }
 
-/// What the heap holds now.
+/// What the heap holds now. It stops no thread, and takes time in proportion to their number.
+///
+/// ```
+/// let stats = tensalloc::stats();
+/// println!("{} MiB live, {} MiB cached", stats.live >> 20, stats.cached >> 20);
+/// assert_eq!(stats.live + stats.cached, stats.resident);
+/// ```
 pub fn stats() -> Stats {
     backend::stats()
 }
 
 /// Returns free memory to the kernel now, and says how many bytes.
+///
+/// That is all of it but the pages that hold small blocks in other threads' caches. There is seldom
+/// a need: the heap does the same within 10 seconds of the program going idle.
+///
+/// ```
+/// # #[global_allocator]
+/// # static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
+/// drop(std::hint::black_box(vec![1u8; 64 << 20]));
+/// tensalloc::trim();
+/// assert!(tensalloc::stats().cached < 1 << 20);
+/// ```
 pub fn trim() -> usize {
     backend::trim()
 }
 
-/// Caps the bytes handed out or kept warm; `None` lifts the cap.
+/// Caps the bytes that are handed out or kept warm, [`Stats::resident`]. `None` lifts the cap.
+///
+/// A request that would pass the cap first makes the heap give up what it has cached, and then gets
+/// null. A cap below what is live takes nothing away; memory goes back as it is freed.
+///
+/// ```
+/// # #[global_allocator]
+/// # static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
+/// tensalloc::set_limit(Some(64 << 20));
+/// let refused = Vec::<u8>::new().try_reserve(100 << 20).is_err();
+/// # assert!(refused || tensalloc::stats().peak == 0);
+/// tensalloc::set_limit(None);
+/// ```
 pub fn set_limit(bytes: Option<usize>) {
     backend::set_limit(bytes);
+}
+
+/// Sees every call to the heap. Its functions run inside those calls, so they must not allocate.
+#[allow(dead_code, reason = "the fallback never calls them")]
+pub(crate) struct Observer {
+    /// After an allocation; `block` is null if it failed.
+    pub allocated: fn(block: *mut u8, size: usize),
+    /// Before a free. A `realloc` is a free and an allocation, and if that fails, a second
+    /// allocation, of the old block.
+    pub freeing: fn(block: *mut u8),
+}
+
+/// Sets or removes the one observer. Without one, the fast paths pay nothing for this.
+#[allow(dead_code)]
+pub(crate) fn observe(observer: Option<&'static Observer>) {
+    backend::observe(observer);
 }

@@ -1,0 +1,63 @@
+//! What runs without being called: the constructor, the fork handler and the reclaimer thread.
+
+use core::ffi::c_void;
+use core::ptr;
+
+use super::{HEAP, observe, settings, thread};
+use crate::heap::Clocks;
+use crate::os::process;
+
+#[used]
+#[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array.00200"))]
+#[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
+static CONSTRUCTOR: extern "C" fn() = on_load;
+
+/// Does what takes libc's locks, so that no allocation has to. Calls that come earlier are served
+/// without a cache.
+extern "C" fn on_load() {
+    process::pin_module();
+    settings::apply();
+    process::on_fork_in_child(on_fork_in_child);
+    thread::init();
+}
+
+extern "C" fn on_fork_in_child() {
+    let local = thread::existing();
+    HEAP.after_fork(local);
+    if let Some(local) = local.filter(|_| HEAP.reclaimer.is_due()) {
+        // So that the child's very next allocation starts its reclaimer.
+        local.cache().set_open(false);
+    }
+}
+
+/// Only allocation calls this: libc frees while it holds locks that `pthread_create` needs.
+#[inline]
+pub fn start_reclaimer_if_due() {
+    if HEAP.reclaimer.is_due() {
+        start_reclaimer();
+    }
+}
+
+#[cold]
+fn start_reclaimer() {
+    if !HEAP.reclaimer.take_start() {
+        return;
+    }
+    observe::follow(|open| HEAP.set_caches_open(open));
+    if settings::may_reclaim() && !process::spawn(reclaim) {
+        HEAP.note_failed_start();
+    }
+}
+
+extern "C" fn reclaim(_: *mut c_void) -> *mut c_void {
+    process::name_thread(c"tensalloc");
+    let clocks = || Clocks {
+        now: process::now(),
+        cpu: process::cpu_time_of_others(),
+    };
+    let mut watch = HEAP.watch(clocks());
+    while let Some(pause) = HEAP.tick(&mut watch, clocks()) {
+        std::thread::sleep(pause);
+    }
+    ptr::null_mut()
+}

@@ -1,0 +1,149 @@
+//! The count of warm pages, and the limit on it.
+//!
+//! Only pages that turn warm or cold change the count, which takes a fault or a system call anyway.
+//! Nothing is published through these numbers, so all are Relaxed.
+
+use crate::heap::tuning::{Allowance, REVIEW_STEP};
+use crate::os::blank;
+use crate::sync::{AtomicU32, AtomicUsize, Relaxed};
+
+/// In pages.
+#[repr(align(64))]
+pub struct Budget {
+    /// The complement of the limit, so that blank means none.
+    not_limit: AtomicUsize,
+    /// Reviews so far: a clock that runs only while the heap is short of warm pages.
+    reviews: AtomicU32,
+    counts: Counts,
+}
+blank!(Budget {
+    not_limit,
+    reviews,
+    counts
+});
+
+/// On a line of their own, away from what every call reads.
+#[repr(align(64))]
+struct Counts {
+    /// Warm pages, free or not.
+    resident: AtomicUsize,
+    peak: AtomicUsize,
+    /// The most that reviews have found in use, since pages last went back to the kernel.
+    peak_used: AtomicUsize,
+    /// Pages ever charged, and how many that was at the last review.
+    charged: AtomicUsize,
+    reviewed: AtomicUsize,
+}
+blank!(Counts {
+    resident,
+    peak,
+    peak_used,
+    charged,
+    reviewed
+});
+
+/// One charge, as a range of all the pages ever charged.
+#[derive(Clone, Copy)]
+pub struct Charge {
+    before: usize,
+    after: usize,
+}
+
+impl Charge {
+    /// How many multiples of `step` it passed.
+    pub fn steps(self, step: usize) -> usize {
+        self.after / step - self.before / step
+    }
+}
+
+impl Budget {
+    #[inline]
+    pub fn limit(&self) -> usize {
+        !self.not_limit.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_limited(&self) -> bool {
+        self.limit() != usize::MAX
+    }
+
+    pub fn set_limit(&self, pages: usize) {
+        self.not_limit.store(!pages, Relaxed);
+    }
+
+    pub fn resident(&self) -> usize {
+        self.counts.resident.load(Relaxed)
+    }
+
+    pub fn peak(&self) -> usize {
+        self.counts.peak.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_exceeded(&self) -> bool {
+        self.is_limited() && self.resident() > self.limit()
+    }
+
+    /// Counts `pages` more as warm, or says by how many that would pass the limit.
+    pub fn charge(&self, pages: usize) -> Result<Charge, usize> {
+        let (counts, limit) = (&self.counts, self.limit());
+        let within =
+            |resident| Some(resident + pages).filter(|&after| after <= limit || pages == 0);
+        let resident = counts
+            .resident
+            .fetch_update(Relaxed, Relaxed, within)
+            .map_err(|now| now + pages - limit)?;
+        counts.peak.fetch_max(resident + pages, Relaxed);
+        let before = counts.charged.fetch_add(pages, Relaxed);
+        Ok(Charge {
+            before,
+            after: before + pages,
+        })
+    }
+
+    /// Corrects the count, whatever the limit, for pages that turned warm and pages that turned cold.
+    pub fn settle(&self, warmed: usize, cooled: usize) {
+        if warmed == cooled {
+            return;
+        }
+        let change = warmed.wrapping_sub(cooled);
+        let resident = self
+            .counts
+            .resident
+            .fetch_add(change, Relaxed)
+            .wrapping_add(change);
+        self.counts.peak_used.fetch_min(resident, Relaxed);
+    }
+
+    /// By how much `pages` more would outgrow the most ever used plus `slack`, or the limit.
+    pub fn excess(&self, pages: usize, slack: Allowance) -> usize {
+        let used = self.counts.peak_used.load(Relaxed);
+        (self.resident() + pages).saturating_sub((used + slack.of(used)).min(self.limit()))
+    }
+
+    /// Whether the heap, with `pages` more, has grown enough to be reviewed.
+    pub fn is_review_due(&self, pages: usize) -> bool {
+        let since = self
+            .counts
+            .charged
+            .load(Relaxed)
+            .saturating_sub(self.counts.reviewed.load(Relaxed));
+        since + pages >= REVIEW_STEP.of(self.resident())
+    }
+
+    /// Records a review that found `idle` warm pages free, with `pages` about to be taken.
+    pub fn note_review(&self, idle: usize, pages: usize) {
+        self.counts
+            .peak_used
+            .fetch_max(self.resident().saturating_sub(idle) + pages, Relaxed);
+        self.counts
+            .reviewed
+            .store(self.counts.charged.load(Relaxed), Relaxed);
+        self.reviews.fetch_add(1, Relaxed);
+    }
+
+    #[inline]
+    pub fn reviews(&self) -> u32 {
+        self.reviews.load(Relaxed)
+    }
+}

@@ -1,0 +1,166 @@
+//! Turns a claimed run into one that can be handed out: counted as warm, and zeroed if asked.
+//!
+//! Cold pages get their memory, in order of preference, from idle frames moved under them, from
+//! huge faults, or from small ones.
+
+use super::Pool;
+use super::bits::Kind;
+use super::run::{Claim, Run};
+use crate::heap::geometry::FRAME;
+use crate::heap::tuning::{CGROUP_STEP, DENSITY_STRIDE, PURGE_SLACK};
+use crate::os::{Backing, Os};
+use crate::sync::Relaxed;
+
+/// What a run must hold when it is handed out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fill {
+    Anything,
+    /// Zeros, in pages that will probably be written.
+    Zeros,
+    /// Zeros, in pages that should cost nothing until they are written.
+    SparseZeros,
+}
+
+/// Why a run could not be furnished. It is back in the pool.
+pub(super) enum Setback {
+    OverLimit,
+    /// A failed move took some of its pages. Another run may do.
+    PagesLost,
+}
+
+impl<O: Os> Pool<O> {
+    pub(super) fn furnish(&self, claim: Claim, fill: Fill) -> Result<Claim, Setback> {
+        if fill == Fill::SparseZeros {
+            self.cool(&claim);
+        }
+        if self.cold_pages(claim.run()) > 0 {
+            return self.furnish_cold(claim, fill);
+        }
+        if fill != Fill::Anything {
+            // SAFETY: the run is claimed.
+            unsafe { self.os.zero(claim.run().extent()) };
+        }
+        Ok(claim)
+    }
+
+    fn cold_pages(&self, run: Run) -> usize {
+        self.map.count(run, |word| word.cold())
+    }
+
+    #[cold]
+    fn furnish_cold(&self, mut claim: Claim, fill: Fill) -> Result<Claim, Setback> {
+        let run = claim.run();
+        let backing = self.backing_for(run.len(), fill);
+        if fill != Fill::SparseZeros {
+            let at_most = self.cold_pages(run) + 2 * FRAME;
+            let moves = self.should_move(at_most);
+            let huge = self.usual_backing() == Backing::Huge;
+            if moves || huge {
+                claim = self.widen(claim);
+            }
+            if moves {
+                claim = self.move_idle_into(claim)?;
+            }
+        }
+
+        // The rest of a huge frame turns resident with the run, unless the limit has no room for it.
+        let mut used = claim.run();
+        if backing == Backing::Small
+            || self.budget.resident() + self.cold_pages(used) > self.budget.limit()
+        {
+            used = run;
+        }
+        self.prepare_frames(used, backing);
+        if self.map.frame(run.start).backing() == Backing::Small {
+            used.start = run.start;
+        }
+        if self.map.frame(run.start + (run.len() - 1)).backing() == Backing::Small {
+            used.end = run.end;
+        }
+
+        let Some(samples) = self.make_room(self.cold_pages(used)) else {
+            self.release(claim);
+            return Err(Setback::OverLimit);
+        };
+        if fill != Fill::Anything {
+            for dirty in self.map.select(run, |word| word.warm()) {
+                // SAFETY: the run is claimed.
+                unsafe { self.os.zero(dirty.extent()) };
+            }
+        }
+        if fill != Fill::SparseZeros {
+            self.density.sample(run, samples);
+        }
+        self.map.set_warm(used);
+        let (before, claim, after) = claim.isolate(run);
+        self.map.release(before);
+        self.map.release(after);
+        Ok(claim)
+    }
+
+    /// Adds the rest of the frames at each end of `claim`, where those are all free and cold.
+    fn widen(&self, mut claim: Claim) -> Claim {
+        let (run, frames) = (claim.run(), claim.run().outer(FRAME));
+        let rest_of_frame = |rest: Run| {
+            let is_cold = !rest.is_empty() && self.cold_pages(rest.outer(FRAME)) == FRAME;
+            if is_cold && self.map.free_prefix(rest, Kind::Any) == rest {
+                self.map.claim(rest)
+            } else {
+                None
+            }
+        };
+        if let Some(before) = rest_of_frame(Run::between(frames.start, run.start)) {
+            claim = before.join(claim);
+        }
+        if let Some(after) = rest_of_frame(Run::between(run.end, frames.end)) {
+            claim = claim.join(after);
+        }
+        claim
+    }
+
+    /// Charges for `pages` that are about to be faulted in, first giving up idle ones if the heap
+    /// is bloated, near its cgroup's limit or at its own. Says how many density samples are due.
+    fn make_room(&self, pages: usize) -> Option<usize> {
+        if pages == 0 {
+            return Some(0);
+        }
+        self.purge_idle(self.budget.excess(pages, PURGE_SLACK));
+        let charge = loop {
+            match self.budget.charge(pages) {
+                Ok(charge) => break charge,
+                Err(over) if self.purge_idle(over) > 0 => {}
+                Err(_) => return None,
+            }
+        };
+        if charge.steps(CGROUP_STEP) > 0
+            && !self.unconfined.load(Relaxed)
+            && self.is_cgroup_tight(pages)
+        {
+            self.purge_idle(usize::MAX);
+        }
+        Some(charge.steps(DENSITY_STRIDE).min(2))
+    }
+
+    /// Counts the purged pages of a span as warm again, because the caller holds blocks in it.
+    #[inline]
+    pub fn rewarm(&self, span: Run) -> Option<()> {
+        let cold = self.cold_pages(span);
+        if cold > 0 {
+            self.make_room(cold)?;
+            self.prepare_frames(span, self.usual_backing());
+            // Pages that the caller has no block in may have been purged or warmed meanwhile.
+            self.budget.settle(self.map.set_warm(span), cold);
+        }
+        Some(())
+    }
+
+    /// Takes stock of the heap, which is about to grow by `pages`.
+    pub fn review(&self, pages: usize) {
+        let idle = self
+            .map
+            .regions()
+            .map(|(_, run)| self.map.count(run, |word| word.free(Kind::Warm)))
+            .sum();
+        self.budget.note_review(idle, pages);
+    }
+}

@@ -1,0 +1,97 @@
+//! The page pool, which large blocks and spans both come from.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `map`, `bits` | What is known about each page, and claiming runs of them |
+//! | `search`, `summary` | Finding the lowest run that fits |
+//! | `grow` | Mapping more addresses |
+//! | `furnish` | Putting memory behind a claimed run, with `moving`, `backing` and `density` |
+//! | `purge`, `budget` | Giving memory back, and counting it |
+
+mod backing;
+mod bits;
+mod budget;
+mod density;
+mod furnish;
+mod grow;
+mod map;
+mod moving;
+mod purge;
+mod run;
+mod search;
+mod summary;
+
+pub use backing::HugePages;
+pub use bits::Kind;
+pub use density::Verdict;
+pub use furnish::Fill;
+pub use map::{Entry, PageMap};
+pub use run::{Claim, Page, Run, coalesce};
+pub use search::Want;
+pub use summary::Summary;
+
+use self::backing::Advice;
+use self::budget::Budget;
+use self::density::Density;
+use self::furnish::Setback;
+use self::moving::Moves;
+use crate::os::{Blank, Os};
+use crate::sync::{AtomicBool, AtomicUsize};
+
+pub struct Pool<O> {
+    pub os: O,
+    pub map: PageMap,
+    pub budget: Budget,
+    pub density: Density,
+    pub advice: Advice,
+    pub moves: Moves,
+    /// The page at which the next mapping would continue the last, or zero.
+    frontier: AtomicUsize,
+    /// Whether the last look found no cgroup limit.
+    unconfined: AtomicBool,
+}
+
+impl<O: Os> Pool<O> {
+    pub fn new(os: O) -> Self {
+        Self {
+            os,
+            map: Blank::blank(),
+            budget: Blank::blank(),
+            density: Blank::blank(),
+            advice: Blank::blank(),
+            moves: Blank::blank(),
+            frontier: Blank::blank(),
+            unconfined: Blank::blank(),
+        }
+    }
+
+    /// Takes a run that is warm already.
+    pub fn take_warm(&self, want: Want, fill: Fill) -> Option<Claim> {
+        self.furnish(self.map.claim_first(want, Kind::Warm)?, fill)
+            .ok()
+    }
+
+    /// Takes the lowest run, mapping, moving and faulting as it needs.
+    pub fn take_any(&self, want: Want, fill: Fill) -> Option<Claim> {
+        loop {
+            match self.furnish(self.claim_or_grow(want, Kind::Any)?, fill) {
+                Ok(claim) => return Some(claim),
+                Err(Setback::OverLimit) => return None,
+                Err(Setback::PagesLost) => {}
+            }
+        }
+    }
+
+    /// Takes exactly `run`.
+    pub fn take_at(&self, run: Run) -> Option<Claim> {
+        self.furnish(self.map.claim(run)?, Fill::Anything).ok()
+    }
+
+    /// Gives pages back to the pool. They stay warm unless the heap is over its limit.
+    pub fn release(&self, claim: Claim) {
+        if self.budget.is_exceeded() {
+            self.cool(&claim);
+        }
+        self.map.release(claim);
+    }
+}

@@ -1,0 +1,142 @@
+//! Gives free pages back to the kernel.
+
+use super::Pool;
+use super::bits::{Kind, Word};
+use super::run::{Claim, Run};
+use crate::heap::geometry::{Bits, FRAME, PAGE};
+use crate::heap::tuning::{CGROUP_MARGIN, PURGE_PIECE};
+use crate::os::Os;
+use crate::sync::Relaxed;
+
+impl<O: Os> Pool<O> {
+    /// Pages in a kernel page.
+    fn kernel_page(&self) -> usize {
+        self.os.page_size() / PAGE
+    }
+
+    /// Purges the whole kernel pages of `claim`, and says how many pages turned cold.
+    pub fn cool(&self, claim: &Claim) -> usize {
+        let run = claim.run().inner(self.kernel_page());
+        if self.map.count(run, |word| word.warm()) == 0 {
+            return 0;
+        }
+        self.shrink_edges(run);
+        // SAFETY: the run is claimed.
+        if !unsafe { self.os.purge(run.extent()) } {
+            return 0;
+        }
+        let cooled = self.map.set_cold(run);
+        self.budget.settle(0, cooled);
+        cooled
+    }
+
+    /// Purges about `most` of the warm pages that are free, and says how many.
+    pub fn purge_idle(&self, most: usize) -> usize {
+        self.purge(most, |word| word.free(Kind::Warm))
+    }
+
+    /// Purges the pages that have been free since the last call, and says how many.
+    pub fn decay(&self) -> usize {
+        let cooled = self.purge(usize::MAX, |word| word.free(Kind::Warm) & word.stale());
+        self.map.mark_stale();
+        cooled
+    }
+
+    fn purge(&self, most: usize, pick: impl Fn(Word<'_>) -> Bits + Copy) -> usize {
+        let mut cooled = 0;
+        for (_, mut rest) in self.map.regions() {
+            while cooled < most {
+                let Some(found) = self.map.select(rest, pick).next() else {
+                    break;
+                };
+                // Ending on a frame's edge saves breaking up a huge page.
+                let enough = found
+                    .first((most - cooled).min(PURGE_PIECE))
+                    .end
+                    .ceil(FRAME);
+                let run = self.whole_kernel_pages(Run {
+                    end: found.end.min(enough),
+                    ..found
+                });
+                if !run.is_empty() {
+                    let Some(claim) = self.map.claim(run) else {
+                        continue;
+                    };
+                    cooled += self.cool(&claim);
+                    self.map.release(claim);
+                }
+                rest.start = found.end.min(enough);
+            }
+        }
+        cooled
+    }
+
+    /// `run` with each end moved to the edge of a kernel page: outwards if those pages are free.
+    fn whole_kernel_pages(&self, run: Run) -> Run {
+        let unit = self.kernel_page();
+        let is_free = |pages: Run| self.map.free_prefix(pages, Kind::Any) == pages;
+        let start = if is_free(run.first(1).outer(unit)) {
+            run.start.floor(unit)
+        } else {
+            run.start.ceil(unit)
+        };
+        let end = if is_free(run.skip(run.len() - 1).outer(unit)) {
+            run.end.ceil(unit)
+        } else {
+            run.end.floor(unit)
+        };
+        Run::between(start, end)
+    }
+
+    /// Maps afresh over cold free frames that moves and advice have cut into many mappings.
+    pub fn mend(&self) {
+        for (_, used) in self.map.regions() {
+            for frames in self
+                .map
+                .select(used, |word| word.free(Kind::Cold))
+                .map(|run| run.inner(FRAME))
+            {
+                if self.map.frames(frames).any(|frame| frame.is_patched())
+                    && let Some(claim) = self.map.claim(frames)
+                {
+                    self.remap(claim);
+                }
+            }
+        }
+    }
+
+    /// Makes the frames of `claim` one cold mapping, and releases them.
+    pub(super) fn remap(&self, claim: Claim) {
+        let frames = claim.run();
+        // SAFETY: the frames are claimed. A purge fails on locked pages, which must stay locked.
+        if unsafe { self.os.purge(frames.extent()) } {
+            // SAFETY: as above.
+            if !unsafe { self.os.remap(frames.extent()) } {
+                return self.abandon(claim);
+            }
+            self.budget.settle(0, self.map.set_cold(frames));
+            self.adopt_frames(frames);
+        }
+        self.map.release(claim);
+    }
+
+    /// Forgets frames that a failed call may have unmapped. Another thread's `mmap` may have landed
+    /// there since, so they are never used, purged or mapped over again.
+    pub(super) fn abandon(&self, claim: Claim) {
+        let frames = claim.into_run();
+        self.budget.settle(0, self.map.set_cold(frames));
+        self.map.frames(frames).for_each(|frame| frame.set_lost());
+    }
+
+    /// Whether `pages` more would bring the process's cgroup near its limit.
+    pub fn is_cgroup_tight(&self, pages: usize) -> bool {
+        let room = self.os.room();
+        self.unconfined.store(room.is_none(), Relaxed);
+        room.is_some_and(|room| room.left < pages * PAGE + room.limit / CGROUP_MARGIN)
+    }
+
+    /// Whether the last look found a cgroup limit.
+    pub fn is_confined(&self) -> bool {
+        !self.unconfined.load(Relaxed)
+    }
+}

@@ -1,0 +1,155 @@
+//! Cached summaries of the runs in a group or a region, which let a search skip it.
+//!
+//! Whoever changes a bitmap marks the summaries above it unknown, and whoever searches an unknown
+//! part in vain computes its summary. So a part that is in constant use stays unknown, and nobody
+//! writes its summary at all.
+
+use super::bits::Kind;
+use super::map::{PageMap, Region};
+use super::run::{Run, coalesce};
+use crate::heap::geometry::{GROUP, REGION};
+use crate::os::blank;
+use crate::sync::{AtomicU64, Relaxed, SeqCst, fence};
+
+/// The lengths of the run at a part's start, of its longest run, and of the run at its end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub head: usize,
+    pub longest: usize,
+    pub tail: usize,
+}
+
+impl Summary {
+    const FIELD: u32 = REGION.ilog2() + 1;
+
+    /// Summarises `part` from its `runs`, which ascend.
+    pub fn of(part: Run, runs: impl Iterator<Item = Run>) -> Self {
+        coalesce(runs).fold(Self::default(), |summary, run| Self {
+            head: if run.start == part.start {
+                run.len()
+            } else {
+                summary.head
+            },
+            longest: summary.longest.max(run.len()),
+            tail: if run.end == part.end { run.len() } else { 0 },
+        })
+    }
+
+    /// The runs at the two ends of `part`. If it is all one run, that is the first.
+    pub fn edges(self, part: Run) -> [Run; 2] {
+        let tail = if self.head == part.len() {
+            0
+        } else {
+            self.tail
+        };
+        [part.first(self.head), part.skip(part.len() - tail)]
+    }
+
+    fn pack(self) -> u64 {
+        (self.head | self.longest << Self::FIELD | self.tail << (2 * Self::FIELD)) as u64
+    }
+
+    #[inline]
+    fn unpack(bits: u64) -> Self {
+        let field = |index| (bits >> (index * Self::FIELD)) as usize & ((1 << Self::FIELD) - 1);
+        Self {
+            head: field(0),
+            longest: field(1),
+            tail: field(2),
+        }
+    }
+}
+
+/// One part's summary for each [`Kind`].
+pub struct Summaries {
+    /// A packed [`Summary`], or [`UNKNOWN`](Self::UNKNOWN) alone, or that plus the ticket of a
+    /// thread that is computing it.
+    cells: [AtomicU64; Kind::ALL.len()],
+}
+blank!(Summaries { cells });
+
+impl Summaries {
+    const UNKNOWN: u64 = 1 << 63;
+
+    #[inline]
+    pub fn get(&self, kind: Kind) -> Option<Summary> {
+        let bits = self.cells[kind as usize].load(Relaxed);
+        (bits & Self::UNKNOWN == 0).then(|| Summary::unpack(bits))
+    }
+
+    /// The summary, computed and kept if it is unknown.
+    fn get_or_compute(&self, kind: Kind, compute: impl FnOnce() -> Summary) -> Summary {
+        self.get(kind).unwrap_or_else(|| {
+            let cell = &self.cells[kind as usize];
+            // No other computation under way has this local's address.
+            let ticket = Self::UNKNOWN | (&raw const cell).addr() as u64;
+            cell.swap(ticket, Relaxed);
+            // Pairs with the fences in `invalidate`: either `compute` sees a change, or the thread
+            // that made it sees the ticket and removes it.
+            fence(SeqCst);
+            let summary = compute();
+            let _ = cell.compare_exchange(ticket, summary.pack(), Relaxed, Relaxed);
+            summary
+        })
+    }
+
+    #[inline]
+    fn forget(&self) {
+        for cell in &self.cells {
+            if cell.load(Relaxed) != Self::UNKNOWN {
+                cell.swap(Self::UNKNOWN, Relaxed);
+            }
+        }
+    }
+}
+
+impl Region {
+    #[inline]
+    pub fn group(&self, group: Run) -> &Summaries {
+        &self.groups[group.start.0 % REGION / GROUP]
+    }
+
+    pub fn summarise_group(&self, group: Run, kind: Kind) -> Summary {
+        self.group(group).get_or_compute(kind, || {
+            Summary::of(
+                group,
+                self.words(group)
+                    .flat_map(|word| word.runs(word.free(kind))),
+            )
+        })
+    }
+
+    pub fn summarise(&self, region: Run, kind: Kind) -> Summary {
+        self.whole.get_or_compute(kind, || {
+            let mut longest = 0;
+            let edges = region.cut(GROUP).flat_map(|group| {
+                let summary = self.summarise_group(group, kind);
+                longest = longest.max(summary.longest);
+                summary.edges(group)
+            });
+            let summary = Summary::of(region, edges.filter(|edge| !edge.is_empty()));
+            Summary {
+                longest: summary.longest.max(longest),
+                ..summary
+            }
+        })
+    }
+}
+
+impl PageMap {
+    /// Forgets the summaries above `run`, whose free bits have changed.
+    pub(super) fn invalidate(&self, run: Run) {
+        for piece in run.cut(REGION) {
+            let Some(region) = self.find_region(piece.start) else {
+                return;
+            };
+            // Each fence pairs with the one in `get_or_compute`, for the level that follows it.
+            fence(SeqCst);
+            piece
+                .cut(GROUP)
+                .for_each(|group| region.group(group).forget());
+            fence(SeqCst);
+            region.whole.forget();
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The slow paths of small blocks: refilling a bin from spans, and flushing one back.
+
+use super::Heap;
+use super::cache::Local;
+use super::class::Class;
+use super::free_list::Shard;
+use super::pages::{Claim, Entry, Fill, Page, Want};
+use super::slab::Id;
+use super::span::{Reservation, Span};
+use super::tuning::FREES_PER_CHECK;
+use crate::os::{Os, fatal};
+use crate::sync::Cell;
+
+fn shard_of(local: Option<Local<'_>>) -> Shard {
+    local.map_or(Shard::FIRST, Local::shard)
+}
+
+impl<O: Os> Heap<O> {
+    pub(super) fn alloc_small(&self, local: Option<Local<'_>>, class: Class) -> Option<usize> {
+        if let Some(local) = local {
+            if let Some(block) = local.pop(class) {
+                return Some(block);
+            }
+            let slots = local.grow(class);
+            // Half, so that neither the next few allocations nor the next few frees miss.
+            let filled = self.refill(Some(local), class, &slots[..slots.len() / 2]);
+            if filled > 0 {
+                local.set_len(class, filled);
+                return local.pop(class);
+            }
+        }
+        let one = [Cell::new(0)];
+        let found = self.refill(local, class, &one) > 0 || {
+            self.give_up_caches(local);
+            self.scavenge(local, class, &one)
+        };
+        found.then(|| one[0].get())
+    }
+
+    pub(super) fn free_small(&self, local: Option<Local<'_>>, class: Class, block: usize) {
+        if let Some(local) = local {
+            if local.is_check_due() {
+                self.tally(Some(local), 0, FREES_PER_CHECK as usize);
+                // A block from another thread's span could stay on top of this bin for good, sharing
+                // a cache line with that thread's blocks.
+                if self.span_of(block).1.shard() != local.shard().0 {
+                    return self.flush(Some(local), &[Cell::new(block)]);
+                }
+            }
+            if local.push(class, block) {
+                return;
+            }
+            let blocks = local.blocks(class);
+            if local.grow(class).len() == blocks.len() {
+                // The newer half is likelier to be in the CPU's cache, so it stays.
+                let (older, newer) = blocks.split_at(blocks.len() / 2);
+                self.free_list
+                    .touch(local.shard(), class, self.pool.budget.reviews());
+                self.flush(Some(local), older);
+                blocks
+                    .iter()
+                    .zip(newer)
+                    .for_each(|(slot, block)| slot.set(block.get()));
+                local.set_len(class, newer.len());
+            }
+            if local.push(class, block) {
+                return;
+            }
+        }
+        self.flush(local, &[Cell::new(block)]);
+    }
+
+    /// Returns every block in the caller's bins to its span.
+    pub(super) fn flush_bins(&self, local: Local<'_>) {
+        for class in Class::all() {
+            if !local.blocks(class).is_empty() {
+                self.flush(Some(local), local.blocks(class));
+                local.set_len(class, 0);
+            }
+        }
+    }
+
+    /// Fills the first of `slots` with blocks, and says how many.
+    fn refill(&self, local: Option<Local<'_>>, class: Class, slots: &[Cell<usize>]) -> usize {
+        let shard = shard_of(local);
+        self.free_list
+            .touch(shard, class, self.pool.budget.reviews());
+        let mut filled = 0;
+        while filled < slots.len() {
+            let listed = self.free_list.pop(shard, class);
+            let Some(id) = listed.or_else(|| {
+                if filled == 0 {
+                    self.find_span(local, class)
+                } else {
+                    None
+                }
+            }) else {
+                break;
+            };
+            let Some(taken) = self.take_blocks(local, id, &slots[filled..]) else {
+                break;
+            };
+            filled += taken;
+        }
+        filled
+    }
+
+    /// When memory is short: one block from any shard's span, or from the smallest new one.
+    #[cold]
+    fn scavenge(&self, local: Option<Local<'_>>, class: Class, one: &[Cell<usize>; 1]) -> bool {
+        let new_span = || {
+            let pages = self
+                .pool
+                .take_any(Self::span_shape(class), Fill::Anything)?;
+            self.open_span(shard_of(local), class, pages)
+        };
+        while let Some(id) = self.free_list.steal(class, None).or_else(new_span) {
+            match self.take_blocks(local, id, one) {
+                Some(0) => {}
+                taken => return taken.is_some(),
+            }
+        }
+        false
+    }
+
+    /// Takes blocks from a span that the caller has off its list, and says how many. Fails if their
+    /// pages were purged and the limit has no room for them.
+    fn take_blocks(
+        &self,
+        local: Option<Local<'_>>,
+        id: Id,
+        slots: &[Cell<usize>],
+    ) -> Option<usize> {
+        let (span, shard) = (self.free_list.spans.get(id), shard_of(local));
+        span.set_shard(shard.0);
+        let (count, more) = match span.reserve(slots.len()) {
+            Reservation::Blocks { count: 0, .. } => return Some(0),
+            Reservation::Blocks { count, more } => (count, more),
+            Reservation::Retired => {
+                self.free_list.recycle(id, shard);
+                return Some(0);
+            }
+        };
+        let (class, run, slots) = (span.class(), span.run(), &slots[..count]);
+        // The lowest address goes on top, so that blocks come out in address order.
+        let mut unfilled = slots.iter().rev();
+        span.take_bits(count, |word, mut bits| {
+            let base = run.start.addr() + 64 * word * class.size();
+            while bits != 0
+                && let Some(slot) = unfilled.next()
+            {
+                slot.set(base + bits.trailing_zeros() as usize * class.size());
+                bits &= bits - 1;
+            }
+        });
+        if more {
+            self.free_list.link(id, shard, class);
+        }
+        self.tally(local, count * class.size(), 1);
+        if self.pool.rewarm(run).is_none() {
+            self.flush(local, slots);
+            return None;
+        }
+        Some(count)
+    }
+
+    fn span_shape(class: Class) -> Want {
+        Want::exactly(class.span_pages(), class.span_align())
+    }
+
+    /// A span for a shard whose list is empty: from warm pages, another shard, or cold pages.
+    #[cold]
+    fn find_span(&self, local: Option<Local<'_>>, class: Class) -> Option<Id> {
+        let shape = Self::span_shape(class);
+        let supply = match local.and_then(|local| local.cache().stash.take_supply()) {
+            Some(supply) if shape.place(supply.run()).is_some() => supply,
+            remnant => {
+                remnant
+                    .into_iter()
+                    .for_each(|pages| self.pool.release(pages));
+                let want = Want {
+                    most: local.map_or(shape.pages, |local| local.next_supply(shape.pages)),
+                    ..shape
+                };
+                match self.take_warm(local, want, Fill::Anything) {
+                    Some(warm) => warm,
+                    None => match self
+                        .free_list
+                        .steal(class, Some(self.pool.budget.reviews()))
+                    {
+                        Some(stolen) => return Some(stolen),
+                        None => self.take_any(want, Fill::Anything)?,
+                    },
+                }
+            }
+        };
+        let fit = shape.first_from(supply.run().start);
+        let (skipped, pages, rest) = supply.isolate(fit);
+        self.pool.release(skipped);
+        match local {
+            Some(local) => local.put_supply(rest),
+            None => self.pool.release(rest),
+        }
+        self.open_span(shard_of(local), class, pages)
+    }
+
+    fn open_span(&self, shard: Shard, class: Class, pages: Claim) -> Option<Id> {
+        let Some(id) = self.free_list.descriptor(shard, &self.pool.os) else {
+            self.pool.release(pages);
+            return None;
+        };
+        self.pool.map.set_entries(pages.run(), Entry::Span(id));
+        self.free_list.spans.get(id).open(pages, class);
+        Some(id)
+    }
+
+    #[inline]
+    fn span_of(&self, block: usize) -> (Id, &Span) {
+        match self.pool.map.entry(Page::containing(block)) {
+            Entry::Span(id) => (id, self.free_list.spans.get(id)),
+            _ => fatal(
+                "a block was freed that is not live, or not with its own size",
+                block,
+            ),
+        }
+    }
+
+    /// Returns `blocks`, all of one class, to their spans. Neighbours in one span go back together.
+    fn flush(&self, local: Option<Local<'_>>, blocks: &[Cell<usize>]) {
+        let (mut rest, mut bytes) = (blocks, 0);
+        while let Some(first) = rest.first() {
+            let (id, span) = self.span_of(first.get());
+            let (class, extent) = (span.class(), span.run().extent());
+            let (mut word, mut bits, mut count) =
+                (class.block_at(first.get() - extent.addr) / 64, 0, 0);
+            for offset in rest
+                .iter()
+                .map(|block| block.get().wrapping_sub(extent.addr))
+            {
+                if offset >= extent.len {
+                    break;
+                }
+                let index = class.block_at(offset);
+                let bit = 1 << (index % 64);
+                // A bit that is here already is a double free, which `put_bits` then reports.
+                if index / 64 != word || bits & bit != 0 {
+                    span.put_bits(word, bits);
+                    (word, bits) = (index / 64, 0);
+                }
+                bits |= bit;
+                count += 1;
+            }
+            span.put_bits(word, bits);
+            self.add_free(local, id, span, count);
+            bytes += count * class.size();
+            rest = &rest[count..];
+        }
+        self.tally(local, bytes.wrapping_neg(), 1);
+    }
+
+    /// Counts blocks whose bits are set as free, and does what that calls for.
+    #[inline]
+    pub(super) fn add_free(&self, local: Option<Local<'_>>, id: Id, span: &Span, count: usize) {
+        let duties = span.add_free(count);
+        if duties.link {
+            self.free_list.link(id, Shard(span.shard()), span.class());
+        }
+        if duties.park
+            && let Some(id) = local.map_or(Some(id), |local| local.park(id))
+        {
+            self.unpark(id);
+        }
+    }
+
+    /// Gives a parked span's pages to the pool, unless it is in use again.
+    pub(super) fn unpark(&self, id: Id) {
+        if let Some(pages) = self.free_list.spans.get(id).unpark() {
+            self.pool.map.set_entries(pages.run(), Entry::None);
+            self.pool.release(pages);
+        }
+    }
+}

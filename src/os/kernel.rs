@@ -1,0 +1,179 @@
+//! The real operating system: the calls that are the same on Linux and macOS.
+
+use core::ptr::NonNull;
+
+use super::{Backing, Blank, Extent, MoveError, Os, Room, native, pointer};
+
+/// The running kernel.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Kernel;
+
+/// Anonymous memory that the heuristic overcommit check leaves alone. Otherwise the heap's mappings
+/// could merge into one that is larger than the machine, and `fork` would refuse to copy it.
+const UNRESERVED: libc::c_int = libc::MAP_NORESERVE;
+
+/// A new area is tried at one of this many places, which lie a 256th of the address space apart,
+/// below where the kernel puts other mappings.
+const PLACES: usize = 61;
+/// Places tried before an area goes wherever the kernel likes.
+const PLACE_ATTEMPTS: usize = 4;
+
+pub(super) fn page_size() -> usize {
+    // SAFETY: no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// # Safety
+///
+/// With `MAP_FIXED`, the caller owns the range.
+unsafe fn mmap(addr: usize, len: usize, flags: libc::c_int) -> Option<Extent> {
+    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the caller's contract.
+    let mapped = unsafe { libc::mmap(pointer(addr).cast(), len, access, flags, -1, 0) };
+    (mapped != libc::MAP_FAILED).then(|| Extent {
+        addr: mapped.expose_provenance(),
+        len,
+    })
+}
+
+/// A mapping that is unmapped again unless it is kept.
+pub(super) struct Mapping(pub Extent);
+
+impl Mapping {
+    pub fn new(len: usize) -> Option<Self> {
+        Self::near(0, len, UNRESERVED)
+    }
+
+    fn near(hint: usize, len: usize, flags: libc::c_int) -> Option<Self> {
+        // SAFETY: a hint replaces nothing.
+        unsafe { mmap(hint, len, flags) }.map(Self)
+    }
+
+    pub fn keep(self) -> usize {
+        core::mem::ManuallyDrop::new(self).0.addr
+    }
+
+    /// Keeps the first `len` bytes that start at a multiple of `align`.
+    fn keep_aligned(self, len: usize, align: usize) -> usize {
+        let end = self.0.addr + self.0.len;
+        let start = self.keep();
+        let addr = start.next_multiple_of(align);
+        drop(Self(Extent {
+            addr: start,
+            len: addr - start,
+        }));
+        drop(Self(Extent {
+            addr: addr + len,
+            len: end - (addr + len),
+        }));
+        addr
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.0.len > 0 {
+            // SAFETY: `self` owns the range.
+            unsafe { Kernel.unmap(self.0) }
+        }
+    }
+}
+
+// SAFETY: each method keeps its promise by the manual page of the call that it makes.
+unsafe impl Os for Kernel {
+    fn page_size(&self) -> usize {
+        page_size()
+    }
+
+    fn create<T: Blank>(&self) -> Option<NonNull<T>> {
+        const { assert!(align_of::<T>() <= 4096) };
+        assert!(!cfg!(tensalloc_loom), "loom's atomics cannot be zeroed");
+        let mapping = Mapping::new(size_of::<T>())?;
+        // Metadata is touched here and there, and one touch must not cost 2 MiB.
+        self.advise(mapping.0, Backing::Small);
+        NonNull::new(pointer(mapping.keep()).cast())
+    }
+
+    unsafe fn destroy<T>(&self, metadata: NonNull<T>) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.unmap(Extent {
+                addr: metadata.addr().get(),
+                len: size_of::<T>(),
+            })
+        }
+    }
+
+    fn grants(&self, bytes: usize) -> bool {
+        // Past the machine's size, ask the way glibc would.
+        bytes <= native::machine_memory() || Mapping::near(0, bytes, 0).is_some()
+    }
+
+    fn map(&self, len: usize, align: usize) -> Option<usize> {
+        let anywhere = Mapping::new(len.checked_add(align)?)?;
+        let top = anywhere.0.addr;
+        // Gone first, so that under `ulimit -v` the two do not count together.
+        drop(anywhere);
+        let seed = top / page_size();
+        (0..PLACE_ATTEMPTS)
+            .map(|attempt| top - (1 + (seed + 17 * attempt) % PLACES) * (top / 256))
+            .map(|place| place.next_multiple_of(align))
+            .find(|&addr| self.map_at(Extent { addr, len }))
+            .or_else(|| Some(Mapping::new(len + align)?.keep_aligned(len, align)))
+    }
+
+    fn map_at(&self, extent: Extent) -> bool {
+        Mapping::near(extent.addr, extent.len, UNRESERVED)
+            .filter(|mapping| mapping.0 == extent)
+            .map(Mapping::keep)
+            .is_some()
+    }
+
+    unsafe fn unmap(&self, extent: Extent) {
+        // SAFETY: the caller's contract. A failure only leaves untouched addresses mapped.
+        unsafe { libc::munmap(pointer(extent.addr).cast(), extent.len) };
+    }
+
+    unsafe fn purge(&self, extent: Extent) -> bool {
+        // SAFETY: the caller's contract.
+        unsafe { native::purge(extent) }
+    }
+
+    unsafe fn remap(&self, extent: Extent) -> bool {
+        // SAFETY: the caller's contract.
+        unsafe { mmap(extent.addr, extent.len, UNRESERVED | libc::MAP_FIXED) }.is_some()
+    }
+
+    fn advise(&self, extent: Extent, backing: Backing) -> bool {
+        native::advise(extent, backing)
+    }
+
+    unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError> {
+        // SAFETY: the caller's contract.
+        unsafe { native::move_pages(from, to) }
+    }
+
+    fn is_resident(&self, addr: usize) -> bool {
+        let page = pointer(addr & !(page_size() - 1));
+        let mut state = 0u8;
+        // SAFETY: one page is asked about, and there is one byte for the answer.
+        unsafe { libc::mincore(page.cast(), 1, (&raw mut state).cast()) == 0 && state & 1 != 0 }
+    }
+
+    fn spare_mappings(&self) -> usize {
+        native::spare_mappings()
+    }
+
+    fn room(&self) -> Option<Room> {
+        native::room()
+    }
+
+    fn current_thread(&self) -> u64 {
+        native::current_thread()
+    }
+
+    fn has_exited(&self, thread: u64) -> bool {
+        native::has_exited(thread)
+    }
+}

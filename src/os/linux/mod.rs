@@ -1,0 +1,58 @@
+//! Linux: purging, huge pages, page moving, and what `/proc` and `/sys` tell.
+
+mod cgroup;
+mod file;
+mod pages;
+
+pub use cgroup::room;
+pub use pages::{advise, move_pages, purge};
+
+/// The kernel's default `vm.max_map_count`.
+const DEFAULT_MAX_MAPPINGS: usize = 65_530;
+
+fn errno() -> Option<i32> {
+    std::io::Error::last_os_error().raw_os_error()
+}
+
+/// RAM and swap in bytes: the largest request that heuristic overcommit grants.
+pub fn machine_memory() -> usize {
+    // SAFETY: `sysinfo` is plain integers, and stays zero if the call fails.
+    let info = unsafe {
+        let mut info: libc::sysinfo = core::mem::zeroed();
+        libc::sysinfo(&mut info);
+        info
+    };
+    ((info.totalram + info.totalswap) as usize).saturating_mul(info.mem_unit as usize)
+}
+
+/// What is left of half the limit. The other half is the program's.
+pub fn spare_mappings() -> usize {
+    let limit = file::number(&[b"/proc/sys/vm/max_map_count"]).unwrap_or(DEFAULT_MAX_MAPPINGS);
+    let mut used = 0;
+    match file::for_each_line(&[b"/proc/self/maps"], |_| used += 1) {
+        Some(()) => (limit.min(DEFAULT_MAX_MAPPINGS) / 2).saturating_sub(used),
+        None => 0,
+    }
+}
+
+/// The process id above the thread id.
+pub fn current_thread() -> u64 {
+    // SAFETY: no preconditions.
+    let thread = unsafe { libc::syscall(libc::SYS_gettid) };
+    u64::from(std::process::id()) << 32 | u64::from(thread as u32)
+}
+
+pub fn has_exited(thread: u64) -> bool {
+    let (process, thread) = ((thread >> 32) as u32, thread as u32);
+    // A thread named before a fork is not in this process, yet its copy may be running here.
+    process == std::process::id()
+        // SAFETY: signal 0 only asks whether the thread exists.
+        && unsafe { libc::syscall(libc::SYS_tgkill, process, thread, 0) } != 0
+        && errno() == Some(libc::ESRCH)
+}
+
+#[cfg(not(tensalloc_loom))]
+pub fn name_thread(name: &core::ffi::CStr) {
+    // SAFETY: `name` is terminated.
+    unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
+}

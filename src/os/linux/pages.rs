@@ -1,0 +1,226 @@
+//! Purging, advising and moving pages.
+
+// A probe's answer is process-wide and orders nothing, so there is nothing in it for loom to check.
+use core::sync::atomic::{self, Ordering::Relaxed};
+
+use super::errno;
+use crate::os::kernel::{Mapping, page_size};
+use crate::os::{Backing, Extent, MoveError, pointer};
+
+/// Whether a call does what its manual says, found by trying it once on scratch pages.
+struct Probe(atomic::AtomicU8);
+
+impl Probe {
+    const UNKNOWN: u8 = 0;
+    const WORKS: u8 = 1;
+    const BROKEN: u8 = 2;
+
+    const fn new() -> Self {
+        Self(atomic::AtomicU8::new(Self::UNKNOWN))
+    }
+
+    /// `test` gets two pages, the first of which starts with a one. `None` means "ask again".
+    fn passes(&self, test: impl FnOnce(Extent, Extent) -> Option<bool>) -> bool {
+        if self.0.load(Relaxed) == Self::UNKNOWN
+            && let Some(scratch) = Mapping::new(2 * page_size())
+        {
+            let first = Extent {
+                addr: scratch.0.addr,
+                len: page_size(),
+            };
+            let second = Extent {
+                addr: first.addr + first.len,
+                ..first
+            };
+            // SAFETY: the page was just mapped.
+            unsafe { pointer(first.addr).write_volatile(1) };
+            let verdict = test(first, second);
+            if verdict != Some(true) {
+                // The second page may have been lost, as the destination of any failed move may.
+                scratch.keep();
+            }
+            if let Some(works) = verdict {
+                self.0
+                    .store(if works { Self::WORKS } else { Self::BROKEN }, Relaxed);
+            }
+        }
+        self.0.load(Relaxed) == Self::WORKS
+    }
+}
+
+/// # Safety
+///
+/// `extent` is mapped and the caller's.
+unsafe fn first_byte(extent: Extent) -> u8 {
+    // SAFETY: the caller's contract.
+    unsafe { pointer(extent.addr).read_volatile() }
+}
+
+/// # Safety
+///
+/// If `advice` discards pages, the caller owns `extent`.
+unsafe fn madvise(extent: Extent, advice: libc::c_int) -> bool {
+    // SAFETY: the caller's contract.
+    unsafe { libc::madvise(pointer(extent.addr).cast(), extent.len, advice) == 0 }
+}
+
+/// Fails on locked pages, and under emulators that accept `MADV_DONTNEED` and ignore it.
+pub unsafe fn purge(extent: Extent) -> bool {
+    static ZEROES: Probe = Probe::new();
+    // SAFETY: the caller owns `extent`, and the probe its page.
+    unsafe {
+        madvise(extent, libc::MADV_DONTNEED)
+            && ZEROES
+                .passes(|page, _| madvise(page, libc::MADV_DONTNEED).then(|| first_byte(page) == 0))
+    }
+}
+
+pub fn advise(extent: Extent, backing: Backing) -> bool {
+    let advice = match backing {
+        Backing::Small => libc::MADV_NOHUGEPAGE,
+        // Over larger base pages a huge page is 32 or 512 MiB, which is too coarse to pay.
+        Backing::Huge if page_size() != 4096 => return false,
+        Backing::Huge => libc::MADV_HUGEPAGE,
+    };
+    // SAFETY: this advice changes no byte.
+    unsafe { madvise(extent, advice) }
+}
+
+/// # Safety
+///
+/// As for [`move_pages`].
+unsafe fn mremap(from: Extent, to: usize) -> bool {
+    const MREMAP_DONTUNMAP: libc::c_int = 4;
+    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | MREMAP_DONTUNMAP;
+    // SAFETY: the caller's contract.
+    let moved = unsafe {
+        libc::mremap(
+            pointer(from.addr).cast(),
+            from.len,
+            from.len,
+            flags,
+            pointer(to),
+        )
+    };
+    moved != libc::MAP_FAILED
+}
+
+/// Checks that `extent` lies in one mapping, by asking to grow it where it is: the kernel answers
+/// `EFAULT` if it does not, and `ENOMEM` if it does and is hemmed in.
+///
+/// A move of several mappings loses its destination before Linux 6.17, and can stop halfway since.
+/// The program's own `madvise` and `mprotect` calls split mappings too, so only the kernel knows.
+fn check_one_mapping(extent: Extent) -> Result<(), MoveError> {
+    let extra = Extent {
+        addr: extent.addr + extent.len,
+        len: page_size(),
+    };
+    // SAFETY: without `MREMAP_MAYMOVE` the call can only add a page where nothing was.
+    let grown = unsafe {
+        libc::mremap(
+            pointer(extent.addr).cast(),
+            extent.len,
+            extent.len + extra.len,
+            0,
+        )
+    };
+    if grown != libc::MAP_FAILED {
+        drop(Mapping(extra));
+        return Ok(());
+    }
+    match errno() {
+        Some(libc::ENOMEM) => Ok(()),
+        Some(libc::EFAULT) => Err(MoveError::Split),
+        _ => Err(MoveError::Refused),
+    }
+}
+
+/// Whether `extent`, which is one mapping, is locked in memory. A move would silently unlock it.
+fn is_locked(extent: Extent) -> bool {
+    // SAFETY: on anonymous memory `MS_INVALIDATE` does nothing, but fails with `EBUSY` if locked.
+    unsafe {
+        libc::msync(
+            pointer(extent.addr).cast(),
+            extent.len,
+            libc::MS_ASYNC | libc::MS_INVALIDATE,
+        ) != 0
+    }
+}
+
+pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
+    // `MREMAP_DONTUNMAP` came with Linux 5.7.
+    static MOVES: Probe = Probe::new();
+    let supported = MOVES.passes(|first, second| {
+        // SAFETY: both pages are the probe's, and are read only while they are mapped. An emulator
+        // may make the move and then take its source to be unmapped, which `mincore` shows.
+        Some(unsafe {
+            mremap(first, second.addr)
+                && libc::mincore(pointer(first.addr).cast(), first.len, &mut 0) == 0
+                && (first_byte(first), first_byte(second)) == (0, 1)
+        })
+    });
+    if !supported {
+        return Err(MoveError::Refused);
+    }
+    check_one_mapping(from)?;
+    if is_locked(from) {
+        return Err(MoveError::Refused);
+    }
+    // SAFETY: the caller's contract. The kernel undoes a move of one mapping that fails halfway.
+    if unsafe { mremap(from, to) } {
+        Ok(())
+    } else {
+        Err(MoveError::Broken)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEN: usize = 1 << 20;
+
+    /// A source that starts with a seven and a destination, or `None` if pages cannot move here.
+    fn ranges() -> Option<(Mapping, Mapping)> {
+        let (from, to) = (Mapping::new(LEN).unwrap(), Mapping::new(LEN).unwrap());
+        // SAFETY: both were just mapped.
+        unsafe {
+            move_pages(to.0, from.0.addr).ok()?;
+            pointer(from.0.addr).write(7);
+        }
+        Some((from, to))
+    }
+
+    #[test]
+    fn a_source_in_two_mappings_is_left_alone_until_it_is_moved_in_parts() {
+        let Some((from, to)) = ranges() else { return };
+        let half = Extent {
+            len: LEN / 2,
+            ..from.0
+        };
+        // SAFETY: the ranges are this test's.
+        unsafe {
+            assert!(madvise(half, libc::MADV_DONTDUMP));
+            assert_eq!(move_pages(from.0, to.0.addr), Err(MoveError::Split));
+            assert_eq!((first_byte(from.0), first_byte(to.0)), (7, 0));
+            assert_eq!(move_pages(half, to.0.addr), Ok(()));
+            assert_eq!((first_byte(from.0), first_byte(to.0)), (0, 7));
+        }
+    }
+
+    #[test]
+    fn locked_pages_are_neither_moved_nor_purged() {
+        let Some((from, to)) = ranges() else { return };
+        let page = Extent {
+            len: page_size(),
+            ..from.0
+        };
+        // SAFETY: the ranges are this test's.
+        unsafe {
+            assert_eq!(libc::mlock(pointer(page.addr).cast(), page.len), 0);
+            assert_eq!(move_pages(page, to.0.addr), Err(MoveError::Refused));
+            assert!(!purge(page));
+            assert_eq!(first_byte(page), 7);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! What the heap asks of the operating system.
+//!
+//! [`Kernel`] is the real one. Loom, the fuzzers and the fault tests put their own [`Os`] under a
+//! heap of their own. Nothing here allocates.
+
+mod blank;
+mod kernel;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
+#[cfg(not(tensalloc_loom))]
+pub mod process;
+mod report;
+
+use core::ptr::{self, NonNull};
+
+pub use blank::Blank;
+pub(crate) use blank::blank;
+pub use kernel::Kernel;
+#[cfg(target_os = "linux")]
+use linux as native;
+#[cfg(target_os = "macos")]
+use macos as native;
+pub use report::{fatal, warn};
+
+/// A range of addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// The first address.
+    pub addr: usize,
+    /// The length in bytes.
+    pub len: usize,
+}
+
+/// A pointer to `addr` in the heap's memory.
+///
+/// A block can lie across mappings that were made one by one, so no single mapping's pointer could
+/// vouch for it. [`Os::map`] exposes each mapping's provenance instead.
+#[inline]
+pub fn pointer(addr: usize) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(addr)
+}
+
+/// The kind of kernel page that should back a range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// Base pages only.
+    Small,
+    /// Transparent huge pages.
+    Huge,
+}
+
+/// Why [`Os::move_pages`] moved nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MoveError {
+    /// The source lies in more than one mapping. Both ranges are as they were.
+    Split,
+    /// These pages cannot be moved. Both ranges are as they were.
+    Refused,
+    /// The source is as it was, but the destination may be unmapped, and someone else's by now.
+    Broken,
+}
+
+/// How much memory the process's cgroup has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Room {
+    /// The limit in bytes.
+    pub limit: usize,
+    /// The bytes under it that are unused, or hold only file cache.
+    pub left: usize,
+}
+
+/// The system calls under a heap. Each may fail, and says what is then left.
+///
+/// # Safety
+///
+/// The heap hands out memory on the strength of what each method promises here.
+pub unsafe trait Os: Sync {
+    /// The kernel's page size, a power of two of at least 4 KiB.
+    fn page_size(&self) -> usize;
+
+    /// A blank `T` that stays until it is passed to [`destroy`](Self::destroy).
+    fn create<T: Blank>(&self) -> Option<NonNull<T>>;
+
+    /// # Safety
+    ///
+    /// `metadata` came from [`create`](Self::create) and is not used again.
+    unsafe fn destroy<T>(&self, metadata: NonNull<T>);
+
+    /// Whether the kernel's overcommit policy would grant `bytes` in one request.
+    fn grants(&self, bytes: usize) -> bool;
+
+    /// Maps `len` zero bytes at a multiple of `align`, if possible with room to grow behind them.
+    fn map(&self, len: usize, align: usize) -> Option<usize>;
+
+    /// Maps zero bytes at exactly `extent`, unless something is there.
+    fn map_at(&self, extent: Extent) -> bool;
+
+    /// # Safety
+    ///
+    /// `extent` was mapped here and is not used again.
+    unsafe fn unmap(&self, extent: Extent);
+
+    /// Gives the pages back to the kernel. After `true` they read as zeros.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `extent`, whole kernel pages, and needs none of its bytes.
+    unsafe fn purge(&self, extent: Extent) -> bool;
+
+    /// Maps zeros over `extent`, making it one mapping. After `false` it may be unmapped.
+    ///
+    /// # Safety
+    ///
+    /// As for [`purge`](Self::purge).
+    unsafe fn remap(&self, extent: Extent) -> bool;
+
+    /// Sets the backing of future faults in `extent`, and says whether that took effect.
+    fn advise(&self, extent: Extent, backing: Backing) -> bool;
+
+    /// Moves the pages of `from`, with their backing, to `to`. `from` then reads as zeros.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns both ranges, which are disjoint, and needs none of the bytes at `to`.
+    unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError>;
+
+    /// Whether the kernel page that holds `addr` is in memory.
+    fn is_resident(&self, addr: usize) -> bool;
+
+    /// How many more mappings the process can make and stay far from the kernel's limit.
+    fn spare_mappings(&self) -> usize;
+
+    /// The room in the tightest cgroup that limits the process's memory, if any does.
+    fn room(&self) -> Option<Room>;
+
+    /// A name for the calling thread, never zero.
+    fn current_thread(&self) -> u64;
+
+    /// Whether `thread`, of this process, has certainly run its last instruction.
+    fn has_exited(&self, thread: u64) -> bool;
+
+    /// # Safety
+    ///
+    /// The caller owns `extent`.
+    #[inline]
+    unsafe fn zero(&self, extent: Extent) {
+        // SAFETY: the caller's contract.
+        unsafe { pointer(extent.addr).write_bytes(0, extent.len) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller owns both ranges, which are disjoint.
+    #[inline]
+    unsafe fn copy(&self, from: Extent, to: usize) {
+        // SAFETY: the caller's contract.
+        unsafe { pointer(to).copy_from_nonoverlapping(pointer(from.addr), from.len) }
+    }
+
+    /// Whether `extent` holds only zeros.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `extent`.
+    unsafe fn is_zero(&self, extent: Extent) -> bool {
+        static ZEROS: [u8; 256] = [0; 256];
+        (0..extent.len).step_by(ZEROS.len()).all(|at| {
+            let len = ZEROS.len().min(extent.len - at);
+            // SAFETY: the caller's contract. libc reads the bytes, because to Rust the padding in
+            // what the program stored there is uninitialised.
+            unsafe {
+                libc::memcmp(pointer(extent.addr + at).cast(), ZEROS.as_ptr().cast(), len) == 0
+            }
+        })
+    }
+}

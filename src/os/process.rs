@@ -1,0 +1,122 @@
+//! Threads, clocks and the loader: what ties the process's one heap into libc.
+
+use core::ffi::{CStr, c_void};
+use core::mem::MaybeUninit;
+use core::ptr;
+use core::time::Duration;
+
+pub use super::native::name_thread;
+
+/// Starts a detached thread with every signal blocked, so that none meant for the program runs there.
+pub fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut thread = MaybeUninit::uninit();
+    // SAFETY: each value is initialised by the call that first takes it.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        if libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr()) != 0 {
+            return false;
+        }
+        let started =
+            libc::pthread_create(thread.as_mut_ptr(), ptr::null(), main, ptr::null_mut()) == 0;
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        if started {
+            libc::pthread_detach(thread.assume_init());
+        }
+        started
+    }
+}
+
+fn clock(id: libc::clockid_t) -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is writable, and stays zero if the call fails.
+    unsafe { libc::clock_gettime(id, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// The monotonic clock.
+pub fn now() -> Duration {
+    clock(libc::CLOCK_MONOTONIC)
+}
+
+/// The CPU time that the process has used, less the calling thread's.
+pub fn cpu_time_of_others() -> Duration {
+    clock(libc::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(clock(libc::CLOCK_THREAD_CPUTIME_ID))
+}
+
+/// Passes the value of the environment variable `name`, if it is set, to `read`.
+pub fn with_variable(name: &CStr, read: impl FnOnce(&[u8])) {
+    // SAFETY: `getenv` returns null or a terminated string, which stays until someone changes the
+    // environment. Whoever does that while other threads run has promised that none reads it.
+    unsafe {
+        let value = libc::getenv(name.as_ptr());
+        if !value.is_null() {
+            read(CStr::from_ptr(value).to_bytes());
+        }
+    }
+}
+
+/// Keeps the library that holds this code loaded for good. Otherwise `dlclose` could unmap a
+/// destructor that is still due, or the reclaimer under its feet.
+pub fn pin_module() {
+    let mut module = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` fills `module` when it returns non-zero. `RTLD_NOLOAD` loads nothing.
+    unsafe {
+        if libc::dladdr(pin_module as *const c_void, module.as_mut_ptr()) == 0 {
+            return;
+        }
+        let module = module.assume_init();
+        // The program itself cannot be unloaded, and its name would only start a search of the disk.
+        #[cfg(target_os = "linux")]
+        {
+            let mut program = MaybeUninit::<libc::Dl_info>::uninit();
+            let headers = super::pointer(libc::getauxval(libc::AT_PHDR) as usize);
+            if libc::dladdr(headers.cast(), program.as_mut_ptr()) != 0
+                && program.assume_init().dli_fbase == module.dli_fbase
+            {
+                return;
+            }
+        }
+        libc::dlopen(
+            module.dli_fname,
+            libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
+        );
+    }
+}
+
+/// Runs `handler` in the child of every `fork`.
+pub fn on_fork_in_child(handler: extern "C" fn()) {
+    // SAFETY: `handler` is safe to call, and `pin_module` keeps it mapped.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+}
+
+/// A destructor that runs when a thread that armed it exits.
+#[derive(Clone, Copy)]
+pub struct ExitHook(libc::pthread_key_t);
+
+impl ExitHook {
+    /// Fails if the process is out of pthread keys.
+    pub fn new(destructor: extern "C" fn(*mut c_void)) -> Option<Self> {
+        let mut key = 0;
+        // SAFETY: `key` is writable and `destructor` is safe to call.
+        (unsafe { libc::pthread_key_create(&mut key, Some(destructor)) } == 0).then_some(Self(key))
+    }
+
+    /// Has the destructor run when the calling thread exits.
+    pub fn arm(self) {
+        // SAFETY: setting a key only stores the value; any but null arms the destructor.
+        unsafe { libc::pthread_setspecific(self.0, ptr::dangling()) };
+    }
+
+    /// The hook as a number that is never zero.
+    pub fn to_bits(self) -> usize {
+        self.0 as usize + 1
+    }
+
+    pub fn from_bits(bits: usize) -> Option<Self> {
+        Some(Self(bits.checked_sub(1)? as libc::pthread_key_t))
+    }
+}
