@@ -36,6 +36,7 @@ fn main() -> Result<()> {
     let mut model = ModelForCausalLM::new(&CONFIG, builder)?;
     let parameters: usize = weights.all_vars().iter().map(|var| var.elem_count()).sum();
     report("weights");
+    assert_on_heap(parameters * size_of::<f32>());
 
     let mut tokens: Vec<u32> = (1..=16).collect();
     let mut logits = predict(&mut model, &tokens, 0)?;
@@ -49,7 +50,6 @@ fn main() -> Result<()> {
     let in_one_pass = predict(&mut model, &tokens, 0)?;
     assert_close(&logits.to_vec1()?, &in_one_pass.to_vec1()?);
     report("one pass agrees");
-    assert_on_heap(parameters * size_of::<f32>());
 
     drop((model, weights, logits, in_one_pass));
     tensalloc::trim();

@@ -89,6 +89,7 @@ fn main() -> Result<()> {
         .map(|_| Layer::new())
         .collect::<Result<Vec<_>>>()?;
     report("weights");
+    assert_on_heap(LAYERS * Layer::PARAMETERS * size_of::<f32>());
 
     let probe = Tensor::<f32>::randn([16, WIDTH])?;
     let before = encode(&layers, &probe)?;
@@ -98,7 +99,6 @@ fn main() -> Result<()> {
     }
     assert_close(&before, &encode(&layers, &probe)?);
     report("reused memory agrees");
-    assert_on_heap(LAYERS * Layer::PARAMETERS * size_of::<f32>());
 
     drop((layers, probe));
     tensalloc::trim();
