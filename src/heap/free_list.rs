@@ -120,8 +120,9 @@ impl FreeList {
     }
 
     /// Recycles the retired descriptors on every list. Those of a class that the program has
-    /// stopped using would otherwise stay there.
-    pub fn collect_retired(&self) {
+    /// stopped using would otherwise stay there. Says whether there were any.
+    pub fn collect_retired(&self) -> bool {
+        let mut found = false;
         for shard in self.shards() {
             for list in &self.lists(shard).classes {
                 let kept = Stack::blank();
@@ -129,6 +130,7 @@ impl FreeList {
                 for id in (0..self.spans.len()).map_while(|_| self.spans.pop(&list.spans)) {
                     if self.spans.get(id).is_reusable() {
                         self.recycle(id, shard);
+                        found = true;
                     } else {
                         self.spans.push(&kept, id);
                     }
@@ -138,6 +140,7 @@ impl FreeList {
                 }
             }
         }
+        found
     }
 
     /// Every descriptor on a list with its class, or with `None` if it is spare. For the checker.

@@ -5,9 +5,9 @@ use core::alloc::Layout;
 use super::Heap;
 use super::cache::Local;
 use super::geometry::{FRAME, PAGE};
-use super::pages::{Claim, Entry, Fill, Page, Pool, Run, Verdict, Want};
+use super::pages::{Claim, Entry, Fill, Page, Pool, Run, Want, Zone};
 use super::tuning::{
-    DENSITY_SAMPLES, LARGE_CALL_WEIGHT, REALLOC_MOVE_FRAMES, STAGGER_FROM, STAGGER_STEP, STASH_FIT,
+    DENSITY_SAMPLES, LARGE_CALL_WEIGHT, LARGE_STEPS, REALLOC_MOVE_FRAMES, STAGGER_FROM, STAGGER_STEP, STASH_FIT,
     STASH_PAGES, STASH_PAGES_SPARSE, ZEROED_DENSE_MAX,
 };
 use crate::os::{Extent, Os, fatal};
@@ -20,7 +20,8 @@ fn pages_for(layout: Layout) -> usize {
     } else {
         0
     };
-    (layout.size() + stagger).div_ceil(PAGE).max(1)
+    let step = 1 << (layout.size() / LARGE_STEPS).max(1).ilog2();
+    (layout.size().next_multiple_of(step) + stagger).div_ceil(PAGE).max(1)
 }
 
 /// Where in its first page a block starts. If every block started at the same offset, element `i`
@@ -37,7 +38,7 @@ impl<O: Os> Heap<O> {
     /// Whether stashed pages cost no memory, because the program does not touch its blocks.
     #[inline]
     pub(super) fn is_stash_free(&self) -> bool {
-        self.pool.density.verdict() == Verdict::Sparse && !self.pool.budget.is_limited()
+        self.pool.density.verdict().is_sparse() && !self.pool.budget.is_limited()
     }
 
     #[inline]
@@ -96,7 +97,7 @@ impl<O: Os> Heap<O> {
         if align > Entry::MAX_PAGES || pages > Entry::MAX_PAGES {
             return None;
         }
-        let want = Want::exactly(pages, align);
+        let want = Want::exactly(pages, align, Zone::Large);
         let fill = if zeroed {
             self.pool.density.zeros_for(pages)
         } else {

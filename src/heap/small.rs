@@ -4,10 +4,10 @@ use super::Heap;
 use super::cache::Local;
 use super::class::Class;
 use super::free_list::Shard;
-use super::pages::{Claim, Entry, Fill, Page, Want};
+use super::pages::{Claim, Entry, Fill, Page, Want, Zone};
 use super::slab::Id;
 use super::span::{Reservation, Span};
-use super::tuning::FREES_PER_CHECK;
+use super::tuning::{FREES_PER_CHECK, METADATA_ROOM};
 use crate::os::{Os, fatal};
 use crate::sync::Cell;
 
@@ -165,7 +165,7 @@ impl<O: Os> Heap<O> {
     }
 
     fn span_shape(class: Class) -> Want {
-        Want::exactly(class.span_pages(), class.span_align())
+        Want::exactly(class.span_pages(), class.span_align(), Zone::Spans)
     }
 
     /// A span for a shard whose list is empty: from warm pages, another shard, or cold pages.
@@ -205,7 +205,9 @@ impl<O: Os> Heap<O> {
     }
 
     fn open_span(&self, shard: Shard, class: Class, pages: Claim) -> Option<Id> {
-        let Some(id) = self.free_list.descriptor(shard, &self.pool.os) else {
+        let descriptor = || self.free_list.descriptor(shard, &self.pool.os);
+        let make_room = || self.free_list.collect_retired() || self.pool.surrender(METADATA_ROOM);
+        let Some(id) = descriptor().or_else(|| make_room().then(descriptor)?) else {
             self.pool.release(pages);
             return None;
         };

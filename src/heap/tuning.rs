@@ -51,6 +51,9 @@ pub const ORPHAN_CHECKS: usize = 2;
 
 // Large blocks
 
+/// Sizes are rounded up to this many steps in each doubling, which wastes 1% on average. A tensor
+/// that grows a little then fits the run that its predecessor has just left in the CPU's cache.
+pub const LARGE_STEPS: usize = 32;
 /// From this size a block gets an extra page, so that its start can be any cache line of the
 /// first. Smaller ones are staggered only within what rounding leaves over.
 pub const STAGGER_FROM: usize = 64 * KIB;
@@ -92,6 +95,8 @@ pub const MAP_STEP: Allowance = Allowance {
     pages: 2 * FRAME,
     one_in: 8,
 };
+/// Pages of address space that hold any one allocation of metadata.
+pub const METADATA_ROOM: usize = FRAME;
 /// Requests up to this many pages are not checked against the machine's size.
 pub const ALWAYS_GRANTED: usize = pages(64 * MIB);
 /// The heap reviews its growth each time it has grown by this much.
@@ -130,6 +135,9 @@ pub const DENSITY_SAMPLES: usize = scaled(32, 1);
 pub const DENSITY_STRIDE: usize = pages(128 * KIB);
 /// Below this many pages a heap is too small to pay for partly used huge pages.
 pub const HUGE_HEAP: usize = pages(4 * MIB);
+/// Huge pages are still asked for this far past the last proof that the program writes, if nothing
+/// speaks against them. Programs often allocate a whole set of tensors before they fill any.
+pub const HUGE_CREDIT: Allowance = Allowance { pages: pages(256 * MIB), one_in: 2 };
 /// Until the samples say otherwise, a request of this many pages is assumed to be written.
 pub const HUGE_BLOCK: usize = pages(4 * MIB);
 

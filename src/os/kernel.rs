@@ -115,7 +115,8 @@ unsafe impl Os for Kernel {
         let top = anywhere.0.addr;
         // Gone first, so that under `ulimit -v` the two do not count together.
         drop(anywhere);
-        let seed = top / page_size();
+        // The kernel may give the same address each time, so the stack's and the size vary the place.
+        let seed = (top ^ (&raw const top).addr() ^ len) / 16;
         (0..PLACE_ATTEMPTS)
             .map(|attempt| top - (1 + (seed + 17 * attempt) % PLACES) * (top / 256))
             .map(|place| place.next_multiple_of(align))

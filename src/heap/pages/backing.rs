@@ -3,7 +3,6 @@
 //! One touch makes a huge frame resident, so a frame is huge only while it is all warm or all cold.
 
 use super::Pool;
-use super::density::Verdict;
 use super::furnish::Fill;
 use super::run::{Run, coalesce};
 use crate::heap::geometry::FRAME;
@@ -43,7 +42,7 @@ impl<O: Os> Pool<O> {
     /// The backing for cold frames, whatever they are wanted for.
     pub(super) fn usual_backing(&self) -> Backing {
         let proved =
-            self.density.verdict() == Verdict::Dense && self.budget.resident() >= HUGE_HEAP;
+            self.density.verdict().is_trusted() && self.budget.resident() >= HUGE_HEAP;
         if self.advice.is(HugePages::Always) || self.advice.is(HugePages::Auto) && proved {
             Backing::Huge
         } else {
@@ -53,10 +52,10 @@ impl<O: Os> Pool<O> {
 
     /// The backing for the cold frames of a request for `pages`.
     pub(super) fn backing_for(&self, pages: usize, fill: Fill) -> Backing {
-        let trusted = matches!(self.density.verdict(), Verdict::Unproven | Verdict::Dense);
+        let trusted = !self.density.verdict().is_distrusted();
         match fill {
             Fill::SparseZeros => Backing::Small,
-            Fill::Anything if trusted && pages >= HUGE_BLOCK && self.advice.is(HugePages::Auto) => {
+            _ if trusted && pages >= HUGE_BLOCK && self.advice.is(HugePages::Auto) => {
                 Backing::Huge
             }
             _ => self.usual_backing(),

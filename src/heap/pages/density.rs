@@ -7,77 +7,110 @@ use super::Pool;
 use super::furnish::Fill;
 use super::run::{Claim, Page, Run};
 use crate::heap::geometry::PAGE;
-use crate::heap::tuning::{DENSITY_SAMPLES, ZEROED_DENSE_MAX, ZEROED_SAMPLE_BYTES, ZEROED_SAMPLES};
+use crate::heap::tuning::{DENSITY_SAMPLES, HUGE_CREDIT, ZEROED_DENSE_MAX, ZEROED_SAMPLE_BYTES, ZEROED_SAMPLES};
 use crate::os::{Extent, Os, blank};
 use crate::sync::{AtomicU8, AtomicUsize, Relaxed};
 
-/// How much of what it was recently given the program has touched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// Too few samples to say.
-    Unproven,
-    /// Half or more.
-    Dense,
-    Mixed,
-    /// An eighth or less.
-    Sparse,
+/// What has become of the runs that were handed out cold most recently.
+#[derive(Default)]
+struct Votes {
+    sampled: usize,
+    /// Touched at a page picked at random.
+    written: usize,
+    /// Touched at the start, but not there.
+    grazed: usize,
 }
+
+/// What the heap concludes, as flags. With none, it has seen too little to say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict(u8);
 
 impl Verdict {
-    const ALL: [Self; 4] = [Self::Unproven, Self::Dense, Self::Mixed, Self::Sparse];
+    const TRUSTED: u8 = 1;
+    const DISTRUSTED: u8 = 2;
+    const SPARSE: u8 = 4;
 
-    /// A few samples can show that a program writes. It takes more to show that it does not, since
-    /// it may only not have got there yet.
-    fn of(touched: usize, sampled: usize) -> Option<Self> {
-        if 2 * touched >= sampled {
-            (8 * sampled >= DENSITY_SAMPLES).then_some(Self::Dense)
-        } else if 2 * sampled < DENSITY_SAMPLES {
-            None
-        } else if 8 * touched <= sampled {
-            Some(Self::Sparse)
-        } else {
-            Some(Self::Mixed)
-        }
+    /// `on_credit` says that little has been handed out since the program last proved itself.
+    fn of(votes: &Votes, on_credit: bool) -> Self {
+        // Untouched runs may only be waiting their turn, and until then huge pages cost nothing.
+        // It is the grazed ones that they would blow up.
+        let trusted = votes.are_dense() || on_credit && 4 * votes.grazed < votes.sampled;
+        let sparse = 2 * votes.sampled >= DENSITY_SAMPLES && 8 * votes.written <= votes.sampled;
+        Self(if trusted { Self::TRUSTED } else { Self::DISTRUSTED } | if sparse { Self::SPARSE } else { 0 })
+    }
+
+    /// Huge pages will be filled.
+    pub fn is_trusted(self) -> bool {
+        self.0 & Self::TRUSTED != 0
+    }
+
+    /// Huge pages would be wasted.
+    pub fn is_distrusted(self) -> bool {
+        self.0 & Self::DISTRUSTED != 0
+    }
+
+    /// Few warm pages are really in memory.
+    #[inline]
+    pub fn is_sparse(self) -> bool {
+        self.0 & Self::SPARSE != 0
     }
 }
+
+impl Votes {
+    fn are_dense(&self) -> bool {
+        2 * self.written >= self.sampled
+    }
+}
+
+/// The first page of a run and another of its pages, as addresses.
+struct Sample {
+    /// Zero if the sample is unused.
+    first: AtomicUsize,
+    /// Zero once it has been seen touched.
+    other: AtomicUsize,
+}
+blank!(Sample { first, other });
 
 #[repr(C, align(64))]
 pub struct Density {
-    /// Each is zero, or a page's address, plus [`TOUCHED`](Self::TOUCHED) once it has been seen so.
-    samples: [AtomicUsize; DENSITY_SAMPLES],
+    samples: [Sample; DENSITY_SAMPLES],
     next: AtomicUsize,
+    /// Pages handed out cold since the samples last showed the program writing.
+    unproven: AtomicUsize,
+    learned: Learned,
+}
+blank!(Density { samples, next, unproven, learned });
+
+/// What every large call reads, on a line that is seldom written.
+#[repr(align(64))]
+struct Learned {
+    verdict: AtomicU8,
     /// The pages in the largest big zeroed block seen written, since one was last seen unwritten.
     zeroed_written: AtomicUsize,
-    verdict: AtomicU8,
 }
-blank!(Density {
-    samples,
-    next,
-    zeroed_written,
-    verdict
-});
+blank!(Learned { verdict, zeroed_written });
 
 impl Density {
-    const TOUCHED: usize = 1;
-
     #[inline]
     pub fn verdict(&self) -> Verdict {
-        Verdict::ALL[usize::from(self.verdict.load(Relaxed)) % Verdict::ALL.len()]
+        Verdict(self.learned.verdict.load(Relaxed))
     }
 
-    /// Remembers `count` pages of `run`, which is being handed out cold.
-    pub(super) fn sample(&self, run: Run, count: usize) {
+    /// Takes `count` samples of `run`, which is being handed out with `cold` pages.
+    pub(super) fn sample(&self, run: Run, cold: usize, count: usize) {
+        self.unproven.fetch_add(cold, Relaxed);
         for _ in 0..count {
             let turn = self.next.fetch_add(1, Relaxed);
-            let page = run.start + (run.start + turn).scatter() % run.len();
-            self.samples[turn % DENSITY_SAMPLES].store(page.addr(), Relaxed);
+            let sample = &self.samples[turn % DENSITY_SAMPLES];
+            sample.first.store(run.start.addr(), Relaxed);
+            sample.other.store((run.start + (run.start + turn).scatter() % run.len()).addr(), Relaxed);
         }
     }
 
     /// How to provide a zeroed block of `pages`.
     #[inline]
     pub fn zeros_for(&self, pages: usize) -> Fill {
-        let dense = pages <= ZEROED_DENSE_MAX || pages <= 2 * self.zeroed_written.load(Relaxed);
+        let dense = pages <= ZEROED_DENSE_MAX || pages <= 2 * self.learned.zeroed_written.load(Relaxed);
         if dense {
             Fill::Zeros
         } else {
@@ -89,33 +122,31 @@ impl Density {
 impl<O: Os> Pool<O> {
     /// Asks the kernel which of the sampled pages have been touched, and updates the verdict.
     pub fn judge_density(&self) {
-        let (mut touched, mut sampled) = (0, 0);
-        for slot in &self.density.samples {
-            let mut sample = slot.load(Relaxed);
-            if sample == 0 {
+        let (density, mut votes) = (&self.density, Votes::default());
+        let is_warm = |addr| self.map.count(Run::new(Page::containing(addr), 1), |word| word.warm()) > 0;
+        for sample in &density.samples {
+            let (first, other) = (sample.first.load(Relaxed), sample.other.load(Relaxed));
+            // A page that has since been purged or moved says nothing.
+            if first == 0 || other != 0 && !is_warm(other) {
                 continue;
             }
-            if sample & Density::TOUCHED == 0 {
-                // A page that has since been purged or moved says nothing.
-                if self
-                    .map
-                    .count(Run::new(Page::containing(sample), 1), |word| word.warm())
-                    == 0
-                {
-                    continue;
-                }
-                if self.os.is_resident(sample) {
-                    sample |= Density::TOUCHED;
-                    slot.store(sample, Relaxed);
-                }
+            votes.sampled += 1;
+            if other == 0 || self.os.is_resident(other) {
+                sample.other.store(0, Relaxed);
+                votes.written += 1;
+            } else if self.os.is_resident(first) {
+                votes.grazed += 1;
             }
-            touched += sample & Density::TOUCHED;
-            sampled += 1;
         }
-        if let Some(verdict) =
-            Verdict::of(touched, sampled).filter(|&new| new != self.density.verdict())
-        {
-            self.density.verdict.store(verdict as u8, Relaxed);
+        if 8 * votes.sampled < DENSITY_SAMPLES {
+            return;
+        }
+        if votes.are_dense() {
+            density.unproven.store(0, Relaxed);
+        }
+        let verdict = Verdict::of(&votes, density.unproven.load(Relaxed) <= HUGE_CREDIT.of(self.budget.resident()));
+        if verdict != density.verdict() {
+            density.learned.verdict.store(verdict.0, Relaxed);
         }
     }
 
@@ -136,7 +167,7 @@ impl<O: Os> Pool<O> {
                 })
             }
         };
-        let known = self.density.zeroed_written.load(Relaxed);
+        let known = self.density.learned.zeroed_written.load(Relaxed);
         let mut now = known.max(run.len());
         if 2 * (0..ZEROED_SAMPLES).filter(is_written).count() < ZEROED_SAMPLES {
             self.cool(block);
@@ -144,7 +175,7 @@ impl<O: Os> Pool<O> {
             now = if run.len() > 2 * known { known } else { 0 };
         }
         if now != known {
-            self.density.zeroed_written.store(now, Relaxed);
+            self.density.learned.zeroed_written.store(now, Relaxed);
         }
     }
 }

@@ -78,7 +78,8 @@ impl<O: Os> Pool<O> {
             used.end = run.end;
         }
 
-        let Some(samples) = self.make_room(self.cold_pages(used)) else {
+        let cold = self.cold_pages(used);
+        let Some(samples) = self.make_room(cold) else {
             self.release(claim);
             return Err(Setback::OverLimit);
         };
@@ -89,7 +90,7 @@ impl<O: Os> Pool<O> {
             }
         }
         if fill != Fill::SparseZeros {
-            self.density.sample(run, samples);
+            self.density.sample(run, cold, samples);
         }
         self.map.set_warm(used);
         let (before, claim, after) = claim.isolate(run);

@@ -1,15 +1,18 @@
 //! Maps more addresses, each time directly behind the last if that is free.
 //!
 //! Nothing is reserved ahead, so the heap costs an address-space limit no more than it uses, and
-//! it is still one range in which any free neighbours join.
+//! each zone is still one range, in which any free neighbours join.
+
+use core::mem;
 
 use super::Pool;
 use super::bits::Kind;
-use super::map::Entry;
+use super::map::{Entry, Zone};
+use super::moving::idle_frames;
 use super::run::{Claim, Page, Run};
 use super::search::Want;
 use crate::heap::geometry::{FRAME, PAGE};
-use crate::heap::tuning::{ALWAYS_GRANTED, MAP_STEP};
+use crate::heap::tuning::{ALWAYS_GRANTED, MAP_STEP, METADATA_ROOM};
 use crate::os::Os;
 use crate::sync::Relaxed;
 
@@ -22,19 +25,29 @@ impl<O: Os> Pool<O> {
 
     /// Claims the lowest fit, mapping addresses until there is one.
     pub(super) fn claim_or_grow(&self, want: Want, kind: Kind) -> Option<Claim> {
+        let mut may_surrender = true;
         loop {
             if let Some(claim) = self.map.claim_first(want, kind) {
                 return Some(claim);
             }
-            let frontier = self.frontier();
+            let frontier = self.frontier(want.zone);
             let spare = if kind == Kind::Any {
                 self.map.free_before(frontier, want.pages)
             } else {
                 0
             };
             let fit = want.first_from(Page(frontier.0 - spare));
-            if !self.extend(Run::between(frontier, fit.end).len().max(1)) {
-                self.start_area(want)?;
+            if self.extend(want.zone, Run::between(frontier, fit.end).len().max(1))
+                || self.start_area(want)
+            {
+                continue;
+            }
+            if let Some(claim) = self.map.claim_first(want.elsewhere(), kind) {
+                return Some(claim);
+            }
+            let needed = want.phase + want.pages + want.align + METADATA_ROOM;
+            if kind != Kind::Any || !mem::take(&mut may_surrender) || !self.surrender(needed) {
+                return None;
             }
         }
     }
@@ -42,11 +55,39 @@ impl<O: Os> Pool<O> {
     /// Whether `run` looks free, after mapping its end if the heap stopped short of that.
     pub fn make_available(&self, run: Run) -> bool {
         let free = self.map.free_prefix(run, Kind::Any);
-        free == run || free.end == self.frontier() && self.extend(run.end - free.end)
+        free == run
+            || free.end == self.frontier(Zone::Large)
+                && self.extend(Zone::Large, run.end - free.end)
     }
 
-    fn frontier(&self) -> Page {
-        Page(self.frontier.load(Relaxed))
+    /// Unmaps `pages` of free frames, if there are so many, because the kernel will map no more.
+    /// That makes room for metadata, or for a run that the scattered frames could not hold.
+    #[cold]
+    pub fn surrender(&self, mut pages: usize) -> bool {
+        let free_runs = self
+            .map
+            .regions()
+            .flat_map(|(_, used)| self.map.select(used, |word| word.free(Kind::Any)));
+        if free_runs.map(|run| run.inner(FRAME).len()).sum::<usize>() < pages {
+            return false;
+        }
+        while pages > 0 && self.may_split_mapping() {
+            let mut wants = idle_frames(pages.next_multiple_of(FRAME));
+            let Some(claim) = wants.find_map(|want| self.map.claim_first(want, Kind::Any)) else {
+                break;
+            };
+            let frames = claim.run();
+            pages = pages.saturating_sub(frames.len());
+            // First, because once they are unmapped another thread may map them for the pool anew.
+            self.abandon(claim);
+            // SAFETY: the frames were claimed, and are now nobody's.
+            unsafe { self.os.unmap(frames.extent()) };
+        }
+        pages == 0
+    }
+
+    fn frontier(&self, zone: Zone) -> Page {
+        Page(self.frontiers[zone as usize].load(Relaxed))
     }
 
     /// The sizes to try for a mapping of at least `pages`: a full step, then no more than needed.
@@ -56,38 +97,42 @@ impl<O: Os> Pool<O> {
         (step > least).then_some(step).into_iter().chain([least])
     }
 
-    /// Maps at least `pages` at the frontier.
-    fn extend(&self, pages: usize) -> bool {
+    /// Maps at least `pages` at the frontier of `zone`.
+    fn extend(&self, zone: Zone, pages: usize) -> bool {
+        let frontier = &self.frontiers[zone as usize];
         self.steps(pages).any(|pages| {
             // The frontier moves first, so that threads that grow at once get neighbouring ranges.
-            let advance = |frontier| (frontier != 0).then_some(frontier + pages);
-            let Ok(start) = self.frontier.fetch_update(Relaxed, Relaxed, advance) else {
+            let advance = |page| (page != 0).then_some(page + pages);
+            let Ok(start) = frontier.fetch_update(Relaxed, Relaxed, advance) else {
                 return false;
             };
             let run = Run::new(Page(start), pages);
-            let added = self.os.map_at(run.extent()) && self.add(run);
+            let added = self.os.map_at(run.extent()) && self.add(run, zone);
             if !added {
-                let _ = self
-                    .frontier
-                    .compare_exchange(run.end.0, start, Relaxed, Relaxed);
+                let _ = frontier.compare_exchange(run.end.0, start, Relaxed, Relaxed);
             }
             added
         })
     }
 
-    /// Maps room for `want` somewhere new, and grows from there from now on.
-    fn start_area(&self, want: Want) -> Option<()> {
-        self.steps(want.phase + want.pages).find_map(|pages| {
-            let addr = self.os.map(pages * PAGE, want.align.max(FRAME) * PAGE)?;
+    /// Maps room for `want` somewhere new, and grows its zone from there from now on.
+    fn start_area(&self, want: Want) -> bool {
+        self.steps(want.phase + want.pages).any(|pages| {
+            let Some(addr) = self.os.map(pages * PAGE, want.align.max(FRAME) * PAGE) else {
+                return false;
+            };
             let run = Run::new(Page::containing(addr), pages);
-            self.add(run)
-                .then(|| self.frontier.store(run.end.0, Relaxed))
+            let added = self.add(run, want.zone);
+            if added {
+                self.frontiers[want.zone as usize].store(run.end.0, Relaxed);
+            }
+            added
         })
     }
 
     /// Gives the pool frames that have just been mapped, or unmaps them for want of metadata.
-    fn add(&self, run: Run) -> bool {
-        if self.map.cover(run, &self.os).is_none() {
+    fn add(&self, run: Run, zone: Zone) -> bool {
+        if self.map.cover(run, zone, &self.os).is_none() {
             // SAFETY: nobody else knows of the mapping.
             unsafe { self.os.unmap(run.extent()) };
             return false;

@@ -128,29 +128,48 @@ impl Frame {
     }
 }
 
-pub struct PageMap {
-    regions: Table<Lazy<Region>, DIRECTORY, DIRECTORY>,
-    /// The complement of the heap's first page, so that zero means "none" and both bounds only rise.
-    not_first: AtomicUsize,
-    /// The page after the heap's last.
+/// Spans and large blocks grow in address ranges of their own. A span that one small block keeps
+/// alive would otherwise cut a long free run in two, and keep the frame around it from moving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Zone {
+    Large,
+    Spans,
+}
+
+impl Zone {
+    pub const ALL: [Self; 2] = [Self::Large, Self::Spans];
+
+    pub fn other(self) -> Self {
+        Self::ALL[1 - self as usize]
+    }
+}
+
+/// The range within which a zone has been mapped. Zones may overlap, if addresses are scarce.
+struct Bounds {
+    /// The complement of the first page, so that zero means "none" and both bounds only rise.
+    not_start: AtomicUsize,
     end: AtomicUsize,
 }
-blank!(PageMap {
-    regions,
-    not_first,
-    end
-});
+blank!(Bounds { not_start, end });
+
+pub struct PageMap {
+    regions: Table<Lazy<Region>, DIRECTORY, DIRECTORY>,
+    zones: [Bounds; Zone::ALL.len()],
+}
+blank!(PageMap { regions, zones });
 
 impl PageMap {
     /// Creates the metadata for `run`.
-    pub fn cover(&self, run: Run, os: &impl Os) -> Option<()> {
+    pub fn cover(&self, run: Run, zone: Zone, os: &impl Os) -> Option<()> {
         for piece in run.cut(REGION) {
             self.regions
                 .get_or_create(piece.start.0 / REGION, os)?
                 .get_or_create(os)?;
         }
-        self.not_first.fetch_max(!run.start.0, Relaxed);
-        self.end.fetch_max(run.end.0, Relaxed);
+        self.zones[zone as usize]
+            .not_start
+            .fetch_max(!run.start.0, Relaxed);
+        self.zones[zone as usize].end.fetch_max(run.end.0, Relaxed);
         Some(())
     }
 
@@ -166,14 +185,38 @@ impl PageMap {
             .unwrap_or_else(|| fatal("the heap's metadata is corrupt", page.addr()))
     }
 
-    /// Each region, in address order, with the whole groups of it that the heap may have pages in.
-    pub fn regions(&self) -> impl Iterator<Item = (&Region, Run)> {
-        let end = Page(self.end.load(Relaxed));
-        let first = Page(!self.not_first.load(Relaxed)).min(end);
-        let bounds = Run::between(first, end).outer(GROUP);
-        bounds
-            .cut(REGION)
+    /// The whole groups that `zone` may have pages in.
+    #[inline]
+    fn bounds(&self, zone: Zone) -> Run {
+        let bounds = &self.zones[zone as usize];
+        let end = Page(bounds.end.load(Relaxed));
+        Run::between(Page(!bounds.not_start.load(Relaxed)).min(end), end).outer(GROUP)
+    }
+
+    #[inline]
+    fn regions_within(&self, bounds: Run) -> impl Iterator<Item = (&Region, Run)> {
+        let directories = bounds
+            .cut(REGION * DIRECTORY)
+            .filter(|run| self.regions.get(run.start.0 / REGION).is_some());
+        directories
+            .flat_map(|run| run.cut(REGION))
             .filter_map(|run| Some((self.find_region(run.start)?, run)))
+    }
+
+    /// Each region of `zone`, in address order, with the groups of it that may have pages.
+    #[inline]
+    pub fn regions_of(&self, zone: Zone) -> impl Iterator<Item = (&Region, Run)> {
+        self.regions_within(self.bounds(zone))
+    }
+
+    /// The same for the whole heap. No group comes twice.
+    pub fn regions(&self) -> impl Iterator<Item = (&Region, Run)> {
+        let mut zones = Zone::ALL.map(|zone| self.bounds(zone));
+        zones.sort_unstable_by_key(|bounds| bounds.start);
+        let [low, high] = zones;
+        [low, Run::between(high.start.max(low.end), high.end)]
+            .into_iter()
+            .flat_map(|bounds| self.regions_within(bounds))
     }
 
     pub fn frame(&self, page: Page) -> &Frame {

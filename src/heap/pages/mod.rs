@@ -23,9 +23,8 @@ mod summary;
 
 pub use backing::HugePages;
 pub use bits::Kind;
-pub use density::Verdict;
 pub use furnish::Fill;
-pub use map::{Entry, PageMap};
+pub use map::{Entry, PageMap, Zone};
 pub use run::{Claim, Page, Run, coalesce};
 pub use search::Want;
 pub use summary::Summary;
@@ -45,8 +44,8 @@ pub struct Pool<O> {
     pub density: Density,
     pub advice: Advice,
     pub moves: Moves,
-    /// The page at which the next mapping would continue the last, or zero.
-    frontier: AtomicUsize,
+    /// For each zone, the page at which a mapping would continue the last one, or zero.
+    frontiers: [AtomicUsize; Zone::ALL.len()],
     /// Whether the last look found no cgroup limit.
     unconfined: AtomicBool,
 }
@@ -60,15 +59,26 @@ impl<O: Os> Pool<O> {
             density: Blank::blank(),
             advice: Blank::blank(),
             moves: Blank::blank(),
-            frontier: Blank::blank(),
+            frontiers: Blank::blank(),
             unconfined: Blank::blank(),
         }
     }
 
-    /// Takes a run that is warm already.
+    /// Takes a run that is warm already. A span goes among the large blocks only to save memory.
     pub fn take_warm(&self, want: Want, fill: Fill) -> Option<Claim> {
-        self.furnish(self.map.claim_first(want, Kind::Warm)?, fill)
-            .ok()
+        let elsewhere = || {
+            let may_cross = want.zone == Zone::Large || self.is_short_of_frames(want.most);
+            if may_cross {
+                self.map.claim_first(want.elsewhere(), Kind::Warm)
+            } else {
+                None
+            }
+        };
+        self.furnish(
+            self.map.claim_first(want, Kind::Warm).or_else(elsewhere)?,
+            fill,
+        )
+        .ok()
     }
 
     /// Takes the lowest run, mapping, moving and faulting as it needs.

@@ -2,8 +2,8 @@
 
 use super::Pool;
 use super::bits::Kind;
-use super::density::Verdict;
 use super::furnish::{Fill, Setback};
+use super::map::Zone;
 use super::run::{Claim, Page, Run};
 use super::search::Want;
 use crate::heap::geometry::{FRAME, PAGE};
@@ -42,11 +42,26 @@ struct Transfer {
     error: Option<(MoveError, Run)>,
 }
 
+/// Where to look for up to `most` pages of whole frames.
+pub(super) fn idle_frames(most: usize) -> impl Iterator<Item = Want> {
+    Zone::ALL.into_iter().map(move |zone| Want {
+        most,
+        ..Want::exactly(FRAME, FRAME, zone)
+    })
+}
+
 impl<O: Os> Pool<O> {
+    /// Whether `pages` more would make the heap larger than it needs to be, and no move can help.
+    pub(super) fn is_short_of_frames(&self, pages: usize) -> bool {
+        self.budget.excess(pages, MOVE_SLACK) > 0
+            && !(self.should_move(pages)
+                && idle_frames(FRAME).any(|want| self.map.find(want, Kind::Warm).is_some()))
+    }
+
     /// Whether faulting in `pages` would make the heap larger than it needs to be.
     pub(super) fn should_move(&self, pages: usize) -> bool {
         self.moves.are_enabled()
-            && self.density.verdict() != Verdict::Sparse
+            && !self.density.verdict().is_sparse()
             && self.budget.excess(pages, MOVE_SLACK) > 0
     }
 
@@ -73,13 +88,8 @@ impl<O: Os> Pool<O> {
                 .select(rest, |word| word.cold())
                 .map(|run| run.inner(FRAME));
             let hole = cold_frames.find(|frames| !frames.is_empty())?.first(pages);
-            let source = self.map.claim_first(
-                Want {
-                    most: hole.len(),
-                    ..Want::exactly(FRAME, FRAME)
-                },
-                Kind::Warm,
-            )?;
+            let source =
+                idle_frames(hole.len()).find_map(|want| self.map.claim_first(want, Kind::Warm))?;
             if self.map.count(source.run(), |word| word.cold()) > 0 {
                 // It was purged between the search and the claim.
                 self.map.release(source);
@@ -126,7 +136,7 @@ impl<O: Os> Pool<O> {
         let claim = self.claim_or_grow(
             Want {
                 phase: start.0 % align,
-                ..Want::exactly(pages, align)
+                ..Want::exactly(pages, align, Zone::Large)
             },
             Kind::Cold,
         )?;

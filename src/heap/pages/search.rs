@@ -3,7 +3,7 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use super::bits::Kind;
-use super::map::{PageMap, Region};
+use super::map::{PageMap, Region, Zone};
 use super::run::{Claim, Page, Run};
 use super::summary::Summary;
 use crate::heap::geometry::{GROUP, REGION};
@@ -18,15 +18,25 @@ pub struct Want {
     /// The run starts `phase` pages after a multiple of `align`, a power of two.
     pub align: usize,
     pub phase: usize,
+    pub zone: Zone,
 }
 
 impl Want {
-    pub fn exactly(pages: usize, align: usize) -> Self {
+    pub fn exactly(pages: usize, align: usize, zone: Zone) -> Self {
         Self {
             pages,
             most: pages,
             align,
             phase: 0,
+            zone,
+        }
+    }
+
+    /// The same shape in the other zone.
+    pub fn elsewhere(self) -> Self {
+        Self {
+            zone: self.zone.other(),
+            ..self
         }
     }
 
@@ -102,14 +112,14 @@ impl Search {
 
 impl PageMap {
     /// The lowest run that looks free, of this `kind` and shape.
-    fn find(&self, want: Want, kind: Kind) -> Option<Run> {
+    pub fn find(&self, want: Want, kind: Kind) -> Option<Run> {
         let mut search = Search {
             want,
             kind,
             open: Run::new(Page(0), 0),
         };
         let fit = self
-            .regions()
+            .regions_of(want.zone)
             .try_for_each(|(region, used)| search.region(region, used))
             .break_value()?;
         if want.most == want.pages {
