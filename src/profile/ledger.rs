@@ -1,7 +1,9 @@
 //! The live blocks and their running totals, for the trace reader and the profiler.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+
+use hashbrown::hash_table::{Entry, HashTable};
 
 use super::{Action, Block};
 use crate::Device;
@@ -14,20 +16,24 @@ pub enum Refusal {
     NoMemory,
 }
 
-/// A [`Block`] without its id, packed: a heap recording can have millions live.
-#[derive(Debug)]
-struct Live {
+/// A [`Block`] without its slot, packed: a heap recording can have millions live.
+#[derive(Clone, Copy, Debug)]
+struct Record {
+    id: u64,
     bytes: u64,
     stream: u64,
     device: Device,
-    slot: u32,
 }
 
 /// Takes memory in proportion to the most blocks live at once, however many come and go.
 #[derive(Debug, Default)]
 pub struct Ledger {
-    blocks: HashMap<u64, Live>,
+    /// By slot. Those in `vacant_slots` are stale.
+    records: Vec<Record>,
+    /// Hashed by their records' ids. A map of whole records would take twice the memory.
+    live_slots: HashTable<u32>,
     vacant_slots: Vec<u32>,
+    hasher: RandomState,
     by_device: BTreeMap<Device, u64>,
     total: u64,
 }
@@ -42,16 +48,25 @@ impl Ledger {
             device,
             ..
         } = block;
-        let count = self.blocks.len();
-        let new_slot = u32::try_from(count).map_err(|_| Refusal::NoMemory)?;
-        self.blocks.try_reserve(1).map_err(|_| Refusal::NoMemory)?;
+        let record = Record {
+            id,
+            bytes,
+            stream,
+            device,
+        };
         if self.vacant_slots.is_empty() {
-            // Room for every slot, so that `free` cannot run out of memory.
-            self.vacant_slots
-                .try_reserve(count + 1)
-                .map_err(|_| Refusal::NoMemory)?;
+            self.add_slot(record).ok_or(Refusal::NoMemory)?;
         }
-        let Entry::Vacant(entry) = self.blocks.entry(id) else {
+        let id_in = |&slot: &u32| self.records[slot as usize].id;
+        let rehash = |slot: &u32| self.hasher.hash_one(id_in(slot));
+        self.live_slots
+            .try_reserve(1, rehash)
+            .map_err(|_| Refusal::NoMemory)?;
+        let hash = self.hasher.hash_one(id);
+        let Entry::Vacant(entry) = self
+            .live_slots
+            .entry(hash, |slot| id_in(slot) == id, rehash)
+        else {
             return Err(Refusal::IdIsLive);
         };
         self.total = self
@@ -59,13 +74,12 @@ impl Ledger {
             .checked_add(bytes)
             .ok_or(Refusal::TotalOverflows)?;
         *self.by_device.entry(device).or_default() += bytes;
-        let slot = self.vacant_slots.pop().unwrap_or(new_slot);
-        entry.insert(Live {
-            bytes,
-            stream,
-            device,
-            slot,
-        });
+        let slot = self
+            .vacant_slots
+            .pop()
+            .expect("a slot was added if there was none");
+        entry.insert(slot);
+        self.records[slot as usize] = record;
         Ok(Block {
             slot: slot as usize,
             ..block
@@ -74,12 +88,17 @@ impl Ledger {
 
     /// Removes the block, if it is live.
     pub fn free(&mut self, id: u64) -> Option<Block> {
-        let Live {
+        let matches = |&slot: &u32| self.records[slot as usize].id == id;
+        let entry = self
+            .live_slots
+            .find_entry(self.hasher.hash_one(id), matches);
+        let (slot, _) = entry.ok()?.remove();
+        let Record {
+            id,
             bytes,
             stream,
             device,
-            slot,
-        } = self.blocks.remove(&id)?;
+        } = self.records[slot as usize];
         self.total -= bytes;
         *self.by_device.entry(device).or_default() -= bytes;
         self.vacant_slots.push(slot);
@@ -90,6 +109,17 @@ impl Ledger {
             device,
             slot: slot as usize,
         })
+    }
+
+    /// Adds the only vacant slot, unless there is no memory for it.
+    fn add_slot(&mut self, stale: Record) -> Option<()> {
+        let slot = u32::try_from(self.records.len()).ok()?;
+        self.records.try_reserve(1).ok()?;
+        // Room for every slot, so that `free` cannot run out of memory.
+        self.vacant_slots.try_reserve(self.records.len() + 1).ok()?;
+        self.records.push(stale);
+        self.vacant_slots.push(slot);
+        Some(())
     }
 
     /// The running total that goes with `action`.

@@ -19,12 +19,14 @@ mod event;
 mod inbox;
 mod ledger;
 mod profiler;
+mod record;
 mod report;
 mod scope;
 pub mod trace;
 
 pub use event::{Action, Block, Event};
 pub use profiler::{AlreadyProfiling, Profile, Profiler};
+pub use record::{start_recording, stop_recording};
 pub use scope::{Scope, scope};
 
 // How the floors above report. With no profiler running, each call is one relaxed load.
@@ -41,14 +43,17 @@ pub use scope::{Scope, scope};
 #[allow(unused_imports, reason = "for the storage floor")]
 pub(crate) use report::{is_on, report_alloc, report_free, report_out_of_memory};
 
-/// Marks the start of a step (a batch, a request, a token) in the running profile.
+/// Marks the start of a step (a batch, a request, a token) in the running profile and in the
+/// heap recording.
 #[inline]
 pub fn step() {
     report::report_step();
+    record::step();
 }
 
 #[doc(hidden)]
 pub mod internal {
     pub use super::inbox::Inbox;
+    pub use super::record::cursor::Cursor;
     pub use super::report::{report_alloc, report_free, report_out_of_memory};
 }

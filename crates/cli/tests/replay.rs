@@ -71,7 +71,7 @@ fn both_versions_are_reported() {
 
     let text = String::from_utf8(fixture("version-2.trace").output().unwrap().stdout).unwrap();
     assert!(
-        text.contains("peak live    1.0 MiB (1052672 bytes)"),
+        text.contains("peak live    1.00 MiB (1052672 bytes)"),
         "{text}"
     );
     assert!(text.contains("failed       1 when recorded"), "{text}");
@@ -105,6 +105,17 @@ fn bookkeeping_does_not_grow_with_the_trace() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn bookkeeping_for_a_live_block_is_small() {
+    const BLOCKS: u64 = 500_000;
+    let trace: String = (0..BLOCKS).map(|id| format!("a {id} 0 0\n")).collect();
+    for report in from_file_and_pipe(&trace, &["--json"]).map(json) {
+        let rss = report["peak_rss_bytes"].as_u64().unwrap();
+        assert!(rss < 12 * MIB + 80 * BLOCKS, "{report}");
+    }
+}
+
 #[test]
 fn a_malformed_trace_is_named_with_its_line_and_cause() {
     let [file, pipe] = from_file_and_pipe("a 1 8 0\n\nf 1\nf 1\n", &["--json"]);
@@ -135,10 +146,10 @@ fn a_trace_that_does_not_fit_is_an_error() {
     for output in from_file_and_pipe(&trace, &["--capacity", "64MiB"]) {
         assert_fails(
             output,
-            "line 3: the trace does not fit: 80.0 MiB (83886080 bytes) are live",
+            "line 3: the trace does not fit: 80.00 MiB (83886080 bytes) are live",
         );
     }
-    for output in from_file_and_pipe(&trace, &["--capacity", "100MiB", "--json"]) {
+    for output in from_file_and_pipe(&trace, &["--capacity", "100M", "--json"]) {
         assert_eq!(json(output)["peak_live_bytes"], 80 * MIB);
     }
     // By default; past what the heap grants; past what a `Layout` can say.
@@ -151,6 +162,28 @@ fn a_trace_that_does_not_fit_is_an_error() {
         for output in from_file_and_pipe(&format!("s\na 1 {bytes} 0"), args) {
             assert_fails(output, "line 2: the trace does not fit");
         }
+    }
+}
+
+#[test]
+fn the_heaps_limit_is_the_default_capacity() {
+    let mut limited = fixture("version-1.trace");
+    limited.env("TENSALLOC_LIMIT", "2M");
+    assert_fails(limited.output().unwrap(), "(2097152 bytes) are available");
+    json(
+        limited
+            .args(["--capacity", "1G", "--json"])
+            .output()
+            .unwrap(),
+    );
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_capacity_counts_what_the_heap_holds_and_not_only_what_is_asked() {
+    let trace: String = (0..200_000).map(|id| format!("a {id} 1 0\n")).collect();
+    for output in from_file_and_pipe(&trace, &["--capacity", "8M"]) {
+        assert_fails(output, "the trace does not fit: the heap refused 1 byte ");
     }
 }
 
@@ -170,4 +203,22 @@ fn a_closed_pipe_is_no_panic() {
             .code(),
         Some(1)
     );
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_recording_of_the_command_itself_replays() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("own.trace");
+    let mut recorded = fixture("version-1.trace");
+    let first = json(
+        recorded
+            .arg("--json")
+            .env("TENSALLOC_RECORD", &path)
+            .output()
+            .unwrap(),
+    );
+    let second = json(replay(path).arg("--json").output().unwrap());
+    let peaks = [first, second].map(|report| report["peak_live_bytes"].as_u64().unwrap());
+    assert!((peaks[0]..peaks[0] + MIB).contains(&peaks[1]), "{peaks:?}");
 }

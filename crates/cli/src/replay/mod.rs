@@ -3,13 +3,13 @@
 mod host;
 mod summary;
 
+use std::env;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytesize::ByteSize;
 use tensalloc::profile::Action;
 use tensalloc::profile::trace::Reader;
 
@@ -33,14 +33,23 @@ pub struct Args {
     #[arg(long)]
     json: bool,
 
-    /// Fail rather than hold more than this, in bytes or as in 8GiB [default: the memory available]
-    #[arg(long, value_name = "BYTES")]
-    capacity: Option<ByteSize>,
+    /// Fail rather than hold more than this, as in 512M or 4GiB [default: TENSALLOC_LIMIT, or the
+    /// memory available]
+    #[arg(long, value_name = "BYTES", value_parser = parse_size)]
+    capacity: Option<u64>,
+}
+
+/// Every unit is binary, as in `TENSALLOC_LIMIT`.
+fn parse_size(text: &str) -> Result<u64, parse_size::Error> {
+    parse_size::Config::new().with_binary().parse_size(text)
 }
 
 /// Replays the trace, and returns the report.
 pub fn run(args: &Args) -> Result<String> {
-    let capacity = args.capacity.map(|size| size.0).or_else(memory::available);
+    // The heap's limit becomes the capacity, which is applied only while blocks are allocated.
+    tensalloc::set_limit(None);
+    let limit = || parse_size(env::var("TENSALLOC_LIMIT").ok()?.trim()).ok();
+    let capacity = args.capacity.or_else(limit).or_else(memory::available);
     let (name, summary) = if args.trace == Path::new("-") {
         (
             "standard input".into(),

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use bytesize::ByteSize;
+use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use tensalloc::profile::Action;
 
@@ -100,8 +100,9 @@ pub struct Size(pub u64);
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
+            1 => write!(f, "1 byte"),
             bytes @ ..1024 => write!(f, "{bytes} bytes"),
-            bytes => write!(f, "{} ({bytes} bytes)", ByteSize(bytes)),
+            bytes => write!(f, "{} ({bytes} bytes)", HumanBytes(bytes)),
         }
     }
 }

@@ -1,0 +1,158 @@
+//! The profiler's inbox and the heap recorder's cursor.
+
+#![cfg(tensalloc_loom)]
+
+use std::sync::Arc;
+
+use loom::cell::UnsafeCell;
+use loom::thread;
+use tensalloc::internal::profile::{Cursor, Inbox};
+use tensalloc_loom::explore;
+
+/// Data whose every access loom checks for a race.
+#[derive(Default)]
+struct Checked(UnsafeCell<u32>);
+
+// SAFETY: loom fails the model before a racing access is made.
+unsafe impl Sync for Checked {}
+
+impl Checked {
+    fn get(&self) -> u32 {
+        // SAFETY: as above.
+        self.0.with(|value| unsafe { *value })
+    }
+
+    fn set(&self, new: u32) {
+        // SAFETY: as above.
+        self.0.with_mut(|value| unsafe { *value = new });
+    }
+}
+
+fn push(inbox: &Inbox<Arc<Checked>>, value: u32) -> Arc<Checked> {
+    let item = Arc::new(Checked::default());
+    item.set(value);
+    inbox.push(item.clone()).unwrap();
+    item
+}
+
+#[test]
+fn inbox_delivers_each_item_once_whole_and_in_its_threads_order() {
+    explore(3, || {
+        let inbox = Arc::new(Inbox::new());
+        assert!(inbox.open());
+        let threads = [&[1, 2][..], &[3]].map(|values| {
+            let inbox = inbox.clone();
+            thread::spawn(move || values.iter().for_each(|&value| drop(push(&inbox, value))))
+        });
+        let mut taken: Vec<_> = inbox.take().map(|item| item.get()).collect();
+        threads
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
+        taken.extend(inbox.close().map(|item| item.get()));
+        assert!(
+            matches!(taken[..], [1, 2, 3] | [1, 3, 2] | [3, 1, 2]),
+            "{taken:?}"
+        );
+    });
+}
+
+#[test]
+fn inbox_keeps_nothing_that_races_with_closing() {
+    explore(3, || {
+        let inbox = Arc::new(Inbox::new());
+        assert!(inbox.open());
+        let closer = thread::spawn({
+            let inbox = inbox.clone();
+            move || {
+                inbox
+                    .close()
+                    .map(|item: Arc<Checked>| item.get())
+                    .collect::<Vec<_>>()
+            }
+        });
+        let items = [push(&inbox, 1), push(&inbox, 2)];
+        let taken = closer.join().unwrap();
+        assert!([1, 2].starts_with(&taken), "{taken:?}");
+        assert!(items.iter().all(|item| Arc::strong_count(item) == 1));
+        assert!(inbox.open() && inbox.close().next().is_none());
+    });
+}
+
+const MAPPED: u32 = 1;
+const UNMAPPED: u32 = 0;
+
+/// Records as `start_recording` and `stop_recording` do. Returns the final length.
+fn record(cursor: &Cursor, file: &Checked) -> Option<u64> {
+    if !cursor.claim() {
+        return None;
+    }
+    assert_eq!(file.get(), UNMAPPED);
+    file.set(MAPPED);
+    cursor.open(100);
+    thread::yield_now();
+    let length = cursor.close(0).unwrap().offset;
+    assert!(cursor.reclaim(thread::yield_now));
+    file.set(UNMAPPED);
+    cursor.release();
+    Some(length)
+}
+
+#[test]
+fn cursor_gives_writers_disjoint_bytes_of_a_mapped_file() {
+    explore(3, || {
+        let shared = Arc::new((Cursor::new(), Checked::default()));
+        let writers = [10, 20].map(|bytes| {
+            let shared = shared.clone();
+            thread::spawn(move || {
+                let place = shared.0.reserve(bytes)?;
+                assert_eq!(shared.1.get(), MAPPED);
+                Some((place.offset, u64::from(bytes)))
+            })
+        });
+        let length = record(&shared.0, &shared.1).unwrap();
+        let mut places: Vec<_> = writers
+            .into_iter()
+            .filter_map(|it| it.join().unwrap())
+            .collect();
+        places.sort();
+        let end = places
+            .iter()
+            .try_fold(100, |end, &(at, bytes)| (at == end).then(|| at + bytes));
+        assert_eq!(end, Some(length), "{places:?}");
+    });
+}
+
+#[test]
+fn cursor_has_one_owner_at_a_time() {
+    explore(3, || {
+        let shared = Arc::new((Cursor::new(), Checked::default()));
+        let other = thread::spawn({
+            let shared = shared.clone();
+            move || record(&shared.0, &shared.1)
+        });
+        assert_eq!(
+            record(&shared.0, &shared.1).or(other.join().unwrap()),
+            Some(100)
+        );
+    });
+}
+
+#[test]
+fn cursor_seen_open_shows_the_start_time() {
+    explore(3, || {
+        let shared = Arc::new((Cursor::new(), Checked::default()));
+        let starter = thread::spawn({
+            let shared = shared.clone();
+            move || {
+                assert!(shared.0.claim());
+                shared.1.set(7);
+                shared.0.open(0);
+            }
+        });
+        while !shared.0.is_open() {
+            thread::yield_now();
+        }
+        assert_eq!(shared.1.get(), 7);
+        starter.join().unwrap();
+    });
+}

@@ -1,0 +1,124 @@
+//! Follows the process through its start, its forks and its exit.
+
+mod file;
+mod name;
+mod recorder;
+mod text;
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use crate::os::warn;
+use crate::sync::{AtomicBool, Relaxed};
+use name::Name;
+use recorder::RECORDER;
+
+const VARIABLE: &str = "TENSALLOC_RECORD";
+
+#[used]
+#[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
+#[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
+static AT_LOAD: extern "C" fn() = at_load;
+
+pub fn start(path: &Path) -> io::Result<()> {
+    register_handlers()?;
+    RECORDER.start(|| {
+        let name = Name::new(path)?;
+        // Not truncated in place: a process that still has it mapped would get SIGBUS.
+        match fs::remove_file(name.as_path()) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => name.create().map(|file| (name, file)),
+        }
+    })
+}
+
+pub fn stop() -> io::Result<Option<PathBuf>> {
+    RECORDER.stop()
+}
+
+#[inline]
+pub fn step() {
+    RECORDER.note(format_args!("s"));
+}
+
+extern "C" fn at_load() {
+    let Some(path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()) else {
+        return;
+    };
+    let path = Path::new(&path);
+    if is_privileged() {
+        warn(format_args!(
+            "{VARIABLE} is ignored in a program with raised privileges"
+        ));
+    } else if let Err(error) = start_without_replacing(path) {
+        warn(format_args!(
+            "{VARIABLE}={}: {error}; nothing is recorded",
+            path.display()
+        ));
+    }
+}
+
+/// Every descendant inherits the variable, so a file that exists may be a relative's.
+fn start_without_replacing(path: &Path) -> io::Result<()> {
+    register_handlers()?;
+    RECORDER.start(|| {
+        let name = Name::new(path)?;
+        match name.create() {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                let (own, file) = name.create_for_this_process()?;
+                // Only to a person: a parent that captures this output may be parsing it.
+                if io::stderr().is_terminal() {
+                    let (taken, own) = (path.display(), own.as_path().display());
+                    warn(format_args!(
+                        "{taken} exists, so this process records to {own}"
+                    ));
+                }
+                Ok((own, file))
+            }
+            created => Ok((name, created?)),
+        }
+    })
+}
+
+/// Whether the environment comes from a user who may not create files as this process can.
+fn is_privileged() -> bool {
+    // SAFETY: the call has no precondition.
+    #[cfg(target_os = "linux")]
+    return unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    // SAFETY: as above.
+    #[cfg(target_os = "macos")]
+    return unsafe { libc::issetugid() } != 0;
+}
+
+fn register_handlers() -> io::Result<()> {
+    static REGISTERED: AtomicBool = AtomicBool::new(false);
+
+    extern "C" fn before_fork() {
+        RECORDER.before_fork();
+    }
+    extern "C" fn in_parent() {
+        RECORDER.after_fork_in_parent();
+    }
+    extern "C" fn in_child() {
+        // SAFETY: this is the child's handler, and the recorder never forks.
+        unsafe { RECORDER.after_fork_in_child() };
+    }
+    extern "C" fn at_exit() {
+        RECORDER.finish();
+    }
+
+    // Not a `Once`, which a fork can leave locked. Threads that race register twice, harmlessly.
+    if !REGISTERED.load(Relaxed) {
+        // SAFETY: the handlers take no lock, and may run on any thread.
+        let failed = unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) != 0
+                || libc::atexit(at_exit) != 0
+        };
+        if failed {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        REGISTERED.store(true, Relaxed);
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! The path of a recording, and the names that other processes derive from it.
+
+use std::ffi::{CStr, OsStr, c_int};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::FromRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path};
+use std::{fs, process};
+
+use super::text::Text;
+
+/// An absolute path, so that it survives a change of directory.
+#[derive(Clone)]
+pub struct Name {
+    path: Text<{ libc::PATH_MAX as usize }>,
+    /// How much of it the user gave. The rest tells processes apart.
+    stem: usize,
+}
+
+impl Name {
+    /// Refuses a device, pipe or folder. Unlike the other methods, this allocates.
+    pub fn new(path: &Path) -> io::Result<Self> {
+        if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
+            let message = "a heap recording must be a regular file";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        let path = fs::canonicalize(path).or_else(|_| path::absolute(path))?;
+        Self::with_suffix(path.as_os_str().as_bytes(), b"")
+    }
+
+    pub fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(self.path.as_bytes()))
+    }
+
+    /// Creates the file, which must not exist.
+    pub fn create(&self) -> io::Result<File> {
+        open(self.path.as_c_str(), libc::O_CREAT | libc::O_EXCL)
+    }
+
+    /// Removes the file, if it can.
+    pub fn remove(&self) {
+        // SAFETY: the path is a C string.
+        unsafe { libc::unlink(self.path.as_c_str().as_ptr()) };
+    }
+
+    /// Opens the file again.
+    pub fn reopen(&self) -> io::Result<File> {
+        open(self.path.as_c_str(), 0)
+    }
+
+    /// Creates `PATH.PID`, or if that exists (as after an `exec`) `PATH.PID.1`, and so on.
+    pub fn create_for_this_process(&self) -> io::Result<(Self, File)> {
+        let stem = &self.path.as_bytes()[..self.stem];
+        let pid = process::id();
+        let mut suffix = Text::<32>::format(format_args!(".{pid}"));
+        for attempt in 1..u32::MAX {
+            let name = Self::with_suffix(stem, suffix.as_bytes())?;
+            match name.create() {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    suffix = Text::format(format_args!(".{pid}.{attempt}"));
+                }
+                created => return Ok((name, created?)),
+            }
+        }
+        Err(io::ErrorKind::AlreadyExists.into())
+    }
+
+    fn with_suffix(stem: &[u8], suffix: &[u8]) -> io::Result<Self> {
+        let mut path = Text::new();
+        if stem.contains(&0)
+            || path
+                .write_all(stem)
+                .and_then(|()| path.write_all(suffix))
+                .is_err()
+        {
+            return Err(io::ErrorKind::InvalidFilename.into());
+        }
+        Ok(Self {
+            path,
+            stem: stem.len(),
+        })
+    }
+}
+
+/// Opens for appending and mapping. `File::open` would allocate for a long path.
+fn open(path: &CStr, flags: c_int) -> io::Result<File> {
+    let flags = flags | libc::O_RDWR | libc::O_APPEND | libc::O_CLOEXEC;
+    // SAFETY: `path` is a C string.
+    match unsafe { libc::open(path.as_ptr(), flags, 0o666) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
+    }
+}

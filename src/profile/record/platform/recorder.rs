@@ -1,0 +1,227 @@
+//! The process's one heap recording. Its writers take no lock, and never call the allocator.
+
+use std::cell::UnsafeCell;
+use std::fs::File;
+use std::path::PathBuf;
+use std::{fmt, io, process, thread};
+
+use super::file::MappedFile;
+use super::name::Name;
+use super::text::{Reason, Text};
+use crate::global::{self, Observer};
+use crate::os::{self, warn};
+use crate::profile::record::cursor::{Cursor, Reservation};
+use crate::sync::{AtomicU32, AtomicU64, AtomicUsize, Relaxed};
+
+/// An allocation this large also notes the bytes reserved, which costs too much to do for all.
+const NOTE_RESERVED_FROM: usize = 256 << 10;
+
+/// Holds a letter, two keys and four 20-digit numbers.
+const LINE_BYTES: usize = 128;
+
+pub static RECORDER: Recorder = Recorder {
+    cursor: Cursor::new(),
+    recording: UnsafeCell::new(None),
+    started: AtomicU64::new(0),
+    forks: AtomicUsize::new(0),
+};
+
+static OBSERVER: Observer = Observer { allocated, freeing };
+
+pub struct Recorder {
+    cursor: Cursor,
+    /// The cursor's owner may change it, and the holder of a reservation may read it.
+    recording: UnsafeCell<Option<Recording>>,
+    /// When the recording began, by [`now`].
+    started: AtomicU64,
+    /// How many threads are inside `fork`.
+    forks: AtomicUsize,
+}
+
+// SAFETY: the cursor guards `recording`, whose shared state is atomics and disjoint bytes.
+unsafe impl Sync for Recorder {}
+
+struct Recording {
+    file: MappedFile,
+    process: u32,
+    /// The `errno` that ended the recording early, or 0.
+    failure: AtomicU32,
+}
+
+impl Recording {
+    /// Whether this is a forked child's copy of its parent's recording.
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+}
+
+impl Recorder {
+    /// Starts recording to the file that `create` makes, unless a recording is under way.
+    pub fn start(&self, create: impl FnOnce() -> io::Result<(Name, File)>) -> io::Result<()> {
+        if !self.cursor.claim() {
+            let message = "the heap is already being recorded: stop that recording first";
+            return Err(io::Error::new(io::ErrorKind::ResourceBusy, message));
+        }
+        let process = process::id();
+        let header = Text::<64>::format(format_args!("v 2 heap\n# process {process}"));
+        let file = create()
+            .and_then(|(name, file)| MappedFile::new(name, file, header.as_bytes()))
+            .inspect_err(|_| self.cursor.release())?;
+        let recording = Recording {
+            file,
+            process,
+            failure: 0.into(),
+        };
+        // SAFETY: this thread owns the cursor. Whatever a fork left here half-made is not dropped.
+        unsafe { self.recording.get().write(Some(recording)) };
+        self.started.store(now(), Relaxed);
+        global::observe(Some(&OBSERVER));
+        self.cursor.open(header.as_bytes().len() as u32);
+        Ok(())
+    }
+
+    /// Ends the recording, if there is one, and returns its path or why it ended early.
+    pub fn stop(&self) -> io::Result<Option<PathBuf>> {
+        self.finish();
+        if !self.cursor.reclaim(thread::yield_now) {
+            return Ok(None);
+        }
+        // Only now: a free missed before the cursor closed would leave a reused address live twice.
+        global::observe(None);
+        // SAFETY: this thread owns the cursor, and no reservation is left.
+        let recording = unsafe { (*self.recording.get()).take() };
+        self.cursor.release();
+        let Some(Recording { file, failure, .. }) = recording else {
+            return Ok(None);
+        };
+        match failure.into_inner() {
+            0 => Ok(Some(file.name.as_path().to_owned())),
+            code => Err(io::Error::from_raw_os_error(code as i32)),
+        }
+    }
+
+    /// Ends the file's last line and trims its padding, without waiting for any writer.
+    pub fn finish(&self) {
+        let Some(last) = self.cursor.close(1) else {
+            return;
+        };
+        if let Some(recording) = self.recording(&last).filter(|it| !it.is_inherited()) {
+            // SAFETY: the reservation is of the one byte that an empty line takes.
+            let ended = unsafe { recording.file.write_line(last.offset, b"") };
+            if let Err(error) = ended.and_then(|()| recording.file.truncate(last.offset + 1)) {
+                self.fail(recording, &error);
+            }
+        }
+    }
+
+    /// Adds `event` and the time as a line, if a recording is open.
+    #[inline]
+    pub fn note(&self, event: fmt::Arguments<'_>) {
+        if self.cursor.is_open() {
+            self.append(event);
+        }
+    }
+
+    fn append(&self, event: fmt::Arguments<'_>) {
+        let time = now().saturating_sub(self.started.load(Relaxed));
+        let text = Text::<LINE_BYTES>::format(format_args!("{event} t={time}"));
+        let line = text.as_bytes();
+        let Some(place) = self.cursor.reserve(1 + line.len() as u8) else {
+            return;
+        };
+        let Some(recording) = self.recording(&place) else {
+            return;
+        };
+        // Other libraries' fork handlers can allocate before `after_fork_in_child` runs.
+        if self.forks.load(Relaxed) > 0 && recording.is_inherited() {
+            return;
+        }
+        // C's `free` must leave `errno` alone, and so should a `malloc` that succeeds.
+        let saved = errno::errno();
+        // SAFETY: the reservation is of these bytes.
+        if let Err(error) = unsafe { recording.file.write_line(place.offset, line) } {
+            self.fail(recording, &error);
+        }
+        errno::set_errno(saved);
+    }
+
+    fn recording<'a>(&'a self, _held: &'a Reservation<'_>) -> Option<&'a Recording> {
+        // SAFETY: while there is a reservation, no owner of the cursor changes this.
+        unsafe { (*self.recording.get()).as_ref() }
+    }
+
+    /// Closes the cursor before the lost call returns, so that what is recorded stays consistent.
+    #[cold]
+    fn fail(&self, recording: &Recording, error: &io::Error) {
+        self.cursor.close(0);
+        let code = error.raw_os_error().unwrap_or(libc::EIO) as u32;
+        if recording
+            .failure
+            .compare_exchange(0, code, Relaxed, Relaxed)
+            .is_ok()
+        {
+            let (path, reason) = (recording.file.name.as_path().display(), Reason(error));
+            warn(format_args!(
+                "the heap recording ends early: {reason}: cannot write {path}"
+            ));
+        }
+    }
+
+    pub fn before_fork(&self) {
+        self.forks.fetch_add(1, Relaxed);
+    }
+
+    pub fn after_fork_in_parent(&self) {
+        self.forks.fetch_sub(1, Relaxed);
+    }
+
+    /// Leaves the parent's file, and if it was being written starts one for this process.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the only thread of a forked child, and is not inside the recorder.
+    pub unsafe fn after_fork_in_child(&self) {
+        if self.forks.swap(0, Relaxed) == 0 {
+            // The handlers were registered twice, and this is the second call.
+            return;
+        }
+        // SAFETY: no other thread exists, and none was changing the recording if it is open.
+        let parents = self
+            .cursor
+            .is_open()
+            .then(|| unsafe { (*self.recording.get()).take() });
+        global::observe(None);
+        self.cursor.release();
+        if let Some(name) = parents
+            .flatten()
+            .map(|recording| recording.file.name.clone())
+            && let Err(error) = self.start(|| name.create_for_this_process())
+        {
+            let (path, reason) = (name.as_path().display(), Reason(&error));
+            warn(format_args!(
+                "a forked child is not recorded: {reason}: cannot write beside {path}"
+            ));
+        }
+    }
+}
+
+fn allocated(block: *mut u8, size: usize) {
+    let id = block.addr();
+    let reserved = || global::stats().resident;
+    if block.is_null() {
+        RECORDER.note(format_args!("o {size} 0 reserved={}", reserved()));
+    } else if size >= NOTE_RESERVED_FROM {
+        RECORDER.note(format_args!("a {id} {size} 0 reserved={}", reserved()));
+    } else {
+        RECORDER.note(format_args!("a {id} {size} 0"));
+    }
+}
+
+fn freeing(block: *mut u8) {
+    RECORDER.note(format_args!("f {}", block.addr()));
+}
+
+/// Nanoseconds on the monotonic clock. An `Instant` would not fit in an atomic.
+fn now() -> u64 {
+    os::process::now().as_nanos() as u64
+}

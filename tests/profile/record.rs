@@ -1,0 +1,348 @@
+use std::alloc::{self, Layout};
+use std::fs::{self, File};
+use std::hint::black_box;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::{env, ptr, thread};
+
+use tensalloc::profile::trace::Reader;
+use tensalloc::profile::{self, Action, start_recording, stop_recording};
+
+use crate::process::{forked, rerun};
+
+/// Sizes from here to 99 above are the tests' own, among whatever else the process allocates.
+const MARK: usize = 777_700;
+
+fn block(mark: usize) -> Vec<u8> {
+    black_box(Vec::with_capacity(MARK + mark))
+}
+
+/// Checks a whole trace, and returns its marked events, steps and failures, as in `+1 -1 step`.
+fn marks(trace: impl AsRef<Path>) -> String {
+    let mark = |sign, bytes: u64| {
+        let mark = bytes.checked_sub(MARK as u64).filter(|&mark| mark < 100)?;
+        Some(format!("{sign}{mark}"))
+    };
+    let words = Reader::open(trace)
+        .unwrap()
+        .filter_map(|event| match event.unwrap().action {
+            Action::Alloc(block) => mark('+', block.bytes),
+            Action::Free(block) => mark('-', block.bytes),
+            Action::Step => Some("step".into()),
+            _ => Some("failed".into()),
+        });
+    words.collect::<Vec<_>>().join(" ")
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let mut files: Vec<_> = fs::read_dir(folder)
+        .unwrap()
+        .map(|it| it.unwrap().path())
+        .collect();
+    files.sort();
+    files
+}
+
+/// Returns its standard error.
+#[track_caller]
+fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let messages = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert!(output.status.success(), "{}: {messages}", output.status);
+    assert!(String::from_utf8_lossy(&output.stdout).contains("running 1 test"));
+    messages
+}
+
+/// Runs `body` in a process and a folder of its own, and returns its standard error.
+#[track_caller]
+fn alone(body: impl FnOnce()) -> String {
+    let (mut command, _folder) = rerun(body);
+    succeed(&mut command)
+}
+
+fn set_limit(resource: libc::c_int, bytes: u64) {
+    let limit = libc::rlimit {
+        rlim_cur: bytes,
+        rlim_max: bytes,
+    };
+    // SAFETY: the call only reads `limit`.
+    assert_eq!(unsafe { libc::setrlimit(resource as _, &limit) }, 0);
+}
+
+fn churn(pairs: usize) {
+    (0..pairs).for_each(|n| drop(black_box(Box::new(n))));
+}
+
+/// Starts threads that free each other's blocks until the process ends. Returns their count of
+/// calls.
+fn start_trading() -> &'static AtomicUsize {
+    static SLOT: AtomicPtr<Vec<u8>> = AtomicPtr::new(ptr::null_mut());
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    for size in [24, 24, 300_000, 300_000] {
+        thread::spawn(move || {
+            loop {
+                let other = SLOT.swap(Box::into_raw(Box::new(Vec::with_capacity(size))), AcqRel);
+                // SAFETY: the swap took sole ownership of a box.
+                drop((!other.is_null()).then(|| unsafe { Box::from_raw(other) }));
+                CALLS.fetch_add(4, Relaxed);
+            }
+        });
+    }
+    &CALLS
+}
+
+fn wait_for(calls: &AtomicUsize, more: usize) {
+    let target = calls.load(Relaxed) + more;
+    while calls.load(Relaxed) < target {
+        thread::yield_now();
+    }
+}
+
+#[test]
+fn calls_between_start_and_stop_are_recorded() {
+    let messages = alone(|| {
+        assert_eq!(stop_recording().unwrap(), None);
+        fs::write("trace", "an older file").unwrap();
+        let older = block(1);
+        start_recording("trace").unwrap();
+        assert_eq!(
+            start_recording("trace").unwrap_err().kind(),
+            ErrorKind::ResourceBusy
+        );
+        drop(older);
+        let mut grown = block(2);
+        profile::step();
+        grown.reserve_exact(MARK + 3);
+        // SAFETY: the size is not zero.
+        let huge = unsafe { alloc::alloc(Layout::from_size_align(1 << 60, 1).unwrap()) };
+        assert!(black_box(huge).is_null());
+        assert_eq!(
+            stop_recording().unwrap(),
+            Some(fs::canonicalize("trace").unwrap())
+        );
+        drop((grown, block(4)));
+        assert_eq!(marks("trace"), "+2 step -2 +3 failed");
+        let text = fs::read_to_string("trace").unwrap();
+        assert!(text.ends_with('\n') && !text.contains('\0'));
+    });
+    assert_eq!(messages, "");
+}
+
+#[test]
+fn a_failed_realloc_leaves_the_block_live() {
+    alone(|| {
+        start_recording("trace").unwrap();
+        let mut kept = block(1);
+        assert!(black_box(&mut kept).try_reserve_exact(1 << 60).is_err());
+        drop(kept);
+        stop_recording().unwrap();
+        assert_eq!(marks("trace"), "+1 -1 failed +1 -1");
+    });
+}
+
+#[test]
+fn a_bad_path_is_an_error_and_harms_nothing() {
+    alone(|| {
+        fs::create_dir("folder").unwrap();
+        for path in ["absent/trace", "folder", "", "nul\0", &"long/".repeat(1000)] {
+            let error = start_recording(path).unwrap_err();
+            assert!(
+                error
+                    .to_string()
+                    .starts_with(&format!("cannot record to {path}: "))
+            );
+        }
+        assert_eq!(files(Path::new(".")), [Path::new("./folder")]);
+        start_recording("trace").unwrap();
+    });
+}
+
+#[test]
+fn the_variable_records_each_process_and_replaces_nothing() {
+    let (mut command, folder) = rerun(|| {
+        drop(block(1));
+        env::set_current_dir("..").unwrap();
+        churn(10_000);
+        drop(block(2));
+    });
+    for _ in 0..2 {
+        assert_eq!(succeed(command.env("TENSALLOC_RECORD", "trace")), "");
+    }
+    assert_eq!(succeed(command.env("TENSALLOC_RECORD", "")), "");
+    let message = succeed(command.env("TENSALLOC_RECORD", "absent/trace"));
+    assert!(
+        message.starts_with("tensalloc: TENSALLOC_RECORD=absent/trace: "),
+        "{message}"
+    );
+
+    let traces = files(folder.path());
+    assert_eq!(
+        traces.iter().map(marks).collect::<Vec<_>>(),
+        ["+1 -1 +2 -2"; 2]
+    );
+    assert!(traces[0].ends_with("trace") && !fs::read(&traces[0]).unwrap().contains(&0));
+}
+
+#[test]
+fn addresses_stay_in_order_while_threads_trade_and_recordings_come_and_go() {
+    alone(|| {
+        let calls = start_trading();
+        for length in [200_000].into_iter().chain([1000; 20]) {
+            start_recording("trace").unwrap();
+            wait_for(calls, length + 100);
+            stop_recording().unwrap();
+            // The reader refuses an address that is allocated while it is live.
+            let events = Reader::open("trace").unwrap().map(Result::unwrap).count();
+            assert!(events >= length, "{events} of {length}");
+        }
+    });
+}
+
+#[test]
+fn a_forked_child_has_a_trace_of_its_own() {
+    extern "C" fn another_library() {
+        drop(block(9));
+    }
+    let messages = alone(|| {
+        // SAFETY: the heap may be called in a child.
+        unsafe { libc::pthread_atfork(None, None, Some(another_library)) };
+        start_recording("trace").unwrap();
+        let mut inherited = Some(block(1));
+        start_trading();
+        for _ in 0..10 {
+            let child = forked(|| {
+                drop((inherited.take(), block(2)));
+                let grandchild = forked(|| drop(block(3)));
+                assert_eq!(marks(format!("trace.{grandchild}")), "+3 -3");
+            });
+            assert_eq!(marks(format!("trace.{child}")), "+2 -2");
+        }
+        drop(inherited);
+        stop_recording().unwrap();
+        assert_eq!(marks("trace"), "+1 -1");
+        let child = forked(|| drop(block(4)));
+        assert!(!Path::new(&format!("trace.{child}")).exists());
+    });
+    assert_eq!(messages, "");
+}
+
+#[test]
+fn the_trace_is_whole_however_the_process_ends() {
+    let (mut command, folder) = rerun(|| {
+        set_limit(libc::RLIMIT_CORE as _, 0);
+        let ending = env::var("ENDING").unwrap();
+        start_recording(&ending).unwrap();
+        wait_for(start_trading(), 30_000);
+        let _last = block(1);
+        match &*ending {
+            // SAFETY: the call has no precondition.
+            "_exit" => unsafe { libc::_exit(0) },
+            // SAFETY: as above.
+            "kill" => _ = unsafe { libc::raise(libc::SIGKILL) },
+            "exec" => panic!("{}", Command::new("true").exec()),
+            "abort" => process::abort(),
+            _ => process::exit(0),
+        }
+    });
+    let (killed, aborted) = (Some(libc::SIGKILL), Some(libc::SIGABRT));
+    let endings = [
+        ("exit", None),
+        ("_exit", None),
+        ("exec", None),
+        ("kill", killed),
+        ("abort", aborted),
+    ];
+    for (ending, signal) in endings {
+        let status = command.env("ENDING", ending).output().unwrap().status;
+        assert_eq!(
+            (status.signal(), status.success()),
+            (signal, signal.is_none()),
+            "{ending}"
+        );
+        assert_eq!(marks(folder.path().join(ending)), "+1", "{ending}");
+    }
+}
+
+#[test]
+fn running_out_of_room_is_one_message_and_an_error() {
+    let messages = alone(|| {
+        set_limit(libc::RLIMIT_FSIZE as _, 100_001);
+        start_recording("trace").unwrap();
+        let _first = block(1);
+        File::open("absent").unwrap_err();
+        churn(10_000);
+        assert_eq!(
+            io::Error::last_os_error().kind(),
+            ErrorKind::NotFound,
+            "errno changed"
+        );
+        assert_eq!(
+            stop_recording().unwrap_err().kind(),
+            ErrorKind::FileTooLarge
+        );
+        assert_eq!(marks("trace"), "+1");
+        start_recording("next").unwrap();
+        wait_for(start_trading(), 50_000);
+        stop_recording().unwrap_err();
+        assert!(Reader::open("next").unwrap().map(Result::unwrap).count() > 1000);
+        set_limit(libc::RLIMIT_FSIZE as _, 0);
+        assert_eq!(
+            start_recording("last").unwrap_err().kind(),
+            ErrorKind::FileTooLarge
+        );
+        assert!(!Path::new("last").exists());
+    });
+    let expected = "tensalloc: the heap recording ends early: file too large";
+    assert!(
+        messages.lines().all(|line| line.starts_with(expected)),
+        "{messages}"
+    );
+    assert_eq!(messages.lines().count(), 2, "{messages}");
+}
+
+#[test]
+fn the_programs_own_files_are_never_written() {
+    let messages = alone(|| {
+        start_recording("trace").unwrap();
+        // SAFETY: nothing else in this process has a file open. Daemons do this.
+        (3..64).for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+        let own = File::create("own").unwrap();
+        churn(10_000);
+        drop(block(1));
+        fs::rename("trace", "moved").unwrap();
+        fs::rename("own", "trace").unwrap();
+        churn(20_000);
+        assert_eq!(stop_recording().unwrap_err().kind(), ErrorKind::NotFound);
+        assert_eq!(
+            (own.metadata().unwrap().len(), &*marks("moved")),
+            (0, "+1 -1")
+        );
+    });
+    assert_eq!(messages.lines().count(), 1, "{messages}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_trace_does_not_count_as_the_programs_memory() {
+    let resident = || {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let kibibytes = status
+            .split_once("VmRSS:")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next();
+        kibibytes.unwrap().parse::<u64>().unwrap() << 10
+    };
+    alone(|| {
+        start_recording("trace").unwrap();
+        let before = resident();
+        churn(600_000);
+        assert!(fs::metadata("trace").unwrap().len() > 24 << 20);
+        assert!(resident() < before + (6 << 20));
+    });
+}
