@@ -343,6 +343,7 @@ fn the_trace_does_not_count_as_the_programs_memory() {
         let before = resident();
         churn(600_000);
         assert!(fs::metadata("trace").unwrap().len() > 24 << 20);
-        assert!(resident() < before + (6 << 20));
+        let added = resident().saturating_sub(before);
+        assert!(added < 3 << 20, "{added} bytes");
     });
 }

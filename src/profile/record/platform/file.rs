@@ -109,7 +109,8 @@ impl MappedFile {
         }
         self.backed
             .fetch_max(length.min(self.capacity as u64), Relaxed);
-        self.evict(needed);
+        // A step behind, or the lines now being written would fault pages back in for good.
+        self.evict(needed.saturating_sub(GROWTH as u64));
         Ok(())
     }
 
