@@ -157,9 +157,12 @@ impl<O: Os> Heap<O> {
             self.free_list.link(id, shard, class);
         }
         self.tally(local, count * class.size(), 1);
-        if self.pool.rewarm(run).is_none() {
+        let Some(warmed) = self.pool.rewarm(run) else {
             self.flush(local, slots);
             return None;
+        };
+        if warmed > 0 {
+            self.note_growth();
         }
         Some(count)
     }

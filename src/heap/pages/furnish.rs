@@ -142,9 +142,10 @@ impl<O: Os> Pool<O> {
         Some(charge.steps(DENSITY_STRIDE).min(2))
     }
 
-    /// Counts the purged pages of a span as warm again, because the caller holds blocks in it.
+    /// Counts the purged pages of a span as warm again, because the caller holds blocks in it,
+    /// and says how many there were.
     #[inline]
-    pub fn rewarm(&self, span: Run) -> Option<()> {
+    pub fn rewarm(&self, span: Run) -> Option<usize> {
         let cold = self.cold_pages(span);
         if cold > 0 {
             self.make_room(cold)?;
@@ -152,7 +153,7 @@ impl<O: Os> Pool<O> {
             // Pages that the caller has no block in may have been purged or warmed meanwhile.
             self.budget.settle(self.map.set_warm(span), cold);
         }
-        Some(())
+        Some(cold)
     }
 
     /// Takes stock of the heap, which is about to grow by `pages`.
