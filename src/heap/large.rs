@@ -7,8 +7,8 @@ use super::cache::Local;
 use super::geometry::{FRAME, PAGE};
 use super::pages::{Claim, Entry, Fill, Page, Pool, Run, Want, Zone};
 use super::tuning::{
-    DENSITY_SAMPLES, LARGE_CALL_WEIGHT, LARGE_STEPS, REALLOC_MOVE_FRAMES, STAGGER_FROM, STAGGER_STEP, STASH_FIT,
-    STASH_PAGES, STASH_PAGES_SPARSE, ZEROED_DENSE_MAX,
+    DENSITY_SAMPLES, LARGE_CALL_WEIGHT, LARGE_STEPS, REALLOC_MOVE_FRAMES, STAGGER_FROM,
+    STAGGER_STEP, STASH_FIT, STASH_PAGES, STASH_PAGES_SPARSE, ZEROED_DENSE_MAX,
 };
 use crate::os::{Extent, Os, fatal};
 
@@ -21,7 +21,9 @@ fn pages_for(layout: Layout) -> usize {
         0
     };
     let step = 1 << (layout.size() / LARGE_STEPS).max(1).ilog2();
-    (layout.size().next_multiple_of(step) + stagger).div_ceil(PAGE).max(1)
+    (layout.size().next_multiple_of(step) + stagger)
+        .div_ceil(PAGE)
+        .max(1)
 }
 
 /// Where in its first page a block starts. If every block started at the same offset, element `i`

@@ -128,16 +128,24 @@ pub const FIRST_SPLITS: usize = 1024;
 /// With too few mappings to spare, this many such calls are refused before it counts again.
 pub const SPLITS_REFUSED: usize = 8192;
 
-/// Pages that the heap remembers handing out cold, to see later whether they were written.
-pub const DENSITY_SAMPLES: usize = scaled(32, 1);
-/// One is taken for each this many pages, and at most two from a request, so that the few blocks
-/// still waiting to be written cannot outvote the rest.
+/// Runs that the heap remembers handing out cold, to see later whether they were written.
+pub const DENSITY_SAMPLES: usize = scaled(64, 1);
+/// One is taken for each this many pages, and at most one from a request, so that the few blocks
+/// that are still being written cannot outvote the rest.
 pub const DENSITY_STRIDE: usize = pages(128 * KIB);
+/// Samples needed for each conclusion. It takes more to show that a program does not write than
+/// that it does, since it may only not have got there yet.
+pub const VOTES_TO_TRUST: usize = 2;
+pub const VOTES_TO_DISTRUST: usize = 8;
+pub const VOTES_FOR_SPARSE: usize = 16;
 /// Below this many pages a heap is too small to pay for partly used huge pages.
 pub const HUGE_HEAP: usize = pages(4 * MIB);
 /// Huge pages are still asked for this far past the last proof that the program writes, if nothing
 /// speaks against them. Programs often allocate a whole set of tensors before they fill any.
-pub const HUGE_CREDIT: Allowance = Allowance { pages: pages(256 * MIB), one_in: 2 };
+pub const HUGE_CREDIT: Allowance = Allowance {
+    pages: pages(256 * MIB),
+    one_in: 2,
+};
 /// Until the samples say otherwise, a request of this many pages is assumed to be written.
 pub const HUGE_BLOCK: usize = pages(4 * MIB);
 

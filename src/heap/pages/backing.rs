@@ -41,8 +41,7 @@ impl Advice {
 impl<O: Os> Pool<O> {
     /// The backing for cold frames, whatever they are wanted for.
     pub(super) fn usual_backing(&self) -> Backing {
-        let proved =
-            self.density.verdict().is_trusted() && self.budget.resident() >= HUGE_HEAP;
+        let proved = self.density.verdict().is_trusted() && self.budget.resident() >= HUGE_HEAP;
         if self.advice.is(HugePages::Always) || self.advice.is(HugePages::Auto) && proved {
             Backing::Huge
         } else {
@@ -55,9 +54,7 @@ impl<O: Os> Pool<O> {
         let trusted = !self.density.verdict().is_distrusted();
         match fill {
             Fill::SparseZeros => Backing::Small,
-            _ if trusted && pages >= HUGE_BLOCK && self.advice.is(HugePages::Auto) => {
-                Backing::Huge
-            }
+            _ if trusted && pages >= HUGE_BLOCK && self.advice.is(HugePages::Auto) => Backing::Huge,
             _ => self.usual_backing(),
         }
     }

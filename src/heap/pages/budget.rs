@@ -43,16 +43,16 @@ blank!(Counts {
 });
 
 /// One charge, as a range of all the pages ever charged.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Charge {
     before: usize,
     after: usize,
 }
 
 impl Charge {
-    /// How many multiples of `step` it passed.
-    pub fn steps(self, step: usize) -> usize {
-        self.after / step - self.before / step
+    /// Whether it passes a multiple of `step`, as one charge in each `step` pages does.
+    pub fn passes(self, step: usize) -> bool {
+        self.after / step > self.before / step
     }
 }
 

@@ -6,8 +6,10 @@
 use super::Pool;
 use super::furnish::Fill;
 use super::run::{Claim, Page, Run};
-use crate::heap::geometry::PAGE;
-use crate::heap::tuning::{DENSITY_SAMPLES, HUGE_CREDIT, ZEROED_DENSE_MAX, ZEROED_SAMPLE_BYTES, ZEROED_SAMPLES};
+use crate::heap::geometry::{FRAME, PAGE};
+use crate::heap::tuning::{
+    DENSITY_SAMPLES, HUGE_CREDIT, VOTES_FOR_SPARSE, VOTES_TO_DISTRUST, VOTES_TO_TRUST, ZEROED_DENSE_MAX, ZEROED_SAMPLE_BYTES, ZEROED_SAMPLES,
+};
 use crate::os::{Extent, Os, blank};
 use crate::sync::{AtomicU8, AtomicUsize, Relaxed};
 
@@ -35,8 +37,13 @@ impl Verdict {
         // Untouched runs may only be waiting their turn, and until then huge pages cost nothing.
         // It is the grazed ones that they would blow up.
         let trusted = votes.are_dense() || on_credit && 4 * votes.grazed < votes.sampled;
-        let sparse = 2 * votes.sampled >= DENSITY_SAMPLES && 8 * votes.written <= votes.sampled;
-        Self(if trusted { Self::TRUSTED } else { Self::DISTRUSTED } | if sparse { Self::SPARSE } else { 0 })
+        let trust = match votes.sampled {
+            VOTES_TO_TRUST.. if trusted => Self::TRUSTED,
+            VOTES_TO_DISTRUST.. => Self::DISTRUSTED,
+            _ => 0,
+        };
+        let sparse = votes.sampled >= VOTES_FOR_SPARSE && 8 * votes.written <= votes.sampled;
+        Self(trust | if sparse { Self::SPARSE } else { 0 })
     }
 
     /// Huge pages will be filled.
@@ -79,7 +86,12 @@ pub struct Density {
     unproven: AtomicUsize,
     learned: Learned,
 }
-blank!(Density { samples, next, unproven, learned });
+blank!(Density {
+    samples,
+    next,
+    unproven,
+    learned
+});
 
 /// What every large call reads, on a line that is seldom written.
 #[repr(align(64))]
@@ -88,7 +100,10 @@ struct Learned {
     /// The pages in the largest big zeroed block seen written, since one was last seen unwritten.
     zeroed_written: AtomicUsize,
 }
-blank!(Learned { verdict, zeroed_written });
+blank!(Learned {
+    verdict,
+    zeroed_written
+});
 
 impl Density {
     #[inline]
@@ -96,21 +111,26 @@ impl Density {
         Verdict(self.learned.verdict.load(Relaxed))
     }
 
-    /// Takes `count` samples of `run`, which is being handed out with `cold` pages.
-    pub(super) fn sample(&self, run: Run, cold: usize, count: usize) {
+    /// Counts `cold` pages as handed out.
+    pub(super) fn extend_credit(&self, cold: usize) {
         self.unproven.fetch_add(cold, Relaxed);
-        for _ in 0..count {
-            let turn = self.next.fetch_add(1, Relaxed);
-            let sample = &self.samples[turn % DENSITY_SAMPLES];
-            sample.first.store(run.start.addr(), Relaxed);
-            sample.other.store((run.start + (run.start + turn).scatter() % run.len()).addr(), Relaxed);
-        }
+    }
+
+    /// Remembers `run`, which is being handed out cold.
+    pub(super) fn sample(&self, run: Run) {
+        // If it can be, the other page is in a frame that no block's start will make resident.
+        let inner = run.skip(1).inner(FRAME);
+        let among = if inner.is_empty() { run } else { inner };
+        let sample = &self.samples[self.next.fetch_add(1, Relaxed) % DENSITY_SAMPLES];
+        sample.first.store(run.start.addr(), Relaxed);
+        sample.other.store((among.start + run.start.scatter() % among.len()).addr(), Relaxed);
     }
 
     /// How to provide a zeroed block of `pages`.
     #[inline]
     pub fn zeros_for(&self, pages: usize) -> Fill {
-        let dense = pages <= ZEROED_DENSE_MAX || pages <= 2 * self.learned.zeroed_written.load(Relaxed);
+        let dense =
+            pages <= ZEROED_DENSE_MAX || pages <= 2 * self.learned.zeroed_written.load(Relaxed);
         if dense {
             Fill::Zeros
         } else {
@@ -123,7 +143,11 @@ impl<O: Os> Pool<O> {
     /// Asks the kernel which of the sampled pages have been touched, and updates the verdict.
     pub fn judge_density(&self) {
         let (density, mut votes) = (&self.density, Votes::default());
-        let is_warm = |addr| self.map.count(Run::new(Page::containing(addr), 1), |word| word.warm()) > 0;
+        let is_warm = |addr| {
+            self.map
+                .count(Run::new(Page::containing(addr), 1), |word| word.warm())
+                > 0
+        };
         for sample in &density.samples {
             let (first, other) = (sample.first.load(Relaxed), sample.other.load(Relaxed));
             // A page that has since been purged or moved says nothing.
@@ -138,13 +162,16 @@ impl<O: Os> Pool<O> {
                 votes.grazed += 1;
             }
         }
-        if 8 * votes.sampled < DENSITY_SAMPLES {
+        if votes.sampled == 0 {
             return;
         }
         if votes.are_dense() {
             density.unproven.store(0, Relaxed);
         }
-        let verdict = Verdict::of(&votes, density.unproven.load(Relaxed) <= HUGE_CREDIT.of(self.budget.resident()));
+        let verdict = Verdict::of(
+            &votes,
+            density.unproven.load(Relaxed) <= HUGE_CREDIT.of(self.budget.resident()),
+        );
         if verdict != density.verdict() {
             density.learned.verdict.store(verdict.0, Relaxed);
         }

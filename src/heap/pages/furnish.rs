@@ -5,6 +5,7 @@
 
 use super::Pool;
 use super::bits::Kind;
+use super::budget::Charge;
 use super::run::{Claim, Run};
 use crate::heap::geometry::FRAME;
 use crate::heap::tuning::{CGROUP_STEP, DENSITY_STRIDE, PURGE_SLACK};
@@ -54,8 +55,7 @@ impl<O: Os> Pool<O> {
         if fill != Fill::SparseZeros {
             let at_most = self.cold_pages(run) + 2 * FRAME;
             let moves = self.should_move(at_most);
-            let huge = self.usual_backing() == Backing::Huge;
-            if moves || huge {
+            if moves || backing == Backing::Huge {
                 claim = self.widen(claim);
             }
             if moves {
@@ -79,7 +79,7 @@ impl<O: Os> Pool<O> {
         }
 
         let cold = self.cold_pages(used);
-        let Some(samples) = self.make_room(cold) else {
+        let Some(charge) = self.make_room(cold) else {
             self.release(claim);
             return Err(Setback::OverLimit);
         };
@@ -90,7 +90,12 @@ impl<O: Os> Pool<O> {
             }
         }
         if fill != Fill::SparseZeros {
-            self.density.sample(run, cold, samples);
+            self.density.extend_credit(cold);
+            // What the heap has just cleared would say nothing about the program.
+            let untouched = if fill == Fill::Zeros { self.map.select(run, |word| word.cold()).next() } else { Some(run) };
+            if let Some(run) = untouched.filter(|_| charge.passes(DENSITY_STRIDE)) {
+                self.density.sample(run);
+            }
         }
         self.map.set_warm(used);
         let (before, claim, after) = claim.isolate(run);
@@ -120,10 +125,10 @@ impl<O: Os> Pool<O> {
     }
 
     /// Charges for `pages` that are about to be faulted in, first giving up idle ones if the heap
-    /// is bloated, near its cgroup's limit or at its own. Says how many density samples are due.
-    fn make_room(&self, pages: usize) -> Option<usize> {
+    /// is bloated, near its cgroup's limit or at its own.
+    fn make_room(&self, pages: usize) -> Option<Charge> {
         if pages == 0 {
-            return Some(0);
+            return Some(Charge::default());
         }
         self.purge_idle(self.budget.excess(pages, PURGE_SLACK));
         let charge = loop {
@@ -133,13 +138,13 @@ impl<O: Os> Pool<O> {
                 Err(_) => return None,
             }
         };
-        if charge.steps(CGROUP_STEP) > 0
+        if charge.passes(CGROUP_STEP)
             && !self.unconfined.load(Relaxed)
             && self.is_cgroup_tight(pages)
         {
             self.purge_idle(usize::MAX);
         }
-        Some(charge.steps(DENSITY_STRIDE).min(2))
+        Some(charge)
     }
 
     /// Counts the purged pages of a span as warm again, because the caller holds blocks in it,
