@@ -2,7 +2,7 @@
 
 use super::Heap;
 use super::cache::{Cache, Local};
-use super::pages::{Claim, Fill, Want};
+use super::pages::{Claim, Fill, Want, Zone};
 use super::tuning::STASH_WHILE_GROWING;
 use crate::os::Os;
 
@@ -26,7 +26,7 @@ impl<O: Os> Heap<O> {
         want: Want,
         fill: Fill,
     ) -> Option<Claim> {
-        if self.prepare_to_grow(local, want.most) {
+        if self.prepare_to_grow(local, want.most, want.zone) {
             self.pool.take_warm(want, fill)
         } else {
             None
@@ -43,29 +43,20 @@ impl<O: Os> Heap<O> {
     ///
     /// The caller's is looked at every time. Other threads' cost a cache miss each, so they wait
     /// for a review.
-    pub(super) fn prepare_to_grow(&self, local: Option<Local<'_>>, pages: usize) -> bool {
+    pub(super) fn prepare_to_grow(&self, local: Option<Local<'_>>, pages: usize, zone: Zone) -> bool {
         let review = self.pool.budget.is_review_due(pages);
         if review {
-            self.pool.judge_density();
+            self.pool.judge_density(zone);
         }
-        let allowed = if self.is_stash_free() {
-            usize::MAX
-        } else {
-            STASH_WHILE_GROWING.of(self.pool.budget.resident())
-        };
-        let own = local
-            .map(Local::cache)
-            .filter(|cache| cache.stash.pages() > allowed);
+        let (allowed, blocks_count) = (STASH_WHILE_GROWING.of(self.pool.budget.resident()), !self.is_stash_free());
+        let held = |cache: &Cache| cache.stash.span_pages() + if blocks_count { cache.stash.block_pages() } else { 0 };
+        let own = local.map(Local::cache).filter(|cache| held(cache) > allowed);
         own.into_iter().for_each(|cache| self.drain(cache));
         if !review {
             return own.is_some();
         }
-        let holders = || {
-            self.threads
-                .caches()
-                .filter(|cache| cache.stash.pages() > 0)
-        };
-        let others = holders().map(|cache| cache.stash.pages()).sum::<usize>() > allowed;
+        let holders = || self.threads.caches().filter(|cache| held(cache) > 0);
+        let others = holders().map(held).sum::<usize>() > allowed;
         if others {
             holders().for_each(|cache| self.drain(cache));
         }

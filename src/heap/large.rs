@@ -40,7 +40,7 @@ impl<O: Os> Heap<O> {
     /// Whether stashed pages cost no memory, because the program does not touch its blocks.
     #[inline]
     pub(super) fn is_stash_free(&self) -> bool {
-        self.pool.density.verdict().is_sparse() && !self.pool.budget.is_limited()
+        self.pool.density(Zone::Large).verdict().is_sparse() && !self.pool.budget.is_limited()
     }
 
     #[inline]
@@ -94,14 +94,14 @@ impl<O: Os> Heap<O> {
                 .map(Local::count_miss)
                 .is_some_and(|misses| misses >= DENSITY_SAMPLES && misses.is_power_of_two())
         {
-            self.pool.judge_density();
+            self.pool.judge_density(Zone::Large);
         }
         if align > Entry::MAX_PAGES || pages > Entry::MAX_PAGES {
             return None;
         }
         let want = Want::exactly(pages, align, Zone::Large);
         let fill = if zeroed {
-            self.pool.density.zeros_for(pages)
+            self.pool.density(Zone::Large).zeros_for(pages)
         } else {
             Fill::Anything
         };
@@ -242,7 +242,7 @@ impl<O: Os> Heap<O> {
         if self.pool.make_available(behind) {
             let grows = self.pool.map.count(behind, |word| word.cold()) > 0;
             if grows {
-                self.prepare_to_grow(local, behind.len());
+                self.prepare_to_grow(local, behind.len(), Zone::Large);
             }
             if let Some(more) = self.pool.take_at(behind) {
                 if grows {
@@ -255,7 +255,7 @@ impl<O: Os> Heap<O> {
         if frames < REALLOC_MOVE_FRAMES * FRAME || !self.pool.moves.are_enabled() {
             return None;
         }
-        self.prepare_to_grow(local, behind.len());
+        self.prepare_to_grow(local, behind.len(), Zone::Large);
         // SAFETY: the caller's contract.
         let moved = unsafe { self.pool.relocate(data, pages, align) }?;
         self.release_large(block);

@@ -106,9 +106,13 @@ blank!(Stash {
 });
 
 impl Stash {
-    /// About how many pages draining it would give.
-    pub fn pages(&self) -> usize {
-        self.block_pages.get() + self.span_count.get() * (SPAN_BYTES / PAGE)
+    pub fn block_pages(&self) -> usize {
+        self.block_pages.get()
+    }
+
+    /// About how many pages its spans would give, if they are all still empty.
+    pub fn span_pages(&self) -> usize {
+        self.span_count.get() * (SPAN_BYTES / PAGE)
     }
 
     pub fn drain_blocks(&self, mut release: impl FnMut(Claim)) {

@@ -4,6 +4,7 @@
 
 use super::Pool;
 use super::furnish::Fill;
+use super::map::Zone;
 use super::run::{Run, coalesce};
 use crate::heap::geometry::FRAME;
 use crate::heap::tuning::{FIRST_SPLITS, HUGE_BLOCK, HUGE_HEAP, SPLITS_REFUSED};
@@ -39,9 +40,9 @@ impl Advice {
 }
 
 impl<O: Os> Pool<O> {
-    /// The backing for cold frames, whatever they are wanted for.
-    pub(super) fn usual_backing(&self) -> Backing {
-        let proved = self.density.verdict().is_trusted() && self.budget.resident() >= HUGE_HEAP;
+    /// The backing for the cold frames of `zone`, whatever the request.
+    pub(super) fn usual_backing(&self, zone: Zone) -> Backing {
+        let proved = self.density(zone).verdict().is_trusted() && self.budget.resident() >= HUGE_HEAP;
         if self.advice.is(HugePages::Always) || self.advice.is(HugePages::Auto) && proved {
             Backing::Huge
         } else {
@@ -50,12 +51,12 @@ impl<O: Os> Pool<O> {
     }
 
     /// The backing for the cold frames of a request for `pages`.
-    pub(super) fn backing_for(&self, pages: usize, fill: Fill) -> Backing {
-        let trusted = !self.density.verdict().is_distrusted();
+    pub(super) fn backing_for(&self, pages: usize, fill: Fill, zone: Zone) -> Backing {
+        let trusted = !self.density(zone).verdict().is_distrusted();
         match fill {
             Fill::SparseZeros => Backing::Small,
             _ if trusted && pages >= HUGE_BLOCK && self.advice.is(HugePages::Auto) => Backing::Huge,
-            _ => self.usual_backing(),
+            _ => self.usual_backing(zone),
         }
     }
 
@@ -101,8 +102,8 @@ impl<O: Os> Pool<O> {
     }
 
     /// Advises and records frames that have just been mapped.
-    pub(super) fn adopt_frames(&self, frames: Run) {
-        let wanted = self.usual_backing();
+    pub(super) fn adopt_frames(&self, frames: Run, zone: Zone) {
+        let wanted = self.usual_backing(zone);
         let backing = if self.os.advise(frames.extent(), wanted) {
             wanted
         } else {

@@ -5,10 +5,12 @@
 
 use super::Pool;
 use super::furnish::Fill;
+use super::map::Zone;
 use super::run::{Claim, Page, Run};
 use crate::heap::geometry::{FRAME, PAGE};
 use crate::heap::tuning::{
-    DENSITY_SAMPLES, HUGE_CREDIT, VOTES_FOR_SPARSE, VOTES_TO_DISTRUST, VOTES_TO_TRUST, ZEROED_DENSE_MAX, ZEROED_SAMPLE_BYTES, ZEROED_SAMPLES,
+    DENSITY_SAMPLES, HUGE_CREDIT, VOTES_FOR_SPARSE, VOTES_TO_DISTRUST, VOTES_TO_TRUST,
+    ZEROED_DENSE_MAX, ZEROED_SAMPLE_BYTES, ZEROED_SAMPLES,
 };
 use crate::os::{Extent, Os, blank};
 use crate::sync::{AtomicU8, AtomicUsize, Relaxed};
@@ -123,7 +125,10 @@ impl Density {
         let among = if inner.is_empty() { run } else { inner };
         let sample = &self.samples[self.next.fetch_add(1, Relaxed) % DENSITY_SAMPLES];
         sample.first.store(run.start.addr(), Relaxed);
-        sample.other.store((among.start + run.start.scatter() % among.len()).addr(), Relaxed);
+        sample.other.store(
+            (among.start + run.start.scatter() % among.len()).addr(),
+            Relaxed,
+        );
     }
 
     /// How to provide a zeroed block of `pages`.
@@ -141,8 +146,8 @@ impl Density {
 
 impl<O: Os> Pool<O> {
     /// Asks the kernel which of the sampled pages have been touched, and updates the verdict.
-    pub fn judge_density(&self) {
-        let (density, mut votes) = (&self.density, Votes::default());
+    pub fn judge_density(&self, zone: Zone) {
+        let (density, mut votes) = (self.density(zone), Votes::default());
         let is_warm = |addr| {
             self.map
                 .count(Run::new(Page::containing(addr), 1), |word| word.warm())
@@ -194,7 +199,8 @@ impl<O: Os> Pool<O> {
                 })
             }
         };
-        let known = self.density.learned.zeroed_written.load(Relaxed);
+        let written = &self.density(Zone::Large).learned.zeroed_written;
+        let known = written.load(Relaxed);
         let mut now = known.max(run.len());
         if 2 * (0..ZEROED_SAMPLES).filter(is_written).count() < ZEROED_SAMPLES {
             self.cool(block);
@@ -202,7 +208,7 @@ impl<O: Os> Pool<O> {
             now = if run.len() > 2 * known { known } else { 0 };
         }
         if now != known {
-            self.density.learned.zeroed_written.store(now, Relaxed);
+            written.store(now, Relaxed);
         }
     }
 }

@@ -6,6 +6,7 @@
 use super::Pool;
 use super::bits::Kind;
 use super::budget::Charge;
+use super::map::Zone;
 use super::run::{Claim, Run};
 use crate::heap::geometry::FRAME;
 use crate::heap::tuning::{CGROUP_STEP, DENSITY_STRIDE, PURGE_SLACK};
@@ -30,12 +31,12 @@ pub(super) enum Setback {
 }
 
 impl<O: Os> Pool<O> {
-    pub(super) fn furnish(&self, claim: Claim, fill: Fill) -> Result<Claim, Setback> {
+    pub(super) fn furnish(&self, claim: Claim, fill: Fill, zone: Zone) -> Result<Claim, Setback> {
         if fill == Fill::SparseZeros {
             self.cool(&claim);
         }
         if self.cold_pages(claim.run()) > 0 {
-            return self.furnish_cold(claim, fill);
+            return self.furnish_cold(claim, fill, zone);
         }
         if fill != Fill::Anything {
             // SAFETY: the run is claimed.
@@ -49,12 +50,12 @@ impl<O: Os> Pool<O> {
     }
 
     #[cold]
-    fn furnish_cold(&self, mut claim: Claim, fill: Fill) -> Result<Claim, Setback> {
+    fn furnish_cold(&self, mut claim: Claim, fill: Fill, zone: Zone) -> Result<Claim, Setback> {
         let run = claim.run();
-        let backing = self.backing_for(run.len(), fill);
+        let backing = self.backing_for(run.len(), fill, zone);
         if fill != Fill::SparseZeros {
             let at_most = self.cold_pages(run) + 2 * FRAME;
-            let moves = self.should_move(at_most);
+            let moves = self.should_move(at_most, zone);
             if moves || backing == Backing::Huge {
                 claim = self.widen(claim);
             }
@@ -90,11 +91,15 @@ impl<O: Os> Pool<O> {
             }
         }
         if fill != Fill::SparseZeros {
-            self.density.extend_credit(cold);
+            self.density(zone).extend_credit(cold);
             // What the heap has just cleared would say nothing about the program.
-            let untouched = if fill == Fill::Zeros { self.map.select(run, |word| word.cold()).next() } else { Some(run) };
+            let untouched = if fill == Fill::Zeros {
+                self.map.select(run, |word| word.cold()).next()
+            } else {
+                Some(run)
+            };
             if let Some(run) = untouched.filter(|_| charge.passes(DENSITY_STRIDE)) {
-                self.density.sample(run);
+                self.density(zone).sample(run);
             }
         }
         self.map.set_warm(used);
@@ -154,7 +159,7 @@ impl<O: Os> Pool<O> {
         let cold = self.cold_pages(span);
         if cold > 0 {
             self.make_room(cold)?;
-            self.prepare_frames(span, self.usual_backing());
+            self.prepare_frames(span, self.usual_backing(Zone::Spans));
             // Pages that the caller has no block in may have been purged or warmed meanwhile.
             self.budget.settle(self.map.set_warm(span), cold);
         }

@@ -137,7 +137,7 @@ impl<O: Os> Pool<O> {
             unsafe { self.os.unmap(run.extent()) };
             return false;
         }
-        self.adopt_frames(run);
+        self.adopt_frames(run, zone);
         // SAFETY: as above.
         self.map.release(unsafe { Claim::assume(run) });
         true

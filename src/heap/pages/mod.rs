@@ -41,7 +41,7 @@ pub struct Pool<O> {
     pub os: O,
     pub map: PageMap,
     pub budget: Budget,
-    pub density: Density,
+    densities: [Density; Zone::ALL.len()],
     pub advice: Advice,
     pub moves: Moves,
     /// For each zone, the page at which a mapping would continue the last one, or zero.
@@ -56,7 +56,7 @@ impl<O: Os> Pool<O> {
             os,
             map: Blank::blank(),
             budget: Blank::blank(),
-            density: Blank::blank(),
+            densities: Blank::blank(),
             advice: Blank::blank(),
             moves: Blank::blank(),
             frontiers: Blank::blank(),
@@ -64,27 +64,30 @@ impl<O: Os> Pool<O> {
         }
     }
 
+    /// What the program does with the pages of `zone`.
+    #[inline]
+    pub fn density(&self, zone: Zone) -> &Density {
+        &self.densities[zone as usize]
+    }
+
     /// Takes a run that is warm already. A span goes among the large blocks only to save memory.
     pub fn take_warm(&self, want: Want, fill: Fill) -> Option<Claim> {
+        if fill == Fill::SparseZeros {
+            return None;
+        }
         let elsewhere = || {
             let may_cross = want.zone == Zone::Large || self.is_short_of_frames(want.most);
-            if may_cross {
-                self.map.claim_first(want.elsewhere(), Kind::Warm)
-            } else {
-                None
-            }
+            if may_cross { self.map.claim_first(want.elsewhere(), Kind::Warm) } else { None }
         };
-        self.furnish(
-            self.map.claim_first(want, Kind::Warm).or_else(elsewhere)?,
-            fill,
-        )
-        .ok()
+        self.furnish(self.map.claim_first(want, Kind::Warm).or_else(elsewhere)?, fill, want.zone).ok()
     }
 
     /// Takes the lowest run, mapping, moving and faulting as it needs.
     pub fn take_any(&self, want: Want, fill: Fill) -> Option<Claim> {
         loop {
-            match self.furnish(self.claim_or_grow(want, Kind::Any)?, fill) {
+            // Warm pages would only be purged for a sparse block, and others could use them.
+            let cold = if fill == Fill::SparseZeros { self.claim_or_grow(want, Kind::Cold) } else { None };
+            match self.furnish(cold.or_else(|| self.claim_or_grow(want, Kind::Any))?, fill, want.zone) {
                 Ok(claim) => return Some(claim),
                 Err(Setback::OverLimit) => return None,
                 Err(Setback::PagesLost) => {}
@@ -92,9 +95,9 @@ impl<O: Os> Pool<O> {
         }
     }
 
-    /// Takes exactly `run`.
+    /// Takes exactly `run`, for a large block to grow into.
     pub fn take_at(&self, run: Run) -> Option<Claim> {
-        self.furnish(self.map.claim(run)?, Fill::Anything).ok()
+        self.furnish(self.map.claim(run)?, Fill::Anything, Zone::Large).ok()
     }
 
     /// Gives pages back to the pool. They stay warm unless the heap is over its limit.

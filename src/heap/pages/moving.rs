@@ -54,14 +54,14 @@ impl<O: Os> Pool<O> {
     /// Whether `pages` more would make the heap larger than it needs to be, and no move can help.
     pub(super) fn is_short_of_frames(&self, pages: usize) -> bool {
         self.budget.excess(pages, MOVE_SLACK) > 0
-            && !(self.should_move(pages)
+            && !(self.should_move(pages, Zone::Spans)
                 && idle_frames(FRAME).any(|want| self.map.find(want, Kind::Warm).is_some()))
     }
 
     /// Whether faulting in `pages` would make the heap larger than it needs to be.
-    pub(super) fn should_move(&self, pages: usize) -> bool {
+    pub(super) fn should_move(&self, pages: usize, zone: Zone) -> bool {
         self.moves.are_enabled()
-            && !self.density.verdict().is_sparse()
+            && !self.density(zone).verdict().is_sparse()
             && self.budget.excess(pages, MOVE_SLACK) > 0
     }
 
@@ -147,8 +147,8 @@ impl<O: Os> Pool<O> {
         // Whatever can fail cleanly comes before the bytes start to move.
         let (head, middle, tail) = claim.isolate(target);
         let claim = match (
-            self.furnish(head, Fill::Anything),
-            self.furnish(tail, Fill::Anything),
+            self.furnish(head, Fill::Anything, Zone::Large),
+            self.furnish(tail, Fill::Anything, Zone::Large),
         ) {
             (Ok(head), Ok(tail)) => head.join(middle).join(tail),
             (head, tail) => {

@@ -2,6 +2,7 @@
 
 use super::Pool;
 use super::bits::{Kind, Word};
+use super::map::Zone;
 use super::run::{Claim, Run};
 use crate::heap::geometry::{Bits, FRAME, PAGE};
 use crate::heap::tuning::{CGROUP_MARGIN, PURGE_PIECE};
@@ -115,7 +116,7 @@ impl<O: Os> Pool<O> {
                 return self.abandon(claim);
             }
             self.budget.settle(0, self.map.set_cold(frames));
-            self.adopt_frames(frames);
+            self.adopt_frames(frames, Zone::Large);
         }
         self.map.release(claim);
     }
