@@ -44,6 +44,8 @@ pub struct Allocation {
     pub block: Block,
     pub supplier: Supplier,
     pub stream: Stream,
+    /// Whether the block lies in its header's allocation, and is freed with that instead.
+    pub embedded: bool,
 }
 
 impl Allocation {
@@ -59,6 +61,7 @@ impl Allocation {
             block,
             supplier,
             stream,
+            embedded: false,
         })
     }
 
@@ -70,19 +73,27 @@ impl Allocation {
     /// Nothing else is using the block, which has at least `keep` bytes.
     pub unsafe fn resize(&mut self, keep: usize, size: usize) -> Result<(), Error> {
         let layout = block::layout(size, self.block.layout().align())?;
-        if keep == 0 || size == 0 {
-            *self = Self::new(
+        if keep == 0 || size == 0 || self.embedded {
+            let new = Self::new(
                 self.supplier.clone(),
                 layout,
                 Init::Zeros,
                 self.stream.clone(),
             )?;
+            // SAFETY: both blocks hold these bytes. Unless there are none, both are on the host.
+            unsafe {
+                new.block
+                    .start()
+                    .copy_from_nonoverlapping(self.block.start(), keep.min(size))
+            };
+            *self = new;
             return Ok(());
         }
         let Self {
             block,
             supplier,
             stream,
+            ..
         } = self;
         let allocator = supplier.get();
         // SAFETY: the block is the allocator's, made on this stream, and ours alone. Once resized,
@@ -151,7 +162,7 @@ impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
         let block = mem::replace(&mut self.block, Block::empty(Layout::new::<()>()));
-        if block.size() != 0 {
+        if block.size() != 0 && !self.embedded {
             report_free(self.supplier.get(), &block);
             // SAFETY: the allocator made the block on this stream, and its last user is gone.
             unsafe { self.supplier.get().deallocate(block, &self.stream) }

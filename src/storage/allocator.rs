@@ -15,7 +15,8 @@ use crate::{Device, Tensalloc};
 /// `synchronize`; its operations take effect in the order of their stream.
 ///
 /// Storages never ask for size 0. They answer [`Error::OutOfMemory`] by emptying caches and trying
-/// again, so an allocator need not.
+/// again, so an allocator need not. Safe code can pass any [`Stream::new`], and a copy between devices
+/// records a use on the other device's stream: answer a stream that you cannot use with an error.
 ///
 /// ```
 /// use std::alloc::Layout;

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use super::allocation::{Allocation, Init, Supplier};
 use super::foreign::{Foreign, Owner};
 use super::memory::{Memory, Region, Source};
-use super::{ALIGN, Access, Allocator, Error, Storage, Stream, block, registry};
+use super::{ALIGN, Access, Allocator, Error, Storage, Stream, block, plain, registry};
 use crate::Device;
 
 /// Makes storages with chosen options. One builder can make many.
@@ -235,8 +235,20 @@ impl Builder {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate(&self, len: usize, init: Init) -> Result<Storage, Error> {
+        let on_heap = match self.supplier {
+            Some(Supplier::Heap) => true,
+            Some(Supplier::Counted(_)) => false,
+            None => registry::is_heap(self.device),
+        };
+        let is_plain = on_heap && self.stream.as_raw() == Stream::DEFAULT.as_raw();
+        let plain = is_plain.then(|| plain::create(len, self.align, init, self.resizable));
+        plain::or_else(plain.flatten(), || self.allocate_any(len, init))
+    }
+
+    #[inline(never)]
+    pub(super) fn allocate_any(&self, len: usize, init: Init) -> Result<Storage, Error> {
         let layout = block::layout(len, self.align)?;
         let supplier = match &self.supplier {
             Some(supplier) => supplier.clone(),

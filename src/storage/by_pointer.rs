@@ -33,6 +33,10 @@ struct Counted {
     count: u64,
 }
 
+/// An empty shard keeps room for this many entries, so that a step's worth of tensors is counted
+/// without growing it, and a burst of millions leaves under a megabyte behind.
+const IDLE_CAPACITY: usize = 56;
+
 type Map = HashMap<usize, Counted, BuildHasherDefault<AddressHasher>>;
 
 /// Alone on a pair of cache lines, which x86 fetches together.
@@ -90,10 +94,14 @@ fn with_entry<R>(
         if map.len() == map.capacity() && !map.contains_key(&address) {
             return None;
         }
-        match map.entry(address) {
-            Entry::Occupied(entry) => Some(section(entry)),
-            Entry::Vacant(_) => None,
+        let Entry::Occupied(entry) = map.entry(address) else {
+            return None;
+        };
+        let result = section(entry);
+        if map.is_empty() && map.capacity() > IDLE_CAPACITY {
+            *map = Map::default();
         }
+        Some(result)
     });
     found.ok_or(Error::UnknownPointer(address))
 }

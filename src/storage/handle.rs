@@ -7,10 +7,11 @@ use core::ptr::NonNull;
 
 use bytemuck::Pod;
 
+use super::allocation::Init;
 use super::counts::Left;
 use super::header::Header;
 use super::memory::{Memory, Region};
-use super::{Allocator, Block, Builder, Error, Stream};
+use super::{ALIGN, Allocator, Block, Builder, Error, Stream, plain, registry};
 use crate::Device;
 
 /// A counted reference to a range of initialised bytes on one device.
@@ -62,7 +63,11 @@ impl Storage {
     /// `len` zero bytes from the host's current allocator. Length 0 takes no block.
     #[inline]
     pub fn zeroed(len: usize) -> Result<Self, Error> {
-        Self::builder().zeroed(len)
+        let on_heap = registry::is_heap(Device::Host);
+        let plain = on_heap.then(|| plain::create(len, ALIGN, Init::Zeros, true));
+        plain::or_else(plain.flatten(), || {
+            Self::builder().allocate_any(len, Init::Zeros)
+        })
     }
 
     /// A copy of `elements`, from the host's current allocator.
@@ -151,7 +156,7 @@ impl Storage {
         Some(self.memory().allocation()?.supplier.get())
     }
 
-    /// The whole block that the allocator gave; `None` if the memory is foreign or has no bytes.
+    /// The whole block, for its allocator to look at; `None` if the memory is foreign or has no bytes.
     pub fn block(&self) -> Option<&Block> {
         Some(&self.memory().allocation()?.block).filter(|block| block.size() != 0)
     }

@@ -37,11 +37,18 @@ impl Memory {
         }
     }
 
+    #[inline]
     pub fn allocation(&self) -> Option<&Allocation> {
         match &self.source {
             Source::Allocated(allocation) => Some(allocation),
             Source::Foreign(_) => None,
         }
+    }
+
+    #[inline]
+    pub fn is_embedded(&self) -> bool {
+        self.allocation()
+            .is_some_and(|allocation| allocation.embedded)
     }
 
     /// The allocator that fills and copies this memory.

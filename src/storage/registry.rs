@@ -168,7 +168,8 @@ fn publish(slots: &BTreeMap<Device, Slot>) {
     };
     let entries: Vec<_> = slots.iter().filter_map(counted).collect();
     let host_replaced = entries.iter().any(|(device, _)| *device == Device::Host);
-    let guard = pin(EPOCHS.get_or_init(Collector::new));
+    // Not `pin`: a thread's first use of its handle can wait for the dynamic loader's lock.
+    let guard = EPOCHS.get_or_init(Collector::new).register().pin();
     // Release pairs with `published`. The old snapshot was made under the lock that we hold.
     let old = SNAPSHOT.swap(
         Box::into_raw(Box::new(Snapshot(UnsafeCell::new(entries)))),

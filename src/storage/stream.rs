@@ -53,6 +53,7 @@ impl Stream {
 
     /// The handle given to [`from_raw`](Self::from_raw), or `None` for a stream from
     /// [`new`](Self::new).
+    #[inline]
     pub fn as_raw(&self) -> Option<*mut c_void> {
         match self.0 {
             Kind::Raw(handle) => Some(handle),

@@ -10,7 +10,8 @@ use super::header::Header;
 
 /// Refers to a [`Storage`] without keeping its memory, owner or allocator alive.
 ///
-/// It could become a reader at any moment, so the storage is not unique while it exists.
+/// It could become a reader at any moment, so the storage is not unique while it exists. It keeps only
+/// the allocation that holds the counts, which a block of up to 256 bytes from the heap shares.
 ///
 /// ```
 /// use tensalloc::Storage;
