@@ -126,3 +126,31 @@ fn the_profiler_sees_each_block_and_each_failure_once() {
         assert_eq!(events.collect::<Vec<_>>(), expected);
     });
 }
+
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[test]
+fn filling_the_heaps_limit_is_an_error_and_leaks_nothing() {
+    const LIMIT: usize = 8 << 20;
+    alone(|| {
+        tensalloc::set_limit(Some(LIMIT));
+        // A header alone, a block inside its header, a small block and a large one.
+        for len in [0, 100, 1000, 100_000] {
+            let mut storages = Vec::new();
+            let error = loop {
+                match Storage::zeroed(len) {
+                    Ok(storage) => storages.push(storage),
+                    Err(Error::OutOfMemory(error)) => break error,
+                    Err(other) => panic!("{other}"),
+                }
+            };
+            assert!((LIMIT / 2..=LIMIT).contains(&error.usage.live), "{error}");
+            storages.truncate(storages.len() / 4);
+            // Half the headers are freed by a weak reference, and one after its block has moved.
+            let weak: Vec<_> = storages.iter().step_by(2).map(Storage::downgrade).collect();
+            storages[1].resize(2 * len + 300).unwrap();
+            drop((storages, weak));
+            tensalloc::trim();
+            assert_eq!(tensalloc::stats().live, 0);
+        }
+    });
+}

@@ -13,12 +13,17 @@ use super::{Count, Handle, Memory, Owner, Place, QUEUE, Step, World};
 /// Few enough that references to one memory often dwindle to one.
 const MAX_REFERENCES: usize = 10;
 
+/// Often 0, and on both sides of the size up to which a block shares its header's allocation.
+fn length(argument: u8) -> usize {
+    usize::from(argument.saturating_sub(16)) * 3 / 2
+}
+
 impl World {
     pub fn step(&mut self, [action, target, a, b]: Step) {
         self.source.failing.store(action >= 240, SeqCst);
         let (action, held) = (action % 16, self.references.len());
         if held == 0 || (action == 0 && held < MAX_REFERENCES) {
-            return self.create(target, a.into(), b);
+            return self.create(target, length(a), b);
         }
         // It leaves the list, which then holds exactly the other references.
         let (handle, place) = self.references.remove(usize::from(target) % held);
@@ -31,7 +36,6 @@ impl World {
     }
 
     fn create(&mut self, kind: u8, len: usize, byte: u8) {
-        let len = len.saturating_sub(16);
         let accesses = [
             Access::Exclusive,
             Access::ReadOnly,
@@ -90,8 +94,7 @@ impl World {
                 self.bytes(&place)[..if exclusive { len } else { 0 }].fill(b);
             }
             9 => {
-                let (whole, new_len) =
-                    (len == memory.bytes.len(), usize::from(a).saturating_sub(16));
+                let (whole, new_len) = (len == memory.bytes.len(), length(a));
                 let allowed = unique && whole && memory.drops.is_none();
                 let succeeds = allowed && (new_len == len || self.can_allocate(new_len));
                 assert_eq!(storage.resize(new_len).is_ok(), succeeds);
@@ -265,6 +268,6 @@ impl World {
     }
 
     fn can_allocate(&self, len: usize) -> bool {
-        len == 0 || !self.source.failing.load(SeqCst)
+        len == 0 || self.scope.is_none() || !self.source.failing.load(SeqCst)
     }
 }

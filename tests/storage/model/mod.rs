@@ -106,6 +106,8 @@ struct Counts {
 
 struct World {
     source: Arc<Source>,
+    /// Makes `source` serve the allocations.
+    scope: Option<Scope>,
     memories: Vec<Memory>,
     references: Vec<(Handle, Place)>,
 }
@@ -117,9 +119,14 @@ pub fn run(steps: &[Step]) {
         blocks: 0.into(),
         failing: false.into(),
     });
-    let _scope = Scope::enter(source.clone());
+    // Half the runs use the heap directly, which has a shorter way of its own.
+    let scope = steps
+        .len()
+        .is_multiple_of(2)
+        .then(|| Scope::enter(source.clone()));
     let mut world = World {
         source,
+        scope,
         memories: Vec::new(),
         references: Vec::new(),
     };
@@ -189,7 +196,9 @@ impl World {
             let alive = self.counts(index).strong > 0;
             match &memory.drops {
                 Some(drops) => assert_eq!(drops.load(SeqCst), usize::from(!alive)),
-                None => blocks += usize::from(alive && !memory.bytes.is_empty()),
+                None => {
+                    blocks += usize::from(alive && !memory.bytes.is_empty() && self.scope.is_some())
+                }
             }
         }
         assert_eq!(
