@@ -28,6 +28,7 @@ pub(crate) mod lock;
 mod memory;
 mod modify;
 pub(crate) mod out_of_memory;
+mod plain;
 pub mod registry;
 mod scope;
 mod slices;
@@ -48,6 +49,10 @@ pub use scope::Scope;
 pub use stream::Stream;
 pub use view_mut::ViewMut;
 pub use weak::WeakStorage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/storage.md")]
+struct Manual;
 
 /// The least alignment of an allocated storage: a cache line, and the widest SIMD register.
 pub const ALIGN: usize = 64;
