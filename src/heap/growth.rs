@@ -43,14 +43,31 @@ impl<O: Os> Heap<O> {
     ///
     /// The caller's is looked at every time. Other threads' cost a cache miss each, so they wait
     /// for a review.
-    pub(super) fn prepare_to_grow(&self, local: Option<Local<'_>>, pages: usize, zone: Zone) -> bool {
+    pub(super) fn prepare_to_grow(
+        &self,
+        local: Option<Local<'_>>,
+        pages: usize,
+        zone: Zone,
+    ) -> bool {
         let review = self.pool.budget.is_review_due(pages);
         if review {
             self.pool.judge_density(zone);
         }
-        let (allowed, blocks_count) = (STASH_WHILE_GROWING.of(self.pool.budget.resident()), !self.is_stash_free());
-        let held = |cache: &Cache| cache.stash.span_pages() + if blocks_count { cache.stash.block_pages() } else { 0 };
-        let own = local.map(Local::cache).filter(|cache| held(cache) > allowed);
+        let (allowed, blocks_count) = (
+            STASH_WHILE_GROWING.of(self.pool.budget.resident()),
+            !self.is_stash_free(),
+        );
+        let held = |cache: &Cache| {
+            cache.stash.span_pages()
+                + if blocks_count {
+                    cache.stash.block_pages()
+                } else {
+                    0
+                }
+        };
+        let own = local
+            .map(Local::cache)
+            .filter(|cache| held(cache) > allowed);
         own.into_iter().for_each(|cache| self.drain(cache));
         if !review {
             return own.is_some();

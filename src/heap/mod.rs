@@ -11,6 +11,7 @@
 mod cache;
 mod check;
 mod class;
+mod flush;
 mod free_list;
 pub mod geometry;
 mod growth;

@@ -1,14 +1,14 @@
-//! The slow paths of small blocks: refilling a bin from spans, and flushing one back.
+//! The slow paths of small blocks: a bin that is empty or full, and the spans that refill it.
 
 use super::Heap;
 use super::cache::Local;
 use super::class::Class;
 use super::free_list::Shard;
-use super::pages::{Claim, Entry, Fill, Page, Want, Zone};
+use super::pages::{Claim, Entry, Fill, Want, Zone};
 use super::slab::Id;
-use super::span::{Reservation, Span};
+use super::span::Reservation;
 use super::tuning::{FREES_PER_CHECK, METADATA_ROOM};
-use crate::os::{Os, fatal};
+use crate::os::Os;
 use crate::sync::Cell;
 
 fn shard_of(local: Option<Local<'_>>) -> Shard {
@@ -43,8 +43,8 @@ impl<O: Os> Heap<O> {
                 self.tally(Some(local), 0, FREES_PER_CHECK as usize);
                 // A block from another thread's span could stay on top of this bin for good, sharing
                 // a cache line with that thread's blocks.
-                if self.span_of(block).1.shard() != local.shard().0 {
-                    return self.flush(Some(local), &[Cell::new(block)]);
+                if self.span_of(block, class).1.shard() != local.shard().0 {
+                    return self.flush(Some(local), class, &[Cell::new(block)]);
                 }
             }
             if local.push(class, block) {
@@ -56,7 +56,7 @@ impl<O: Os> Heap<O> {
                 let (older, newer) = blocks.split_at(blocks.len() / 2);
                 self.free_list
                     .touch(local.shard(), class, self.pool.budget.reviews());
-                self.flush(Some(local), older);
+                self.flush(Some(local), class, older);
                 blocks
                     .iter()
                     .zip(newer)
@@ -67,17 +67,7 @@ impl<O: Os> Heap<O> {
                 return;
             }
         }
-        self.flush(local, &[Cell::new(block)]);
-    }
-
-    /// Returns every block in the caller's bins to its span.
-    pub(super) fn flush_bins(&self, local: Local<'_>) {
-        for class in Class::all() {
-            if !local.blocks(class).is_empty() {
-                self.flush(Some(local), local.blocks(class));
-                local.set_len(class, 0);
-            }
-        }
+        self.flush(local, class, &[Cell::new(block)]);
     }
 
     /// Fills the first of `slots` with blocks, and says how many.
@@ -158,7 +148,7 @@ impl<O: Os> Heap<O> {
         }
         self.tally(local, count * class.size(), 1);
         let Some(warmed) = self.pool.rewarm(run) else {
-            self.flush(local, slots);
+            self.flush(local, class, slots);
             return None;
         };
         if warmed > 0 {
@@ -217,71 +207,5 @@ impl<O: Os> Heap<O> {
         self.pool.map.set_entries(pages.run(), Entry::Span(id));
         self.free_list.spans.get(id).open(pages, class);
         Some(id)
-    }
-
-    #[inline]
-    fn span_of(&self, block: usize) -> (Id, &Span) {
-        match self.pool.map.entry(Page::containing(block)) {
-            Entry::Span(id) => (id, self.free_list.spans.get(id)),
-            _ => fatal(
-                "a block was freed that is not live, or not with its own size",
-                block,
-            ),
-        }
-    }
-
-    /// Returns `blocks`, all of one class, to their spans. Neighbours in one span go back together.
-    fn flush(&self, local: Option<Local<'_>>, blocks: &[Cell<usize>]) {
-        let (mut rest, mut bytes) = (blocks, 0);
-        while let Some(first) = rest.first() {
-            let (id, span) = self.span_of(first.get());
-            let (class, extent) = (span.class(), span.run().extent());
-            let (mut word, mut bits, mut count) =
-                (class.block_at(first.get() - extent.addr) / 64, 0, 0);
-            for offset in rest
-                .iter()
-                .map(|block| block.get().wrapping_sub(extent.addr))
-            {
-                if offset >= extent.len {
-                    break;
-                }
-                let index = class.block_at(offset);
-                let bit = 1 << (index % 64);
-                // A bit that is here already is a double free, which `put_bits` then reports.
-                if index / 64 != word || bits & bit != 0 {
-                    span.put_bits(word, bits);
-                    (word, bits) = (index / 64, 0);
-                }
-                bits |= bit;
-                count += 1;
-            }
-            span.put_bits(word, bits);
-            self.add_free(local, id, span, count);
-            bytes += count * class.size();
-            rest = &rest[count..];
-        }
-        self.tally(local, bytes.wrapping_neg(), 1);
-    }
-
-    /// Counts blocks whose bits are set as free, and does what that calls for.
-    #[inline]
-    pub(super) fn add_free(&self, local: Option<Local<'_>>, id: Id, span: &Span, count: usize) {
-        let duties = span.add_free(count);
-        if duties.link {
-            self.free_list.link(id, Shard(span.shard()), span.class());
-        }
-        if duties.park
-            && let Some(id) = local.map_or(Some(id), |local| local.park(id))
-        {
-            self.unpark(id);
-        }
-    }
-
-    /// Gives a parked span's pages to the pool, unless it is in use again.
-    pub(super) fn unpark(&self, id: Id) {
-        if let Some(pages) = self.free_list.spans.get(id).unpark() {
-            self.pool.map.set_entries(pages.run(), Entry::None);
-            self.pool.release(pages);
-        }
     }
 }

@@ -117,8 +117,13 @@ impl Span {
     }
 
     #[inline]
+    pub fn start(&self) -> Page {
+        Page(self.start.load(Relaxed))
+    }
+
+    #[inline]
     pub fn run(&self) -> Run {
-        Run::new(Page(self.start.load(Relaxed)), self.class().span_pages())
+        Run::new(self.start(), self.class().span_pages())
     }
 
     #[inline]
@@ -210,13 +215,20 @@ impl Span {
     #[inline]
     pub fn put_bits(&self, index: usize, bits: u64) {
         // Release pairs with the Acquire in `take_bits`.
-        let twice = self.free[index % SPAN_WORDS].fetch_or(bits, Release) & bits;
-        if twice != 0 {
-            let block = 64 * index + twice.trailing_zeros() as usize;
-            fatal(
-                "a block was freed twice",
-                self.run().start.addr() + block * self.class().size(),
-            );
+        self.refuse_double_free(index, self.free[index % SPAN_WORDS].fetch_or(bits, Release) & bits);
+    }
+
+    /// Checks that these blocks are not free, which also fetches their word for `put_bits`.
+    #[inline]
+    pub fn expect_taken(&self, index: usize, bits: u64) {
+        self.refuse_double_free(index, self.free[index % SPAN_WORDS].load(Relaxed) & bits);
+    }
+
+    #[inline]
+    fn refuse_double_free(&self, index: usize, already_free: u64) {
+        if already_free != 0 {
+            let block = 64 * index + already_free.trailing_zeros() as usize;
+            fatal("a block was freed twice", self.start().addr() + block * self.class().size());
         }
     }
 

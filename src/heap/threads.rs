@@ -109,5 +109,9 @@ impl<O: Os> Heap<O> {
         self.pool.purge_idle(usize::MAX);
         self.reclaimer.reset();
         self.note_growth();
+        // With empty bins, the child's very next allocation takes a slow path and starts its reclaimer.
+        if let Some(local) = local.filter(|_| self.reclaimer.is_due()) {
+            self.flush_bins(local);
+        }
     }
 }

@@ -88,7 +88,10 @@ unsafe impl Os for Kernel {
 
     fn create<T: Blank>(&self) -> Option<NonNull<T>> {
         const { assert!(align_of::<T>() <= 4096) };
-        assert!(!cfg!(tensalloc_loom), "loom's atomics cannot be zeroed");
+        if cfg!(tensalloc_loom) {
+            // Loom's atomics cannot be zeroed.
+            return None;
+        }
         let mapping = Mapping::new(size_of::<T>())?;
         // Metadata is touched here and there, and one touch must not cost 2 MiB.
         self.advise(mapping.0, Backing::Small);

@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use super::{HEAP, observe, settings, thread};
+use super::{HEAP, settings, thread};
 use crate::heap::Clocks;
 use crate::os::process;
 
@@ -22,12 +22,7 @@ extern "C" fn on_load() {
 }
 
 extern "C" fn on_fork_in_child() {
-    let local = thread::existing();
-    HEAP.after_fork(local);
-    if let Some(local) = local.filter(|_| HEAP.reclaimer.is_due()) {
-        // So that the child's very next allocation starts its reclaimer.
-        local.cache().set_open(false);
-    }
+    HEAP.after_fork(thread::existing());
 }
 
 /// Only allocation calls this: libc frees while it holds locks that `pthread_create` needs.
@@ -40,11 +35,7 @@ pub fn start_reclaimer_if_due() {
 
 #[cold]
 fn start_reclaimer() {
-    if !HEAP.reclaimer.take_start() {
-        return;
-    }
-    observe::follow(|open| HEAP.set_caches_open(open));
-    if settings::may_reclaim() && !process::spawn(reclaim) {
+    if HEAP.reclaimer.take_start() && settings::may_reclaim() && !process::spawn(reclaim) {
         HEAP.note_failed_start();
     }
 }

@@ -19,19 +19,27 @@ static HEAP: Heap<Kernel> = unsafe { core::mem::zeroed() };
 
 pub struct Allocator;
 
+/// Tells the compiler to lay out the branch that calls this as the one not taken. The slow paths
+/// are not `#[cold]` themselves, because every large block goes through them.
+#[cold]
+#[inline]
+fn unlikely() {}
+
 // SAFETY: the heap hands out each block once, at its layout, and never unwinds.
 unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        match thread::fast().try_alloc(layout) {
-            Some(block) => pointer(block),
-            None => alloc_slowly(layout, false),
-        }
+        let Some(block) = thread::fast().try_alloc(layout) else {
+            unlikely();
+            return alloc_slowly(layout, false);
+        };
+        pointer(block)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         let Some(block) = thread::fast().try_alloc(layout).map(pointer) else {
+            unlikely();
             return alloc_slowly(layout, true);
         };
         // SAFETY: the block is new and holds `layout`.
@@ -44,6 +52,7 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller's contract.
         unsafe {
             if !thread::fast().try_free(block.addr(), layout) {
+                unlikely();
                 free_slowly(block, layout);
             }
         }

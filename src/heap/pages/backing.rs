@@ -42,7 +42,8 @@ impl Advice {
 impl<O: Os> Pool<O> {
     /// The backing for the cold frames of `zone`, whatever the request.
     pub(super) fn usual_backing(&self, zone: Zone) -> Backing {
-        let proved = self.density(zone).verdict().is_trusted() && self.budget.resident() >= HUGE_HEAP;
+        let proved =
+            self.density(zone).verdict().is_trusted() && self.budget.resident() >= HUGE_HEAP;
         if self.advice.is(HugePages::Always) || self.advice.is(HugePages::Auto) && proved {
             Backing::Huge
         } else {
