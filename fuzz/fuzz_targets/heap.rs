@@ -1,13 +1,11 @@
-//! Sequences of calls to the heap.
+//! Sequences of calls to a heap, against the shadow model.
 
 #![no_main]
 
-#[global_allocator]
-static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
+#[expect(dead_code, reason = "the tests use more of the fake")]
+#[path = "../../tests/heap/model/mod.rs"]
+mod model;
 
-libfuzzer_sys::fuzz_target!(|sizes: Vec<u16>| {
-    let blocks: Vec<_> = sizes.iter().map(|&n| vec![n; n.into()]).collect();
-    for (block, size) in blocks.iter().zip(sizes) {
-        assert!(block.iter().all(|&value| value == size));
-    }
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    model::run(bytes.as_chunks().0, false);
 });

@@ -1,0 +1,253 @@
+//! The fake's system calls.
+
+use std::ptr::NonNull;
+
+use tensalloc::internal::heap::{
+    Backing, Blank, Extent, Kernel, MoveError, Os, PAGE, Room, pointer,
+};
+
+use super::ledger::Frame;
+use super::{Call, FakeOs, GIB, State, THREAD};
+
+/// The pretended machine's memory.
+const MEMORY: usize = 4 * GIB;
+
+unsafe fn destroy<T>(addr: usize) {
+    // SAFETY: the caller passes what `Kernel::create` made as a `T`, once.
+    unsafe { Kernel.destroy(NonNull::new(pointer(addr).cast::<T>()).unwrap()) }
+}
+
+impl FakeOs {
+    /// Empties frames of the heap's, and makes them `frame`.
+    fn replace(&self, state: &mut State, extent: Extent, frame: Frame) {
+        state.ledger.assert_unused(extent);
+        state.ledger.frames(extent).fill(frame);
+        state.counts.losses += usize::from(frame == Frame::Lost);
+        // SAFETY: no live block is there.
+        unsafe { self.memory.discard(extent) };
+    }
+}
+
+impl State {
+    /// What goes wrong with a move from `from`, if anything does.
+    fn move_error(&mut self, from: Extent) -> Option<MoveError> {
+        let injected = self.fails(Call::Move);
+        if !self.machine.can_move || self.machine.locked {
+            return Some(MoveError::Refused);
+        }
+        if !self.ledger.is_one_mapping(from) {
+            return Some(MoveError::Split);
+        }
+        match self.machine.failing_move.take() {
+            Some((0, error)) => return Some(error),
+            planned => self.machine.failing_move = planned.map(|(left, error)| (left - 1, error)),
+        }
+        let errors = [MoveError::Split, MoveError::Refused, MoveError::Broken];
+        injected.then(|| errors[self.rng.usize(..errors.len())])
+    }
+}
+
+// SAFETY: the ledger maps each address of the arena once at a time, and `Memory` clears and copies
+// what each call promises.
+unsafe impl Os for FakeOs {
+    fn page_size(&self) -> usize {
+        self.page_size
+    }
+
+    fn create<T: Blank>(&self) -> Option<NonNull<T>> {
+        let (mut state, len) = (self.enter(), size_of::<T>());
+        if state.fails(Call::Create) || !state.has_addresses(len) {
+            state.counts.denied += 1;
+            return None;
+        }
+        let metadata = Kernel.create::<T>().expect("no memory for the fake");
+        let addr = metadata.as_ptr().expose_provenance();
+        state.metadata.push((Extent { addr, len }, destroy::<T>));
+        Some(metadata)
+    }
+
+    unsafe fn destroy<T>(&self, metadata: NonNull<T>) {
+        let (mut state, addr) = (self.enter(), metadata.addr().get());
+        let index = state
+            .metadata
+            .iter()
+            .position(|(extent, _)| extent.addr == addr);
+        state
+            .metadata
+            .swap_remove(index.expect("the metadata was not created here"));
+        // SAFETY: the caller's contract.
+        unsafe { Kernel.destroy(metadata) }
+    }
+
+    fn grants(&self, bytes: usize) -> bool {
+        self.enter().counts.denied += usize::from(bytes > MEMORY);
+        bytes <= MEMORY
+    }
+
+    fn map(&self, len: usize, align: usize) -> Option<usize> {
+        let state = &mut *self.enter();
+        let place = (!state.fails(Call::Map) && state.has_addresses(len))
+            .then(|| {
+                state
+                    .ledger
+                    .place(len, align, state.machine.packed, &mut state.rng)
+            })
+            .flatten();
+        match place {
+            Some(addr) => state.ledger.frames(Extent { addr, len }).fill(Frame::FRESH),
+            None => state.counts.denied += 1,
+        }
+        place
+    }
+
+    fn map_at(&self, extent: Extent) -> bool {
+        let mut state = self.enter();
+        let mapped = !state.fails(Call::MapAt)
+            && state.ledger.is_vacant(extent)
+            && state.has_addresses(extent.len);
+        if mapped {
+            state.ledger.frames(extent).fill(Frame::FRESH);
+        }
+        mapped
+    }
+
+    unsafe fn unmap(&self, extent: Extent) {
+        let mut state = self.enter();
+        // What a failure leaves mapped is nobody's.
+        let left = if state.fails(Call::Unmap) {
+            Frame::Lost
+        } else {
+            Frame::Unmapped
+        };
+        self.replace(&mut state, extent, left);
+    }
+
+    unsafe fn purge(&self, extent: Extent) -> bool {
+        let mut state = self.enter();
+        assert_eq!(
+            (extent.addr | extent.len) % self.page_size,
+            0,
+            "{extent:x?} is not kernel pages"
+        );
+        state.ledger.assert_unused(extent);
+        let purged = !state.fails(Call::Purge) && !state.machine.locked;
+        if purged {
+            state.counts.purged_bytes += extent.len;
+            // SAFETY: the caller's contract.
+            unsafe { self.memory.discard(extent) };
+        }
+        purged
+    }
+
+    unsafe fn remap(&self, extent: Extent) -> bool {
+        let mut state = self.enter();
+        assert!(
+            !state.machine.locked,
+            "mapping over {extent:x?} would unlock it"
+        );
+        let lost = state.fails(Call::Remap);
+        self.replace(
+            &mut state,
+            extent,
+            if lost { Frame::Lost } else { Frame::FRESH },
+        );
+        state.counts.remaps += 1;
+        !lost
+    }
+
+    fn advise(&self, extent: Extent, wanted: Backing) -> bool {
+        let mut state = self.enter();
+        state.ledger.assert_mapped(extent);
+        if state.fails(Call::Advise) || wanted == Backing::Huge && self.page_size != PAGE {
+            return false;
+        }
+        state.counts.huge += usize::from(wanted == Backing::Huge);
+        for frame in state.ledger.frames(extent) {
+            if let Frame::Mapped { backing, .. } = frame {
+                *backing = wanted;
+            }
+        }
+        true
+    }
+
+    unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError> {
+        let (mut state, target) = (self.enter(), Extent { addr: to, ..from });
+        assert!(
+            from.len > 0 && from.addr.abs_diff(to) >= from.len,
+            "{from:x?} moves to {to:#x}"
+        );
+        state.ledger.assert_unused(from);
+        state.ledger.assert_unused(target);
+        if let Some(error) = state.move_error(from) {
+            match error {
+                MoveError::Split => state.counts.splits += 1,
+                MoveError::Refused => {}
+                MoveError::Broken => self.replace(&mut state, target, Frame::Lost),
+            }
+            return Err(error);
+        }
+        state.counts.moves += 1;
+        let mut frame = state.ledger.frames(from)[0];
+        if let Frame::Mapped { origin, .. } = &mut frame {
+            *origin = state.counts.moves;
+        }
+        self.replace(&mut state, target, frame);
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.memory.copy(from, to);
+            self.memory.discard(from);
+        }
+        Ok(())
+    }
+
+    fn is_resident(&self, addr: usize) -> bool {
+        self.seems_written(addr)
+    }
+
+    fn spare_mappings(&self) -> usize {
+        let mut state = self.enter();
+        let spare = state
+            .machine
+            .mappings
+            .saturating_sub(state.ledger.mappings());
+        state.counts.crowded += usize::from(spare < 4096);
+        spare
+    }
+
+    fn room(&self) -> Option<Room> {
+        self.machine().room
+    }
+
+    fn current_thread(&self) -> u64 {
+        THREAD.get()
+    }
+
+    fn has_exited(&self, thread: u64) -> bool {
+        self.enter().dead_threads.contains(&thread)
+    }
+
+    unsafe fn zero(&self, extent: Extent) {
+        self.state().ledger.assert_unused(extent);
+        // SAFETY: the caller's contract.
+        unsafe { self.memory.zero(extent) }
+    }
+
+    unsafe fn copy(&self, from: Extent, to: usize) {
+        assert!(
+            from.addr.abs_diff(to) >= from.len,
+            "{from:x?} is copied to {to:#x}"
+        );
+        let mut state = self.state();
+        state.ledger.assert_unused(from);
+        state.ledger.assert_unused(Extent { addr: to, ..from });
+        state.counts.copied_bytes += from.len;
+        // SAFETY: the caller's contract.
+        unsafe { self.memory.copy(from, to) }
+    }
+
+    unsafe fn is_zero(&self, extent: Extent) -> bool {
+        self.state().ledger.assert_unused(extent);
+        // SAFETY: the caller's contract.
+        !self.seems_written(extent.addr) && unsafe { self.memory.is_zero(extent) }
+    }
+}

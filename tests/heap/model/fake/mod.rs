@@ -1,0 +1,197 @@
+//! An operating system that can pretend to be any machine, and fail any call.
+//!
+//! It panics when the heap touches an address that is lost, unmapped or in a live block.
+
+mod calls;
+mod ledger;
+mod memory;
+
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use fastrand::Rng;
+use tensalloc::internal::heap::{Extent, FRAME, Kernel, MoveError, Os, PAGE, Room};
+
+use self::ledger::Ledger;
+use self::memory::Memory;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+pub const FRAME_BYTES: usize = FRAME * PAGE;
+
+/// What the fake pretends. A test may change it between calls.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    pub can_move: bool,
+    /// As after `mlockall`.
+    pub locked: bool,
+    /// As `ulimit -v`, in bytes.
+    pub address_space: usize,
+    /// Whether new mappings get no room to grow.
+    pub packed: bool,
+    /// The heap's share of `vm.max_map_count`.
+    pub mappings: usize,
+    pub room: Option<Room>,
+    /// Of every eight pages, how many the program seems to have written.
+    pub written: u8,
+    /// Of every 256 calls, how many fail.
+    pub failures: u8,
+    /// Which calls may: a bit for each [`Call`].
+    pub failing: u8,
+    /// Fails one move, after this many have succeeded.
+    pub failing_move: Option<(usize, MoveError)>,
+    /// Whether calls let other threads run, as slow system calls would.
+    pub yields: bool,
+}
+
+impl Default for Machine {
+    fn default() -> Self {
+        Self {
+            can_move: true,
+            locked: false,
+            address_space: usize::MAX,
+            packed: false,
+            mappings: 30_000,
+            room: None,
+            written: 8,
+            failures: 0,
+            failing: u8::MAX,
+            failing_move: None,
+            yields: false,
+        }
+    }
+}
+
+/// The calls that can fail.
+#[derive(Clone, Copy)]
+enum Call {
+    Create,
+    Map,
+    MapAt,
+    Unmap,
+    Purge,
+    Remap,
+    Advise,
+    Move,
+}
+
+/// What has happened so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Calls that could have failed.
+    pub calls: usize,
+    pub injected: usize,
+    /// Requests for memory or addresses that were turned down, for any reason.
+    pub denied: usize,
+    pub moves: usize,
+    /// Moves that answered `Split`.
+    pub splits: usize,
+    /// Moves and remaps that lost their destination.
+    pub losses: usize,
+    pub remaps: usize,
+    pub purged_bytes: usize,
+    pub copied_bytes: usize,
+    /// Times that huge pages were granted.
+    pub huge: usize,
+    /// Times that the heap found few mappings to spare.
+    pub crowded: usize,
+}
+
+pub struct State {
+    pub machine: Machine,
+    pub counts: Counts,
+    pub ledger: Ledger,
+    pub dead_threads: HashSet<u64>,
+    /// Each piece of metadata, with the function that destroys it.
+    metadata: Vec<(Extent, unsafe fn(usize))>,
+    rng: Rng,
+}
+
+impl State {
+    /// Counts a call, and says whether it is to fail.
+    fn fails(&mut self, call: Call) -> bool {
+        let Machine {
+            failures, failing, ..
+        } = self.machine;
+        let fails = failing >> call as u8 & 1 != 0 && self.rng.u8(..) < failures;
+        self.counts.calls += 1;
+        self.counts.injected += usize::from(fails);
+        fails
+    }
+
+    fn has_addresses(&self, len: usize) -> bool {
+        let metadata: usize = self.metadata.iter().map(|(extent, _)| extent.len).sum();
+        self.machine.address_space == usize::MAX
+            || self.ledger.mapped_bytes() + metadata + len <= self.machine.address_space
+    }
+}
+
+thread_local! {
+    static THREAD: Cell<u64> = const { Cell::new(1) };
+}
+
+/// Makes the calling thread go by `name` from now on.
+pub fn name_thread(name: u64) {
+    THREAD.set(name);
+}
+
+pub struct FakeOs {
+    pub memory: Memory,
+    page_size: usize,
+    state: Mutex<State>,
+}
+
+impl FakeOs {
+    pub fn new(seed: u64, page_size: usize, machine: Machine) -> Self {
+        let memory = Memory::new(seed);
+        let state = State {
+            machine,
+            counts: Counts::default(),
+            ledger: Ledger::new(memory.start),
+            dead_threads: HashSet::new(),
+            metadata: Vec::new(),
+            rng: Rng::with_seed(seed),
+        };
+        Self {
+            memory,
+            page_size: page_size.max(Kernel.page_size()),
+            state: Mutex::new(state),
+        }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        // One thread's panic is the finding. The others should not bury it.
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.state().counts
+    }
+
+    pub fn machine(&self) -> Machine {
+        self.state().machine
+    }
+
+    /// The state, at the start of a system call.
+    fn enter(&self) -> MutexGuard<'_, State> {
+        if self.machine().yields {
+            std::thread::yield_now();
+        }
+        self.state()
+    }
+
+    fn seems_written(&self, addr: usize) -> bool {
+        Rng::with_seed((addr / PAGE) as u64).u8(..8) < self.machine().written
+    }
+}
+
+impl Drop for FakeOs {
+    fn drop(&mut self) {
+        for (extent, destroy) in self.state().metadata.drain(..) {
+            // SAFETY: the heap that used the metadata is going too.
+            unsafe { destroy(extent.addr) };
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A shadow model of a heap on a fake operating system. Proptest runs it, and so do the fuzzers.
+//!
+//! [`caller`] checks each block and [`fake`] each system call. The model adds what takes a view of
+//! the whole: a request fails only for a reason, the limit holds, and in the end all goes back.
+
+mod actions;
+pub mod caller;
+pub mod fake;
+
+use std::time::Duration;
+
+use tensalloc::internal::heap::{Cache, Clocks, Heap, HugePages, Room, Watch};
+
+use self::caller::{Block, Caller};
+use self::fake::{Counts, FakeOs, GIB, KIB, MIB, Machine};
+
+/// An action, the thread that takes it, and two arguments. Every value is valid. The first step of
+/// a run chooses the machine instead.
+pub type Step = [u8; 4];
+
+/// The threads of a run. The first never has a cache.
+const THREADS: usize = 4;
+/// Steps between checks of the whole heap, which cost more than most steps.
+const CHECK_EVERY: usize = 6;
+/// By how much a request may need more than its rounded size: a span, a kernel page at each end.
+const OVERHEAD: usize = 512 * KIB;
+
+struct Model<'a> {
+    heap: &'a Heap<FakeOs>,
+    threads: [(u64, Caller<'a>); THREADS],
+    last_name: u64,
+    /// The caches of threads that died without releasing them.
+    orphans: Vec<*const Cache>,
+    blocks: Vec<Block>,
+    limit: Option<usize>,
+    huge_pages: HugePages,
+    clocks: Clocks,
+    watch: Option<Watch>,
+    faults: bool,
+    /// Something rare that happened, each time that it did.
+    seen: Vec<&'static str>,
+}
+
+/// Runs `steps`, with or without system calls that fail at random. Returns the rare events seen.
+pub fn run(steps: &[Step], faults: bool) -> Vec<&'static str> {
+    let Some((&setup, steps)) = steps.split_first() else {
+        return Vec::new();
+    };
+    let heap = Box::new(Heap::new(machine(setup, faults)));
+    let mut model = Model {
+        heap: &heap,
+        threads: [(0, Caller::uncached(&heap)); THREADS],
+        last_name: 0,
+        orphans: Vec::new(),
+        blocks: Vec::new(),
+        limit: None,
+        huge_pages: HugePages::Auto,
+        clocks: Clocks {
+            now: Duration::ZERO,
+            cpu: Duration::ZERO,
+        },
+        watch: None,
+        faults,
+        seen: Vec::new(),
+    };
+    (1..THREADS).for_each(|thread| model.start_thread(thread));
+    for chunk in steps.chunks(CHECK_EVERY) {
+        chunk.iter().for_each(|&step| model.step(step));
+        model.check();
+    }
+    model.finish()
+}
+
+fn machine([kernel, space, program, failures]: Step, faults: bool) -> FakeOs {
+    let machine = Machine {
+        can_move: kernel / 8 % 8 != 7,
+        packed: kernel / 64 == 3,
+        address_space: match space % 16 {
+            13 => 24 * MIB,
+            14 => 128 * MIB,
+            15 => 512 * MIB,
+            _ => usize::MAX,
+        },
+        mappings: if space / 16 < 12 { 30_000 } else { 100 },
+        written: [8, 8, 8, 8, 8, 5, 2, 0][usize::from(program % 8)],
+        failures: if faults { 2 << (failures % 6) } else { 0 },
+        ..Machine::default()
+    };
+    let page_size = [4, 4, 4, 4, 4, 4, 16, 64][usize::from(kernel % 8)] * KIB;
+    let seed = u32::from_le_bytes([program, failures, kernel, space]);
+    FakeOs::new(seed.into(), page_size, machine)
+}
+
+/// A cgroup that is roomy, tight or absent.
+fn room(choice: u8) -> Option<Room> {
+    let left = [Some(GIB / 2), Some(MIB), None][usize::from(choice % 3)]?;
+    Some(Room { limit: GIB, left })
+}
+
+impl Model<'_> {
+    fn counts(&self) -> Counts {
+        self.heap.os().counts()
+    }
+
+    fn note(&mut self, event: &'static str, happened: bool) {
+        self.seen.extend(happened.then_some(event));
+    }
+
+    /// Whether every purge since `before` has worked.
+    fn could_purge(&self, before: Counts) -> bool {
+        self.counts().injected == before.injected && !self.heap.os().machine().locked
+    }
+
+    fn step(&mut self, step: Step) {
+        let (before, resident) = (self.counts(), self.heap.usage().resident);
+        self.act(step);
+        if let Some(limit) = self.limit.filter(|_| self.could_purge(before)) {
+            let now = self.heap.usage().resident;
+            assert!(
+                now <= limit.max(resident),
+                "grew from {resident} to {now}, past {limit}"
+            );
+        }
+    }
+
+    /// Panics unless there was a reason to refuse `size` bytes in the call that began at `before`.
+    fn assert_excused(&mut self, caller: Caller<'_>, size: usize, before: Counts) {
+        if self.counts().denied > before.denied || size > 1024 * GIB {
+            return self.note("a request refused by the kernel", true);
+        }
+        let Some(limit) = self.limit else {
+            panic!("{size} bytes were refused for no reason")
+        };
+        self.heap.trim(caller.local);
+        let needed = self.heap.usage().resident;
+        assert!(
+            needed + size + size / 16 + OVERHEAD > limit || !self.could_purge(before),
+            "{size} bytes were refused with {needed} needed of {limit}"
+        );
+        self.note("a request refused by the limit", true);
+        // Little else can happen under a limit that refuses everything.
+        if self.seen.len().is_multiple_of(4) {
+            self.limit = None;
+            self.heap.set_limit(None, None);
+        }
+    }
+
+    fn check(&mut self) {
+        // SAFETY: a run has one real thread.
+        let cold = unsafe { caller::check(self.heap, &self.blocks) };
+        // Only in a span does a cold page have a block.
+        let hollow = cold
+            .iter()
+            .any(|extent| self.heap.usable_size(extent.addr).is_some());
+        self.note("a hollowed span", hollow);
+    }
+
+    fn finish(mut self) -> Vec<&'static str> {
+        let counts = self.counts();
+        self.note("a split mapping", counts.splits > 0);
+        self.note("a lost range", counts.losses > 0);
+        self.note("a mended mapping", counts.remaps > 0);
+        self.note("too few mappings", counts.crowded > 0);
+
+        let last = self.threads[1].1;
+        self.blocks.drain(..).for_each(|block| last.free(block));
+        (1..THREADS).for_each(|thread| self.end_thread(thread));
+        self.heap.os().state().machine = Machine::default();
+        self.heap.trim(None);
+        self.check();
+        // The checker has shown that what is still live is in the bins of threads that are gone.
+        let usage = self.heap.usage();
+        assert!(
+            usage.live > 0 || usage.resident == 0,
+            "{usage:?} after everything was freed"
+        );
+        self.seen
+    }
+}

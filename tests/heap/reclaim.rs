@@ -1,0 +1,188 @@
+//! When memory goes back to the kernel, and when it does not.
+
+use std::time::Duration;
+
+use tensalloc::internal::heap::{Clocks, Heap, Os, PAGE, Room, Watch};
+
+use crate::model::caller::Caller;
+use crate::model::fake::{FakeOs, GIB, KIB, MIB, Machine};
+use crate::support::{bytes, check, heap_on};
+
+const ROOMY: Room = Room {
+    limit: GIB,
+    left: GIB / 2,
+};
+const TIGHT: Room = Room {
+    limit: GIB,
+    left: MIB,
+};
+
+/// The reclaimer thread, on a clock that the test turns.
+struct Reclaimer<'a> {
+    heap: &'a Heap<FakeOs>,
+    watch: Watch,
+    clocks: Clocks,
+    /// When it next wakes, unless it has exited.
+    wakes: Option<Duration>,
+}
+
+impl<'a> Reclaimer<'a> {
+    fn start(heap: &'a Heap<FakeOs>) -> Self {
+        assert!(
+            heap.reclaimer.take_start(),
+            "a large heap asked for no reclaimer"
+        );
+        let clocks = Clocks {
+            now: Duration::ZERO,
+            cpu: Duration::ZERO,
+        };
+        Self {
+            heap,
+            watch: heap.watch(clocks),
+            clocks,
+            wakes: Some(clocks.now),
+        }
+    }
+
+    /// Lets time pass in which the program makes no calls, and computes if it is `busy`.
+    fn wait(&mut self, seconds: u64, busy: bool) {
+        let end = self.clocks.now + Duration::from_secs(seconds);
+        while self.clocks.now < end {
+            let next = self.wakes.unwrap_or(end).min(end);
+            self.clocks.cpu += (next - self.clocks.now) * u32::from(busy);
+            self.clocks.now = next;
+            if self.wakes == Some(next) {
+                self.wakes = self
+                    .heap
+                    .tick(&mut self.watch, self.clocks)
+                    .map(|pause| next + pause);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_idle_program_returns_everything_within_ten_seconds() {
+    for busy_seconds in 0..8 {
+        let heap = heap_on(Machine::default());
+        let (sleeper, other) = (Caller::cached(&heap), Caller::cached(&heap));
+        // Only a thread's bins are out of reach while it sleeps, so the small blocks are another's.
+        let large = [(100, 300 * KIB), (10, 3 * MIB), (3, 70 * MIB)];
+        let large = large.map(|(count, size)| sleeper.take(count, bytes(size)));
+        let small = other.take(2000, bytes(1000));
+        let mut reclaimer = Reclaimer::start(&heap);
+        reclaimer.wait(busy_seconds, true);
+        sleeper.free_all(large.into_iter().rev().flatten());
+        other.free_all(small);
+        // SAFETY: it is not used again.
+        unsafe { other.exit() };
+        assert!(heap.usage().resident > 250 * MIB);
+
+        reclaimer.wait(10, false);
+        assert_eq!(heap.usage().resident, 0);
+        assert_eq!(
+            reclaimer.wakes, None,
+            "the thread stayed with nothing to do"
+        );
+        check(&heap, &[]);
+    }
+}
+
+#[test]
+fn an_idle_program_keeps_only_the_pages_under_its_survivors() {
+    let heap = heap_on(Machine::default());
+    let caller = Caller::uncached(&heap);
+    let survivors = caller.free_some(caller.take(16 * KIB, bytes(KIB)), |index| index % 50 != 0);
+    Reclaimer::start(&heap).wait(10, false);
+    assert!(heap.usage().resident <= survivors.len() * heap.os().page_size());
+    check(&heap, &survivors);
+}
+
+#[test]
+fn one_step_a_minute_stays_warm_while_the_rest_goes_within_minutes() {
+    let heap = heap_on(Machine::default());
+    let caller = Caller::cached(&heap);
+    let step = || {
+        let tensors = [(4, 12 * MIB), (16, MIB)];
+        let tensors = tensors.map(|(count, size)| caller.take(count, bytes(size)));
+        caller.free_all(tensors.into_iter().flatten());
+    };
+    caller.free_all(caller.take(8, bytes(64 * MIB)));
+    let mut reclaimer = Reclaimer::start(&heap);
+    for minute in 0..30 {
+        let resident = heap.usage().resident;
+        step();
+        assert_eq!(
+            heap.usage().resident,
+            resident,
+            "the step of minute {minute} faulted"
+        );
+        assert!(minute > 0 || resident >= 512 * MIB);
+        assert!(
+            minute < 5 || resident < 72 * MIB,
+            "{resident} bytes after {minute} minutes"
+        );
+        reclaimer.wait(60, true);
+    }
+    check(&heap, &[]);
+}
+
+#[test]
+fn near_a_cgroups_limit_a_growing_heap_gives_up_idle_pages() {
+    let [roomy, tight] = [ROOMY, TIGHT].map(|room| {
+        let heap = heap_on(Machine {
+            room: Some(room),
+            ..Machine::default()
+        });
+        let caller = Caller::uncached(&heap);
+        // The holes are too short to hold the next block, or to move.
+        let mut live = caller.free_some(caller.take(64, bytes(MIB)), |index| index % 8 == 4);
+        live.extend(caller.take(1, bytes(16 * MIB)));
+        check(&heap, &live);
+        heap.usage().resident - heap.usage().live
+    });
+    assert!(
+        roomy >= 8 * MIB && tight <= 2 * MIB,
+        "{roomy} and {tight} bytes were left idle"
+    );
+}
+
+#[test]
+fn near_a_cgroups_limit_a_tick_gives_up_a_busy_programs_idle_pages() {
+    let heap = heap_on(Machine {
+        room: Some(ROOMY),
+        ..Machine::default()
+    });
+    let caller = Caller::cached(&heap);
+    caller.free_all(caller.take(64, bytes(MIB)));
+    let mut reclaimer = Reclaimer::start(&heap);
+    reclaimer.wait(20, true);
+    assert!(heap.usage().resident >= 64 * MIB);
+
+    heap.os().state().machine.room = Some(TIGHT);
+    reclaimer.wait(1, true);
+    assert_eq!(heap.usage().resident, 0);
+    check(&heap, &[]);
+}
+
+#[test]
+fn a_trim_returns_everything_whatever_the_kernels_page_size() {
+    for page_size in [PAGE, 16 * KIB, 64 * KIB] {
+        let heap = Heap::new(FakeOs::new(0, page_size, Machine::default()));
+        let caller = Caller::cached(&heap);
+        let sizes = (0..600).map(|index| 1 + index * index % 90_001);
+        let blocks = sizes.flat_map(|size| caller.take(1, bytes(size))).collect();
+
+        // The first trim leaves kernel pages that are free in part.
+        let rest = caller.free_some(blocks, |index| index % 2 == 0);
+        assert!(heap.trim(caller.local) > 0);
+        check(&heap, &rest);
+        caller.free_all(rest);
+        let resident = heap.usage().resident;
+        assert_eq!(
+            (heap.trim(caller.local), heap.usage().resident),
+            (resident, 0)
+        );
+        check(&heap, &[]);
+    }
+}
