@@ -2,6 +2,7 @@
 
 #![cfg(has_heap)]
 
+mod limits;
 mod model;
 mod moving;
 mod reclaim;

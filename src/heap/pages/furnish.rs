@@ -81,6 +81,8 @@ impl<O: Os> Pool<O> {
 
         let cold = self.cold_pages(used);
         let Some(charge) = self.make_room(cold) else {
+            // The cold pages stay cold after all, and a frame that is cold in part must not be huge.
+            self.prepare_frames(used, Backing::Small);
             self.release(claim);
             return Err(Setback::OverLimit);
         };

@@ -9,10 +9,10 @@ pub mod fake;
 
 use std::time::Duration;
 
-use tensalloc::internal::heap::{Cache, Clocks, Heap, HugePages, Room, Watch};
+use tensalloc::internal::heap::{Cache, Clocks, Extent, Heap, HugePages, Room, Watch};
 
 use self::caller::{Block, Caller};
-use self::fake::{Counts, FakeOs, GIB, KIB, MIB, Machine};
+use self::fake::{Counts, FRAME_BYTES, FakeOs, GIB, KIB, MIB, Machine};
 
 /// An action, the thread that takes it, and two arguments. Every value is valid. The first step of
 /// a run chooses the machine instead.
@@ -153,6 +153,22 @@ impl Model<'_> {
             .iter()
             .any(|extent| self.heap.usable_size(extent.addr).is_some());
         self.note("a hollowed span", hollow);
+
+        // One touch would make all of a huge frame resident, with its cold pages uncounted.
+        let state = self.heap.os().state();
+        if state.counts.injected + state.counts.crowded == 0 {
+            for Extent { addr, len } in cold {
+                for edge in [addr, addr + len]
+                    .into_iter()
+                    .filter(|edge| edge % FRAME_BYTES != 0)
+                {
+                    assert!(
+                        !state.ledger.is_huge(edge),
+                        "the huge frame at {edge:#x} is partly cold"
+                    );
+                }
+            }
+        }
     }
 
     fn finish(mut self) -> Vec<&'static str> {
