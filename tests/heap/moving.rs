@@ -50,6 +50,9 @@ fn moves_stop_within_the_mapping_budget_and_resume_once_mappings_are_mended() {
     caller.free_all(live.into_iter().chain(more));
     heap.trim(None);
     assert!(mappings() <= 8, "{} mappings after a trim", mappings());
+    let (live, moves) = fragment_and_refill(&heap, 16);
+    assert!(moves > 0);
+    check(&heap, &live);
 }
 
 #[test]

@@ -34,6 +34,11 @@ impl Advice {
         self.huge_pages.store(when as u8, Relaxed);
     }
 
+    /// Ends a spell of refusals, because there are fewer mappings now: the next call counts again.
+    pub(super) fn note_mended(&self) {
+        self.splits.fetch_min(FIRST_SPLITS as isize, Relaxed);
+    }
+
     fn is(&self, when: HugePages) -> bool {
         self.huge_pages.load(Relaxed) == when as u8
     }

@@ -101,6 +101,7 @@ impl<O: Os> Pool<O> {
                     && let Some(claim) = self.map.claim(frames)
                 {
                     self.remap(claim);
+                    self.advice.note_mended();
                 }
             }
         }
