@@ -3,6 +3,8 @@
 #[cfg_attr(all(has_heap, not(tensalloc_loom)), path = "native/mod.rs")]
 #[cfg_attr(any(not(has_heap), tensalloc_loom), path = "fallback.rs")]
 mod backend;
+#[cfg(has_heap)]
+pub mod observer_slot;
 
 use core::alloc::{GlobalAlloc, Layout};
 
