@@ -24,11 +24,14 @@ pub mod internal {
     /// The heap as a value, and the layer that it stands on.
     #[cfg(has_heap)]
     pub mod heap {
+        pub use crate::global::observer_slot::ObserverSlot;
         pub use crate::heap::geometry::{FRAME, PAGE, SMALL_MAX};
         pub use crate::heap::{Cache, Clocks, Heap, HugePages, Local, Watch};
         pub use crate::os::{Backing, Blank, Extent, Kernel, MoveError, Os, Room, pointer};
     }
     pub use crate::profile::internal as profile;
+    #[cfg(tensalloc_loom)]
+    pub use crate::sync::modelled::bound_stale_reads;
     #[cfg(target_os = "linux")]
     pub use crate::shared::internal as shared;
 }

@@ -36,7 +36,7 @@ pub const DIRECTORY: usize = scaled(512, 2);
 
 /// The largest block that comes from a span. Above it, rounding to pages wastes no more than
 /// rounding to a class would.
-pub const SMALL_MAX: usize = scaled(16 * KIB, 2 * KIB);
+pub const SMALL_MAX: usize = scaled(16 * KIB, 4 * KIB);
 /// The most blocks in a span. Every descriptor has a bit for each.
 pub const SPAN_BLOCKS: usize = scaled(2048, 128);
 /// Spans in one allocation of descriptors, and the most such allocations: 4 TiB of small blocks.

@@ -22,7 +22,9 @@ pub use kernel::Kernel;
 use linux as native;
 #[cfg(target_os = "macos")]
 use macos as native;
-pub use report::{fatal, warn};
+pub use report::fatal;
+#[cfg(not(tensalloc_loom))]
+pub use report::warn;
 
 /// A range of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,12 +4,17 @@
 
 #![allow(unused_imports, reason = "each platform uses its own subset")]
 
+#[cfg(tensalloc_loom)]
+pub mod modelled;
+#[cfg(tensalloc_loom)]
+mod mutation;
+
 #[cfg(not(tensalloc_loom))]
 pub use core::sync::atomic::{
     AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 #[cfg(tensalloc_loom)]
-pub use loom::sync::atomic::{
+pub use modelled::{
     AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 

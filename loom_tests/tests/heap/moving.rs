@@ -1,0 +1,105 @@
+//! Moving idle frames under a new block and a block's own frames elsewhere, with calls that fail.
+
+use tensalloc::internal::heap::{FRAME, MoveError, PAGE};
+use tensalloc_loom::heap::{Fault, SHALLOW, World, model, pages};
+
+const ERRORS: [MoveError; 3] = [MoveError::Split, MoveError::Refused, MoveError::Broken];
+
+/// Leaves one idle frame with a live one behind it, so that a larger block has to go elsewhere.
+fn idle_frame(world: &World) {
+    let user = world.uncached();
+    let [idle, _] = [(); 2].map(|()| user.alloc(pages(FRAME)));
+    user.cycle(pages(2 * FRAME));
+    world.heap.trim(None);
+    user.free(idle);
+}
+
+/// Races a block that would take the idle frame against `rival`, once the set-up has been seen to
+/// make a move.
+fn move_against(rival: fn(&World)) {
+    model(SHALLOW, |world| {
+        idle_frame(world);
+        world.uncached().alloc_zeroed(pages(FRAME + 1));
+        assert_eq!(world.os().moved(), FRAME);
+    });
+    model(SHALLOW, move |world| {
+        idle_frame(world);
+        let user = world.uncached();
+        world.race(|| user.alloc_zeroed(pages(FRAME + 1)), || rival(world));
+    });
+}
+
+#[test]
+fn a_move_against_a_claim_of_its_source() {
+    move_against(|world| {
+        world.uncached().alloc_zeroed(pages(2));
+    });
+}
+
+#[test]
+fn a_move_against_a_purge_of_its_source() {
+    move_against(|world| {
+        world.heap.trim(None);
+    });
+}
+
+#[test]
+fn a_failed_move_against_a_claim() {
+    for error in ERRORS {
+        model(SHALLOW, move |world| {
+            idle_frame(world);
+            world.os().inject(Fault::Move(error), 0);
+            let user = world.uncached();
+            world.race(
+                || user.alloc_zeroed(pages(FRAME + 1)),
+                || user.alloc_zeroed(pages(2)),
+            );
+        });
+    }
+}
+
+/// A block of two frames that cannot grow where it is.
+fn hemmed_in(world: &World) -> usize {
+    let user = world.uncached();
+    let [block, _] = [pages(2 * FRAME), pages(2)].map(|layout| user.alloc(layout));
+    block
+}
+
+#[test]
+fn relocation_against_a_claim() {
+    model(SHALLOW, |world| {
+        let (user, block) = (world.uncached(), hemmed_in(world));
+        world.race(
+            || user.realloc(block, (2 * FRAME + 1) * PAGE),
+            || user.alloc_zeroed(pages(2)),
+        );
+        assert!(world.os().moved() >= 2 * FRAME);
+    });
+}
+
+#[test]
+fn a_relocation_that_fails_halfway_against_a_release() {
+    model(SHALLOW, |world| {
+        let (user, block) = (world.uncached(), hemmed_in(world));
+        let neighbour = user.alloc(pages(2));
+        // The two frames are tried together, then one moves and the other does not.
+        world.os().inject(Fault::Move(MoveError::Split), 0);
+        world.os().inject(Fault::Move(MoveError::Broken), 1);
+        world.race(
+            || user.realloc(block, (2 * FRAME + 1) * PAGE),
+            || user.free(neighbour),
+        );
+        assert!(world.os().has_failed());
+    });
+}
+
+#[test]
+fn mending_that_fails_against_a_claim() {
+    model(SHALLOW, |world| {
+        idle_frame(world);
+        let user = world.uncached();
+        user.cycle(pages(FRAME + 1));
+        world.os().inject(Fault::Remap, 0);
+        world.race(|| world.heap.trim(None), || user.alloc_zeroed(pages(2)));
+    });
+}

@@ -1,0 +1,79 @@
+//! Giving pages back while others allocate, and the flag that starts and stops the reclaimer.
+
+use std::time::Duration;
+
+use tensalloc::internal::heap::{Clocks, Watch};
+use tensalloc_loom::heap::{DEEP, Fault, MIDDLING, WHOLE, World, model, pages};
+
+const START: Clocks = Clocks {
+    now: Duration::ZERO,
+    cpu: Duration::ZERO,
+};
+
+#[test]
+fn trim_against_a_zeroed_block() {
+    for purge_fails in [false, true] {
+        model(MIDDLING, move |world| {
+            let user = world.uncached();
+            user.cycle(pages(3));
+            if purge_fails {
+                world.os().inject(Fault::Purge, 0);
+            }
+            world.race(|| world.heap.trim(None), || user.alloc_zeroed(pages(2)));
+        });
+    }
+}
+
+#[test]
+fn decay_against_reuse() {
+    model(MIDDLING, |world| {
+        let user = world.uncached();
+        user.cycle(pages(4));
+        world.heap.decay();
+        world.race(|| world.heap.decay(), || user.cycle(pages(2)));
+        (0..2).for_each(|_| world.heap.decay());
+        assert_eq!(world.resident(), 0);
+    });
+}
+
+/// Starts the reclaimer, and leaves the heap small enough for it to stop.
+fn about_to_stop(world: &World) -> Watch {
+    world.uncached().cycle(pages(2));
+    assert!(world.heap.reclaimer.take_start());
+    world.heap.trim(None);
+    world.heap.watch(START)
+}
+
+#[test]
+fn growth_against_the_reclaimers_exit_leaves_it_running_or_due() {
+    model(DEEP, |world| {
+        let mut watch = about_to_stop(world);
+        let (next_tick, _) = world.race(
+            || world.heap.tick(&mut watch, START),
+            || world.uncached().alloc(pages(2)),
+        );
+        assert_ne!(next_tick.is_some(), world.heap.reclaimer.is_due());
+    });
+}
+
+#[test]
+fn a_hollow_span_that_fills_against_the_reclaimers_exit_leaves_it_running_or_due() {
+    model(DEEP, |world| {
+        let user = world.uncached();
+        user.alloc(WHOLE);
+        let mut watch = about_to_stop(world);
+        let (next_tick, _) =
+            world.race(|| world.heap.tick(&mut watch, START), || user.alloc(WHOLE));
+        assert_ne!(next_tick.is_some(), world.heap.reclaimer.is_due());
+    });
+}
+
+#[test]
+fn one_of_two_threads_starts_the_reclaimer() {
+    model(DEEP, |world| {
+        world.uncached().alloc(pages(2));
+        let start = || world.heap.reclaimer.take_start();
+        let (one, other) = world.race(start, start);
+        assert_ne!(one, other);
+    });
+}

@@ -1,0 +1,153 @@
+//! Loom's atomics, with orderings that can be [weakened](super::mutation), and a bound on how many
+//! stale values an execution reads.
+
+#![allow(dead_code, reason = "each type is used for some of its methods")]
+
+use core::cell::Cell;
+use core::sync::atomic::Ordering::{self, Relaxed};
+
+use super::mutation::in_force;
+
+thread_local! {
+    static STALE_READS_LEFT: Cell<usize> = const { Cell::new(usize::MAX) };
+}
+
+/// Lets the execution that is starting read `count` stale values and still be explored in full.
+/// After one more it runs to its end in one way only.
+///
+/// Loom tries every value that each load could return, which multiplies without end in code that
+/// reads many hints.
+pub fn bound_stale_reads(count: usize) {
+    STALE_READS_LEFT.set(count);
+}
+
+fn note_stale_read() {
+    match STALE_READS_LEFT.get().checked_sub(1) {
+        Some(left) => STALE_READS_LEFT.set(left),
+        None => loom::skip_branch(),
+    }
+}
+
+#[track_caller]
+pub fn fence(order: Ordering) {
+    match in_force(0, order) {
+        Relaxed => {}
+        order => loom::sync::atomic::fence(order),
+    }
+}
+
+macro_rules! atomic {
+    ($name:ident $(<$param:ident>)?, $value:ty $(, $update:ident)*) => {
+        #[derive(Debug)]
+        pub struct $name$(<$param>)? {
+            model: loom::sync::atomic::$name$(<$param>)?,
+            latest: core::sync::atomic::$name$(<$param>)?,
+            /// Whether a read-modify-write has been tried on it.
+            updated: core::sync::atomic::AtomicBool,
+        }
+
+        impl$(<$param>)? Default for $name$(<$param>)? {
+            fn default() -> Self {
+                Self::new(Default::default())
+            }
+        }
+
+        impl$(<$param>)? $name$(<$param>)? {
+            #[track_caller]
+            pub fn new(value: $value) -> Self {
+                let model = loom::sync::atomic::$name::new(value);
+                Self { model, latest: value.into(), updated: false.into() }
+            }
+
+            #[track_caller]
+            pub fn load(&self, order: Ordering) -> $value {
+                self.read(in_force(0, order))
+            }
+
+            /// Loom lets a store come between the two halves of a read-modify-write that races with
+            /// it, which no machine does. So an atomic that has seen one is stored by swapping.
+            #[track_caller]
+            pub fn store(&self, value: $value, order: Ordering) {
+                if self.updated.load(Relaxed) {
+                    self.swap(value, order);
+                } else {
+                    self.model.store(value, in_force(0, order));
+                    self.latest.store(value, Relaxed);
+                }
+            }
+
+            #[track_caller]
+            pub fn compare_exchange(
+                &self,
+                current: $value,
+                new: $value,
+                success: Ordering,
+                failure: Ordering,
+            ) -> Result<$value, $value> {
+                self.exchange(current, new, in_force(0, success), in_force(1, failure))
+            }
+
+            #[track_caller]
+            pub fn fetch_update(
+                &self,
+                set: Ordering,
+                fetch: Ordering,
+                mut update: impl FnMut($value) -> Option<$value>,
+            ) -> Result<$value, $value> {
+                let (set, fetch) = (in_force(0, set), in_force(1, fetch));
+                let mut current = self.read(fetch);
+                while let Some(new) = update(current) {
+                    match self.exchange(current, new, set, fetch) {
+                        Ok(_) => return Ok(current),
+                        Err(actual) => current = actual,
+                    }
+                }
+                Err(current)
+            }
+
+            $(
+                #[track_caller]
+                pub fn $update(&self, operand: $value, order: Ordering) -> $value {
+                    self.updated.store(true, Relaxed);
+                    let before = self.model.$update(operand, in_force(0, order));
+                    self.latest.$update(operand, Relaxed);
+                    before
+                }
+            )*
+
+            #[track_caller]
+            fn read(&self, order: Ordering) -> $value {
+                let value = self.model.load(order);
+                if value != self.latest.load(Relaxed) {
+                    note_stale_read();
+                }
+                value
+            }
+
+            #[track_caller]
+            fn exchange(
+                &self,
+                current: $value,
+                new: $value,
+                success: Ordering,
+                failure: Ordering,
+            ) -> Result<$value, $value> {
+                self.updated.store(true, Relaxed);
+                let result = self.model.compare_exchange(current, new, success, failure);
+                result.inspect(|_| self.latest.store(new, Relaxed))
+            }
+        }
+    };
+}
+
+macro_rules! integers {
+    ($($name:ident: $value:ty),+) => {$(
+        atomic!(
+            $name, $value, swap, fetch_add, fetch_sub, fetch_and, fetch_or, fetch_max, fetch_min
+        );
+    )+};
+}
+
+atomic!(AtomicBool, bool, swap, fetch_and, fetch_or);
+atomic!(AtomicPtr<T>, *mut T, swap);
+integers!(AtomicIsize: isize, AtomicU8: u8, AtomicU32: u32, AtomicU64: u64, AtomicUsize: usize);
