@@ -178,6 +178,7 @@ impl Span {
     /// Whether a span that the caller took off a list is retired.
     pub fn is_reusable(&self) -> bool {
         // Acquire pairs with the Release in `unpark`.
+        // Unmodelled Acquire: like that Release, it only keeps loads from reading later stores.
         State(self.state.load(Acquire)).is_retired()
     }
 
@@ -265,6 +266,8 @@ impl Span {
             })
         };
         // Acquire takes over every block from `add_free`. Release lets `reserve` reuse the descriptor.
+        // Unmodelled Release: it keeps the loads above from seeing the next `open`, and loom never
+        // lets a load read a later store.
         let (Ok(bits) | Err(bits)) = self.state.fetch_update(AcqRel, Relaxed, step);
         // SAFETY: nobody holds a block, and with the count at zero nobody can reserve one.
         is_empty(bits).then(|| unsafe { Claim::assume(run) })

@@ -29,6 +29,7 @@ thread_local! {
 pub fn init() {
     if let Some(hook) = ExitHook::new(on_exit) {
         // Release pairs with the Acquire in `acquire`, and publishes the key.
+        // Unmodelled Release: what it publishes is inside libc, where loom cannot look.
         EXIT_HOOK.store(hook.to_bits(), Release);
     }
 }
@@ -55,6 +56,7 @@ pub fn local() -> Option<Local<'static>> {
 
 #[cold]
 fn acquire() -> Option<Local<'static>> {
+    // Unmodelled Acquire: it pairs with `init`, for state inside libc.
     let hook =
         ExitHook::from_bits(EXIT_HOOK.load(Acquire)).filter(|_| ptr::eq(CACHE.get(), &NOT_YET))?;
     let local = HEAP.acquire_cache()?;

@@ -150,6 +150,7 @@ impl PageMap {
             let mask = word.mask();
             let take = |free| (free & mask == mask).then_some(free & !mask);
             // Acquire pairs with the Release in `release`, and takes over the pages.
+            // Unmodelled Acquire: the fence in `invalidate` happens to acquire as well.
             if word
                 .of(&word.region.free)
                 .fetch_update(Acquire, Relaxed, take)
