@@ -10,7 +10,7 @@ use core::ptr::NonNull;
 use super::allocation::{Allocation, Init, Supplier};
 use super::header::Header;
 use super::memory::{Memory, Source};
-use super::{Access, Block, Error, Storage, Stream};
+use super::{ALIGN, Access, Block, Error, Storage, Stream};
 use crate::{Device, Tensalloc, profile};
 
 /// Written whole and then filled in: built from its parts, it would be put together on the stack.
@@ -39,7 +39,11 @@ pub fn create(len: usize, align: usize, init: Init, resizable: bool) -> Option<S
         return None;
     }
     let embedded = len <= MAX_EMBEDDED && align <= align_of::<Header>();
-    let tail = if embedded { len as u16 } else { 0 };
+    let tail = if embedded {
+        len.next_multiple_of(ALIGN) as u16
+    } else {
+        0
+    };
     // SAFETY: no size is zero; an embedded block is the header's tail; and the header is freed only
     // if nothing has been put in it.
     unsafe {
@@ -54,7 +58,11 @@ pub fn create(len: usize, align: usize, init: Init, resizable: bool) -> Option<S
             return None;
         };
         if embedded && init == Init::Zeros {
-            start.write_bytes(0, len);
+            // The tail is whole cache lines. The first needs no call to `memset`.
+            start.write_bytes(0, ALIGN);
+            if len > ALIGN {
+                start.add(ALIGN).write_bytes(0, len - ALIGN);
+            }
         }
         header.write(Header::new(BLANK, tail));
         header.as_ref().memory.with_mut(|memory| {
