@@ -30,8 +30,8 @@ pub mod internal {
         pub use crate::os::{Backing, Blank, Extent, Kernel, MoveError, Os, Room, pointer};
     }
     pub use crate::profile::internal as profile;
-    #[cfg(tensalloc_loom)]
-    pub use crate::sync::modelled::bound_stale_reads;
     #[cfg(target_os = "linux")]
     pub use crate::shared::internal as shared;
+    #[cfg(tensalloc_loom)]
+    pub use crate::sync::modelled::bound_stale_reads;
 }

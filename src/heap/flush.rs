@@ -1,5 +1,7 @@
 //! Returns small blocks to their spans, and empty spans to the pool.
 
+use core::mem;
+
 use super::Heap;
 use super::cache::Local;
 use super::class::Class;
@@ -7,19 +9,44 @@ use super::free_list::Shard;
 use super::geometry::PAGE;
 use super::pages::{Entry, Page};
 use super::slab::Id;
-use super::span::Span;
-use super::tuning::FLUSH_BATCH;
+use super::span::{Duties, Span};
 use crate::os::{Os, fatal};
 use crate::sync::Cell;
 
-/// Blocks that are next to each other in a bin, and share one word of a span's bitmap.
-#[derive(Clone, Copy)]
-struct Neighbours<'a> {
-    id: Id,
-    span: &'a Span,
-    word: u16,
-    count: u16,
-    bits: u64,
+/// Marks `blocks` free up to the first that is not in `span`, and says how many that is.
+/// Blocks that share a word of the bitmap share one locked instruction.
+#[inline(never)]
+fn put_neighbours(span: &Span, class: Class, blocks: &[Cell<usize>]) -> usize {
+    let (start, len, size) = (span.start().addr(), class.span_pages() * PAGE, class.size());
+    let (mut word, mut bits, mut count) = (0, 0, 0);
+    while let Some(block) = blocks
+        .get(count)
+        .map(Cell::get)
+        .filter(|block| block.wrapping_sub(start) < len)
+    {
+        let index = class.block_at(block - start);
+        // Blocks are often freed in the order of their addresses, up or down.
+        let (step, room) = match blocks.get(count + 1).map(Cell::get) {
+            Some(next) if next == block + size => {
+                (size, (64 - index % 64).min(class.span_blocks() - index))
+            }
+            Some(next) if next == block - size => (size.wrapping_neg(), index % 64 + 1),
+            _ => (0, 1),
+        };
+        let row = blocks[count..].iter().take(room).enumerate();
+        let row = row
+            .take_while(|(nth, next)| next.get() == block.wrapping_add(nth.wrapping_mul(step)))
+            .count();
+        let lowest = if step == size { index } else { index + 1 - row };
+        let new = u64::MAX >> (64 - row) << (lowest % 64);
+        // A bit that is here already is a double free, which `put_bits` then reports.
+        if bits != 0 && (index / 64 != word || bits & new != 0) {
+            span.put_bits(word, mem::take(&mut bits));
+        }
+        (word, bits, count) = (index / 64, bits | new, count + row);
+    }
+    span.put_bits(word, bits);
+    count
 }
 
 impl<O: Os> Heap<O> {
@@ -36,49 +63,23 @@ impl<O: Os> Heap<O> {
     /// Returns `blocks` to their spans.
     pub(super) fn flush(&self, local: Option<Local<'_>>, class: Class, mut blocks: &[Cell<usize>]) {
         self.tally(local, (blocks.len() * class.size()).wrapping_neg(), 1);
-        while !blocks.is_empty() {
-            // Blocks freed in random order cost a few cache misses each. A locked instruction waits
-            // for every miss before it, so a batch is looked up first, and its misses overlap.
-            let mut batch = [None; FLUSH_BATCH];
-            for slot in &mut batch {
-                let Some(found) = self.neighbours(class, blocks) else { break };
-                blocks = &blocks[usize::from(found.count)..];
-                *slot = Some(found);
-            }
-            let mut batch = batch.iter().map_while(Option::as_ref).peekable();
-            let mut count = 0;
-            while let Some(found) = batch.next() {
-                found.span.put_bits(usize::from(found.word), found.bits);
-                count += usize::from(found.count);
-                if batch.peek().is_none_or(|next| next.id != found.id) {
-                    self.add_free(local, found.id, found.span, core::mem::take(&mut count));
-                }
-            }
+        let len = class.span_pages() * PAGE;
+        while let Some(first) = blocks.first().map(Cell::get) {
+            let (id, span) = self.span_of(first, class);
+            let start = span.start().addr();
+            let count = if blocks
+                .get(1)
+                .is_some_and(|next| next.get().wrapping_sub(start) < len)
+            {
+                put_neighbours(span, class, blocks)
+            } else {
+                let index = class.block_at(first - start);
+                span.put_bits(index / 64, 1 << (index % 64));
+                1
+            };
+            self.add_free(local, id, span, class, count);
+            blocks = &blocks[count..];
         }
-    }
-
-    /// The first of `blocks`, and those after it that share its word.
-    #[inline]
-    fn neighbours(&self, class: Class, blocks: &[Cell<usize>]) -> Option<Neighbours<'_>> {
-        let (first, others) = blocks.split_first()?;
-        let (id, span) = self.span_of(first.get(), class);
-        let start = span.start().addr();
-        let index = class.block_at(first.get() - start);
-        let (word, mut bits, mut count) = (index / 64, 1 << (index % 64), 1);
-
-        let base = start + 64 * word * class.size();
-        let len = (64 * class.size()).min(start + class.span_pages() * PAGE - base);
-        for offset in others.iter().map(|block| block.get().wrapping_sub(base)).take_while(|&offset| offset < len) {
-            let bit = 1 << class.block_at(offset);
-            if bits & bit != 0 {
-                // A double free, which `put_bits` reports when it comes to the second one.
-                break;
-            }
-            bits |= bit;
-            count += 1;
-        }
-        span.expect_taken(word, bits);
-        Some(Neighbours { id, span, word: word as u16, count, bits })
     }
 
     /// The span of a live `block` of `class`.
@@ -86,17 +87,34 @@ impl<O: Os> Heap<O> {
     pub(super) fn span_of(&self, block: usize, class: Class) -> (Id, &Span) {
         if let Entry::Span(id) = self.pool.map.entry(Page::containing(block))
             && let span = self.free_list.spans.get(id)
-            && span.class() == class
+            && span.is_of(class)
         {
             return (id, span);
         }
-        fatal("a block was freed that is not live, or not with its own size", block)
+        fatal(
+            "a block was freed that is not live, or not with its own size",
+            block,
+        )
     }
 
     /// Counts blocks whose bits are set as free, and does what that calls for.
     #[inline]
-    pub(super) fn add_free(&self, local: Option<Local<'_>>, id: Id, span: &Span, count: usize) {
-        let duties = span.add_free(count);
+    pub(super) fn add_free(
+        &self,
+        local: Option<Local<'_>>,
+        id: Id,
+        span: &Span,
+        class: Class,
+        count: usize,
+    ) {
+        let duties = span.add_free(class, count);
+        if duties.link || duties.park {
+            self.link_and_park(local, id, span, duties);
+        }
+    }
+
+    #[inline(never)]
+    fn link_and_park(&self, local: Option<Local<'_>>, id: Id, span: &Span, duties: Duties) {
         if duties.link {
             self.free_list.link(id, Shard(span.shard()), span.class());
         }

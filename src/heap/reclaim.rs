@@ -178,7 +178,7 @@ impl<O: Os> Heap<O> {
             return;
         }
         let mut held = [0u64; SPAN_WORDS];
-        span.take_bits(count, |word, bits| held[word] |= bits);
+        span.take_bits(count, |word, bits, _| held[word] |= bits);
 
         let (class, run) = (span.class(), span.run());
         let is_held = |block: usize| {
@@ -198,6 +198,6 @@ impl<O: Os> Heap<O> {
         for (word, &bits) in held.iter().enumerate().filter(|&(_, &bits)| bits != 0) {
             span.put_bits(word, bits);
         }
-        self.add_free(None, id, span, count);
+        self.add_free(None, id, span, class, count);
     }
 }

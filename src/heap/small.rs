@@ -133,15 +133,24 @@ impl<O: Os> Heap<O> {
         };
         let (class, run, slots) = (span.class(), span.run(), &slots[..count]);
         // The lowest address goes on top, so that blocks come out in address order.
-        let mut unfilled = slots.iter().rev();
-        span.take_bits(count, |word, mut bits| {
-            let base = run.start.addr() + 64 * word * class.size();
-            while bits != 0
-                && let Some(slot) = unfilled.next()
-            {
-                slot.set(base + bits.trailing_zeros() as usize * class.size());
-                bits &= bits - 1;
+        let (mut unfilled, size) = (slots, class.size());
+        span.take_bits(count, |word, mut bits, count| {
+            let (rest, row) = unfilled.split_at(unfilled.len() - count);
+            let base = run.start.addr() + 64 * word * size;
+            let lowest = bits.trailing_zeros() as usize;
+            if (bits >> lowest).trailing_ones() as usize == count {
+                let mut block = base + (lowest + count) * size;
+                for slot in row {
+                    block -= size;
+                    slot.set(block);
+                }
+            } else {
+                for slot in row.iter().rev() {
+                    slot.set(base + bits.trailing_zeros() as usize * size);
+                    bits &= bits - 1;
+                }
             }
+            unfilled = rest;
         });
         if more {
             self.free_list.link(id, shard, class);

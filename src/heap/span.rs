@@ -117,6 +117,11 @@ impl Span {
     }
 
     #[inline]
+    pub fn is_of(&self, class: Class) -> bool {
+        usize::from(self.class.load(Relaxed)) == class.index()
+    }
+
+    #[inline]
     pub fn start(&self) -> Page {
         Page(self.start.load(Relaxed))
     }
@@ -188,22 +193,26 @@ impl Span {
             && self.state.fetch_and(!State::USED, Relaxed) & State::USED != 0
     }
 
-    /// Takes `count` reserved blocks, lowest first, and passes them on as bits of a numbered word.
+    /// Takes `count` reserved blocks, lowest first, and passes them on a word at a time: its
+    /// number, the bits, and how many they are.
     #[inline]
-    pub fn take_bits(&self, mut count: usize, mut taken: impl FnMut(usize, u64)) {
+    pub fn take_bits(&self, mut count: usize, mut taken: impl FnMut(usize, u64, usize)) {
         // One pass is enough unless another thread takes bits too, and then that one is progressing.
         while count > 0 {
             for (index, word) in self.words().iter().enumerate() {
                 let mut mine = 0;
                 let take = |bits| {
-                    mine = lowest_ones(bits, count);
-                    (mine != 0).then_some(bits ^ mine)
+                    (bits != 0).then(|| {
+                        mine = lowest_ones(bits, count);
+                        bits ^ mine
+                    })
                 };
                 // Acquire pairs with the Release in `put_bits`. The count does not cover these
                 // blocks: they may be newer than the ones that were reserved.
                 if word.fetch_update(Acquire, Relaxed, take).is_ok() {
-                    taken(index, mine);
-                    count -= mine.count_ones() as usize;
+                    let ones = mine.count_ones() as usize;
+                    taken(index, mine, ones);
+                    count -= ones;
                     if count == 0 {
                         return;
                     }
@@ -216,28 +225,21 @@ impl Span {
     #[inline]
     pub fn put_bits(&self, index: usize, bits: u64) {
         // Release pairs with the Acquire in `take_bits`.
-        self.refuse_double_free(index, self.free[index % SPAN_WORDS].fetch_or(bits, Release) & bits);
-    }
-
-    /// Checks that these blocks are not free, which also fetches their word for `put_bits`.
-    #[inline]
-    pub fn expect_taken(&self, index: usize, bits: u64) {
-        self.refuse_double_free(index, self.free[index % SPAN_WORDS].load(Relaxed) & bits);
-    }
-
-    #[inline]
-    fn refuse_double_free(&self, index: usize, already_free: u64) {
-        if already_free != 0 {
-            let block = 64 * index + already_free.trailing_zeros() as usize;
-            fatal("a block was freed twice", self.start().addr() + block * self.class().size());
+        let twice = self.free[index % SPAN_WORDS].fetch_or(bits, Release) & bits;
+        if twice != 0 {
+            let block = 64 * index + twice.trailing_zeros() as usize;
+            fatal(
+                "a block was freed twice",
+                self.start().addr() + block * self.class().size(),
+            );
         }
     }
 
-    /// Counts `count` blocks as free. After this the caller holds only what the result says.
+    /// Counts `count` blocks of the span's `class` as free. After this the caller holds only what
+    /// the result says.
     #[inline]
-    pub fn add_free(&self, count: usize) -> Duties {
-        let blocks = self.class().span_blocks();
-        let is_empty = |bits| State(bits).count() + count == blocks;
+    pub fn add_free(&self, class: Class, count: usize) -> Duties {
+        let is_empty = |bits| State(bits).count() + count == class.span_blocks();
         let step = |bits| {
             Some(
                 (bits + count as u32)

@@ -39,8 +39,6 @@ pub const BIN_WARM_UP: u32 = scaled(4, 0) as u32;
 /// One free in this many is checked for belonging to another thread's span. Prime, so that no
 /// loop's period hides a block for good.
 pub const FREES_PER_CHECK: u32 = 509;
-/// Lookups that a flush has under way at once: about as many misses as a core can overlap.
-pub const FLUSH_BATCH: usize = 16;
 /// The most pages that a thread takes from the pool at once, to cut spans from.
 pub const SPAN_SUPPLY: usize = scaled(pages(512 * KIB), 2);
 /// Reviews of the heap's growth for which a shard must leave a class unused before other shards
