@@ -100,6 +100,10 @@ fn mending_that_fails_against_a_claim() {
         let user = world.uncached();
         user.cycle(pages(FRAME + 1));
         world.os().inject(Fault::Remap, 0);
-        world.race(|| world.heap.trim(None), || user.alloc_zeroed(pages(2)));
+        let (_, block) = world.race(|| world.heap.trim(None), || user.alloc_zeroed(pages(2)));
+        // The block may have kept the frame from being mended so far.
+        user.free(block);
+        world.heap.trim(None);
+        assert!(world.os().has_failed());
     });
 }

@@ -66,7 +66,8 @@ impl Model {
         let output = self.run("LOOM_SITES", "1")?;
         let log = String::from_utf8_lossy(&output.stderr);
         if !output.status.success() {
-            return Err(format!("{self} fails with nothing weakened:\n{log}").into());
+            let advice = format!("see why with `cargo loom {self}`");
+            return Err(format!("a model fails with nothing weakened; {advice}").into());
         }
         let sites = log.lines().filter_map(|line| line.strip_prefix("reached "));
         Ok(Baseline {
