@@ -10,8 +10,8 @@ use super::free_list::Shard;
 use super::geometry::SMALL_MAX;
 use super::slab::{Id, Record};
 use super::stash::{Shelves, Stash};
-use super::tuning::{BIN_WARM_UP, FREES_PER_CHECK};
-use crate::os::blank;
+use super::tuning::{BIN_WARM_UP, FREES_PER_CHECK, PREFETCH_AHEAD};
+use crate::os::{blank, prefetch};
 use crate::sync::{AtomicU32, AtomicU64, AtomicUsize, Cell, Relaxed};
 
 /// One class's stack: the slots from `floor` to `top` are full, and it may grow to `ceiling`.
@@ -153,12 +153,20 @@ impl<'a> Local<'a> {
     pub(super) fn pop(self, class: Class) -> Option<usize> {
         let bin = self.bin(class);
         let top = bin.top.get();
-        if top == bin.floor.get() {
+        let floor = bin.floor.get();
+        if top == floor {
             return None;
         }
         bin.top.set(top - 1);
         // SAFETY: a bin's bounds lie within the slots.
-        Some(unsafe { self.cache.slots.get_unchecked(top as usize - 1) }.get())
+        let slot = |index: u32| unsafe { self.cache.slots.get_unchecked(index as usize) }.get();
+        // The heap never touches a block, so in a burst the program's first write to each would miss.
+        prefetch(slot(
+            (top.cast_signed() - 1 - PREFETCH_AHEAD)
+                .max(floor.cast_signed())
+                .cast_unsigned(),
+        ));
+        Some(slot(top - 1))
     }
 
     #[inline]

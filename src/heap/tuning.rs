@@ -36,6 +36,9 @@ pub const BIN_BYTES: usize = 64 * KIB;
 pub const BIN_MIN_BLOCKS: usize = scaled(16, 2);
 /// Misses before a bin holds anything, so that a class used once or twice costs no memory.
 pub const BIN_WARM_UP: u32 = scaled(4, 0) as u32;
+/// Each allocation prefetches the block this many further down its bin. The very next one would
+/// arrive too late.
+pub const PREFETCH_AHEAD: i32 = 4;
 /// One free in this many is checked for belonging to another thread's span. Prime, so that no
 /// loop's period hides a block for good.
 pub const FREES_PER_CHECK: u32 = 509;

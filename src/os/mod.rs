@@ -44,6 +44,20 @@ pub fn pointer(addr: usize) -> *mut u8 {
     ptr::with_exposed_provenance_mut(addr)
 }
 
+/// Starts to bring the line at `addr` into the CPU's cache.
+#[inline]
+pub fn prefetch(addr: usize) {
+    // SAFETY: a prefetch changes nothing and cannot fault.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(
+            pointer(addr).cast(),
+        );
+        #[cfg(target_arch = "aarch64")]
+        core::arch::asm!("prfm pstl1keep, [{}]", in(reg) addr, options(nomem, nostack, preserves_flags));
+    }
+}
+
 /// The kind of kernel page that should back a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backing {
