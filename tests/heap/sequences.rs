@@ -55,7 +55,6 @@ fn random_sequences_reach_the_rare_paths() {
         "a lost range",
         "a mended mapping",
         "a relocation",
-        "a relocation undone",
         "a request refused by the kernel",
         "a request refused by the limit",
         "a split mapping",

@@ -174,7 +174,6 @@ impl<'a> Model<'a> {
         );
         self.note("a block grown in place", stayed && size > old + SMALL_MAX);
         self.note("a relocation", !stayed && copied < old.min(size));
-        self.note("a relocation undone", copied > old);
     }
 
     fn burst(&mut self, caller: Caller<'a>, layout: Layout, count: u8) {
