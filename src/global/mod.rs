@@ -119,7 +119,9 @@ pub fn trim() -> usize {
 /// Caps the bytes that are handed out or kept warm, [`Stats::resident`]. `None` lifts the cap.
 ///
 /// A request that would pass the cap first makes the heap give up what it has cached, and then gets
-/// null. A cap below what is live takes nothing away; memory goes back as it is freed.
+/// null. So may one that comes while another thread is in the middle of giving up the last cached
+/// pages, since no thread waits for another. A cap below what is live takes nothing away; memory
+/// goes back as it is freed.
 ///
 /// ```
 /// # #[global_allocator]
@@ -144,7 +146,6 @@ pub(crate) struct Observer {
 }
 
 /// Sets or removes the one observer. Without one, the fast paths pay nothing for this.
-#[allow(dead_code)]
 pub(crate) fn observe(observer: Option<&'static Observer>) {
     backend::observe(observer);
 }

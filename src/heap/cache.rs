@@ -49,7 +49,7 @@ pub struct Cache {
     bins: [Bin; CLASSES],
     shelves: Shelves,
     pub(super) tally: Tally,
-    /// The thread that owns it, or zero.
+    /// Which thread owns it, as `threads` encodes that.
     pub(super) owner: AtomicU64,
     link: AtomicU32,
     pub(super) stash: Stash,

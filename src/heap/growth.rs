@@ -50,21 +50,13 @@ impl<O: Os> Heap<O> {
         zone: Zone,
     ) -> bool {
         let review = self.pool.budget.is_review_due(pages);
-        if review {
+        if review || self.pool.density(zone).verdict().is_undecided() {
             self.pool.judge_density(zone);
         }
-        let (allowed, blocks_count) = (
-            STASH_WHILE_GROWING.of(self.pool.budget.resident()),
-            !self.is_stash_free(),
-        );
-        let held = |cache: &Cache| {
-            cache.stash.span_pages()
-                + if blocks_count {
-                    cache.stash.block_pages()
-                } else {
-                    0
-                }
-        };
+        let allowed = STASH_WHILE_GROWING.of(self.pool.budget.resident());
+        let blocks_cost = usize::from(!self.is_stash_free());
+        let held =
+            |cache: &Cache| cache.stash.span_pages() + blocks_cost * cache.stash.block_pages();
         let own = local
             .map(Local::cache)
             .filter(|cache| held(cache) > allowed);

@@ -7,8 +7,9 @@ use super::cache::Local;
 use super::geometry::{FRAME, PAGE};
 use super::pages::{Claim, Entry, Fill, Page, Pool, Run, Want, Zone};
 use super::tuning::{
-    DENSITY_SAMPLES, LARGE_CALL_WEIGHT, LARGE_STEPS, REALLOC_MOVE_FRAMES, STAGGER_FROM,
-    STAGGER_STEP, STASH_FIT, STASH_PAGES, STASH_PAGES_SPARSE, ZEROED_DENSE_MAX,
+    DENSITY_SAMPLES, HUGE_BLOCK, LARGE_CALL_WEIGHT, LARGE_STEP_MAX, LARGE_STEPS,
+    REALLOC_MOVE_FRAMES, STAGGER_FROM, STAGGER_STEP, STASH_FIT, STASH_PAGES, STASH_PAGES_SPARSE,
+    ZEROED_DENSE_MAX,
 };
 use crate::os::{Extent, Os, fatal};
 
@@ -20,7 +21,10 @@ fn pages_for(layout: Layout) -> usize {
     } else {
         0
     };
-    let step = 1 << (layout.size() / LARGE_STEPS).max(1).ilog2();
+    let step = 1
+        << (layout.size() / LARGE_STEPS)
+            .clamp(1, LARGE_STEP_MAX)
+            .ilog2();
     (layout.size().next_multiple_of(step) + stagger)
         .div_ceil(PAGE)
         .max(1)
@@ -89,7 +93,7 @@ impl<O: Os> Heap<O> {
         zeroed: bool,
     ) -> Option<Run> {
         // A thread that keeps missing may be one for which a looser stash would cost nothing.
-        if pages <= STASH_PAGES / 2
+        if pages < HUGE_BLOCK
             && local
                 .map(Local::count_miss)
                 .is_some_and(|misses| misses >= DENSITY_SAMPLES && misses.is_power_of_two())
@@ -100,11 +104,14 @@ impl<O: Os> Heap<O> {
             return None;
         }
         let want = Want::exactly(pages, align, Zone::Large);
-        let fill = if zeroed {
-            self.pool.density(Zone::Large).zeros_for(pages)
-        } else {
-            Fill::Anything
+        let choose_fill = || {
+            if zeroed {
+                self.pool.zeros_for(pages)
+            } else {
+                Fill::Anything
+            }
         };
+        let fill = choose_fill();
         let claim = match self.pool.take_warm(want, fill) {
             Some(claim) => claim,
             None if !self.pool.could_grant(pages) => return None,
@@ -113,7 +120,8 @@ impl<O: Os> Heap<O> {
                 .or_else(|| self.take_any(want, fill))
                 .or_else(|| {
                     self.give_up_caches(local);
-                    self.take_any(want, fill)
+                    // The failure may have shown that pages cannot be purged.
+                    self.take_any(want, choose_fill())
                 })?,
         };
         Some(self.enter(claim, zeroed && pages > ZEROED_DENSE_MAX))

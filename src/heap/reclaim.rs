@@ -82,6 +82,8 @@ pub struct Watch {
     /// The count of calls at the last trim.
     trimmed_at: Option<usize>,
     last_decay: Duration,
+    /// Whether the thread may open the cgroup's files.
+    pub sees_cgroup: bool,
 }
 
 impl<O: Os> Heap<O> {
@@ -103,6 +105,7 @@ impl<O: Os> Heap<O> {
             calls_then: self.calls(),
             trimmed_at: None,
             last_decay: clocks.now,
+            sees_cgroup: true,
         }
     }
 
@@ -115,7 +118,12 @@ impl<O: Os> Heap<O> {
         if busy || idle {
             (watch.quiet_since, watch.calls_then) = (clocks, calls);
         }
-        let tight = self.pool.is_cgroup_tight(0);
+        let shortfall = if watch.sees_cgroup {
+            self.pool.cgroup_shortfall(0)
+        } else {
+            0
+        };
+        let tight = self.pool.purge_idle(shortfall) < shortfall;
         if (idle || tight) && watch.trimmed_at != Some(calls) {
             self.trim(None);
             watch.trimmed_at = Some(calls);
@@ -130,7 +138,7 @@ impl<O: Os> Heap<O> {
         {
             return None;
         }
-        Some(if self.pool.is_confined() {
+        Some(if watch.sees_cgroup && self.pool.cgroup.is_confined() {
             TICK_IN_CGROUP
         } else {
             TICK

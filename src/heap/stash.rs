@@ -247,9 +247,9 @@ impl Local<'_> {
     #[inline]
     pub(super) fn put_block(self, claim: Claim, most: usize, mut release: impl FnMut(Claim)) {
         let (stash, notes, pages) = (&self.cache().stash, self.shelves(), claim.run().len());
-        let budget = most.min(notes.budget.get() + STASH_RAMP);
+        let budget = most.min(notes.budget.get() + STASH_RAMP.of(pages));
         notes.budget.set(budget);
-        if pages > STASH_LONGEST.min(budget / 2) {
+        if pages > STASH_LONGEST.min(budget) {
             return release(claim);
         }
         if stash.block_pages.get() + pages > budget {

@@ -21,9 +21,35 @@ blank!(Threads {
     next_check
 });
 
-impl Threads {
-    const NO_OWNER: u64 = 0;
+/// Bits 0..48: the thread that owns a cache, or zero. Bits 48..64: its owners so far, wrapping, which
+/// tells a dead owner from a new one that the kernel has given the same name.
+#[derive(Clone, Copy)]
+struct Owner(u64);
 
+impl Owner {
+    const THREAD: u64 = (1 << 48) - 1;
+
+    fn of(cache: &Cache) -> Self {
+        Self(cache.owner.load(Relaxed))
+    }
+
+    fn thread(self) -> Option<u64> {
+        Some(self.0 & Self::THREAD).filter(|&thread| thread != 0)
+    }
+
+    fn followed_by(self, thread: Option<u64>) -> u64 {
+        (self.0 | Self::THREAD).wrapping_add(1) | thread.unwrap_or(0)
+    }
+
+    /// Records a new owner of a cache that is the caller's to give.
+    fn set(cache: &Cache, thread: Option<u64>) {
+        cache
+            .owner
+            .store(Self::of(cache).followed_by(thread), Relaxed);
+    }
+}
+
+impl Threads {
     /// Every cache, owned or not.
     pub fn caches(&self) -> impl Iterator<Item = &Cache> {
         self.slab.iter().map(|(_, cache)| cache)
@@ -36,15 +62,14 @@ impl Threads {
         let len = self.slab.len();
         (0..ORPHAN_CHECKS.min(len)).find_map(|_| {
             let (id, cache) = self.slab.nth(self.next_check.fetch_add(1, Relaxed) % len)?;
-            let owner = cache.owner.load(Relaxed);
+            let owner = Owner::of(cache);
             // The kernel orders the dead thread's last write before its answer.
-            let is_orphan = owner != Self::NO_OWNER && os.has_exited(owner);
-            (is_orphan
-                && cache
-                    .owner
-                    .compare_exchange(owner, Self::NO_OWNER, Relaxed, Relaxed)
-                    .is_ok())
-            .then_some(id)
+            owner.thread().filter(|&thread| os.has_exited(thread))?;
+            cache
+                .owner
+                .compare_exchange(owner.0, owner.followed_by(None), Relaxed, Relaxed)
+                .ok()?;
+            Some(id)
         })
     }
 }
@@ -60,7 +85,7 @@ impl<O: Os> Heap<O> {
             .or_else(|| threads.slab.add(os))?;
         // SAFETY: each of the three ways makes the cache this thread's.
         let local = unsafe { Local::new(threads.slab.get(id)) };
-        local.cache().owner.store(os.current_thread(), Relaxed);
+        Owner::set(local.cache(), Some(os.current_thread()));
         // Only an orphan has anything in its bins.
         self.flush_bins(local);
         local.reset(id);
@@ -76,7 +101,7 @@ impl<O: Os> Heap<O> {
     pub unsafe fn release_cache(&self, local: Local<'_>) {
         self.flush_bins(local);
         self.empty_stash(local.cache());
-        local.cache().owner.store(Threads::NO_OWNER, Relaxed);
+        Owner::set(local.cache(), None);
         local
             .id()
             .into_iter()
@@ -94,14 +119,11 @@ impl<O: Os> Heap<O> {
     /// their hands stays lost, and so do their bins, which they may have been halfway through changing.
     pub fn after_fork(&self, local: Option<Local<'_>>) {
         for cache in self.threads.caches() {
-            cache.owner.store(Threads::NO_OWNER, Relaxed);
+            Owner::set(cache, None);
             self.empty_stash(cache);
         }
         if let Some(local) = local {
-            local
-                .cache()
-                .owner
-                .store(self.pool.os.current_thread(), Relaxed);
+            Owner::set(local.cache(), Some(self.pool.os.current_thread()));
         }
         self.pool.moves.forget_movers();
         // Until the child lets go of these pages, each write to them by the parent makes a copy,

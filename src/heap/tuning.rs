@@ -57,6 +57,8 @@ pub const ORPHAN_CHECKS: usize = 2;
 /// Sizes are rounded up to this many steps in each doubling, which wastes 1% on average. A tensor
 /// that grows a little then fits the run that its predecessor has just left in the CPU's cache.
 pub const LARGE_STEPS: usize = 32;
+/// The largest such step. Blocks that would get a larger one do not stay in the cache anyway.
+pub const LARGE_STEP_MAX: usize = 128 * KIB;
 /// From this size a block gets an extra page, so that its start can be any cache line of the
 /// first. Smaller ones are staggered only within what rounding leaves over.
 pub const STAGGER_FROM: usize = 64 * KIB;
@@ -71,14 +73,17 @@ pub const ZEROED_SAMPLE_BYTES: usize = 512;
 /// Whole frames from which `realloc` moves a block rather than copying it.
 pub const REALLOC_MOVE_FRAMES: usize = scaled(2, 1);
 
-/// The most pages in a thread's stash of large blocks. Larger blocks take far longer to write than
-/// to claim from the pool.
-pub const STASH_PAGES: usize = pages(8 * MIB);
+/// The most pages in a thread's stash of large blocks. They are returned before the heap grows, so
+/// they do not add to its peak. Larger blocks take a thousand times longer to write than to claim.
+pub const STASH_PAGES: usize = pages(64 * MIB);
 /// The same in a program that leaves its blocks untouched, where keeping them costs no memory and
 /// the calls are the whole cost.
 pub const STASH_PAGES_SPARSE: usize = pages(256 * MIB);
 /// What each free adds to a stash's budget, so that only a thread that keeps at it gets a big one.
-pub const STASH_RAMP: usize = pages(64 * KIB);
+pub const STASH_RAMP: Allowance = Allowance {
+    pages: pages(16 * KIB),
+    one_in: 8,
+};
 /// How much longer than asked a stashed run may be. In a sparse program, twice as long.
 pub const STASH_FIT: Allowance = Allowance {
     pages: 1,
@@ -149,6 +154,12 @@ pub const HUGE_CREDIT: Allowance = Allowance {
     pages: pages(256 * MIB),
     one_in: 2,
 };
+/// Under huge pages, one touch makes a short run look written. So after this much of those, the
+/// program has to prove itself on small pages again, and this bounds what it can waste.
+pub const BLIND_CREDIT: Allowance = Allowance {
+    pages: pages(32 * MIB),
+    one_in: 4,
+};
 /// Until the samples say otherwise, a request of this many pages is assumed to be written.
 pub const HUGE_BLOCK: usize = pages(4 * MIB);
 
@@ -172,7 +183,9 @@ pub const DECAY_PERIOD: Duration = Duration::from_secs(90);
 /// A busy program's span gives up its free pages if this share of it is free. Less would not repay
 /// breaking up the huge page around it.
 pub const DECAY_SPAN_ONE_IN: usize = 4;
-/// A growing heap looks at its cgroup each time it has faulted in this many pages.
+/// Idle pages are given up to keep this share of a cgroup's limit free, up to as many pages as a
+/// program can write between two ticks.
+pub const CGROUP_MARGIN_ONE_IN: usize = 8;
+pub const CGROUP_MARGIN_MAX: usize = pages(512 * MIB);
+/// The least growth between two looks at the cgroup.
 pub const CGROUP_STEP: usize = pages(4 * MIB);
-/// Idle pages are given up when less than one part in this many of a cgroup's limit is left.
-pub const CGROUP_MARGIN: usize = 8;

@@ -44,3 +44,8 @@ pub fn name_thread(name: &core::ffi::CStr) {
     // SAFETY: `name` is terminated.
     unsafe { libc::pthread_setname_np(name.as_ptr()) };
 }
+
+#[cfg(not(tensalloc_loom))]
+pub fn leave_descriptor_table() -> bool {
+    false
+}

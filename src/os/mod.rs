@@ -151,7 +151,7 @@ pub unsafe trait Os: Sync {
     /// The room in the tightest cgroup that limits the process's memory, if any does.
     fn room(&self) -> Option<Room>;
 
-    /// A name for the calling thread, never zero.
+    /// A name for the calling thread: never zero, and under 2^48. A later thread may get it again.
     fn current_thread(&self) -> u64;
 
     /// Whether `thread`, of this process, has certainly run its last instruction.

@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 use core::ptr;
 use core::time::Duration;
 
-pub use super::native::name_thread;
+pub use super::native::{leave_descriptor_table, name_thread};
 
 /// Starts a detached thread with every signal blocked, so that none meant for the program runs there.
 pub fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
@@ -99,16 +99,22 @@ pub struct ExitHook(libc::pthread_key_t);
 
 impl ExitHook {
     /// Fails if the process is out of pthread keys.
-    pub fn new(destructor: extern "C" fn(*mut c_void)) -> Option<Self> {
+    pub fn new(destructor: unsafe extern "C" fn(*mut c_void)) -> Option<Self> {
         let mut key = 0;
-        // SAFETY: `key` is writable and `destructor` is safe to call.
+        // SAFETY: `key` is writable. What the destructor gets is for whoever arms it to say.
         (unsafe { libc::pthread_key_create(&mut key, Some(destructor)) } == 0).then_some(Self(key))
     }
 
-    /// Has the destructor run when the calling thread exits.
-    pub fn arm(self) {
-        // SAFETY: setting a key only stores the value; any but null arms the destructor.
-        unsafe { libc::pthread_setspecific(self.0, ptr::dangling()) };
+    /// Has the destructor called with `value` when the calling thread exits.
+    pub fn arm(self, value: *const c_void) {
+        // SAFETY: setting a key only stores the value.
+        unsafe { libc::pthread_setspecific(self.0, value) };
+    }
+
+    /// What the calling thread has armed it with, or null.
+    pub fn value(self) -> *mut c_void {
+        // SAFETY: the key exists.
+        unsafe { libc::pthread_getspecific(self.0) }
     }
 
     /// The hook as a number that is never zero.

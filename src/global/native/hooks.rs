@@ -47,6 +47,8 @@ extern "C" fn reclaim(_: *mut c_void) -> *mut c_void {
         cpu: process::cpu_time_of_others(),
     };
     let mut watch = HEAP.watch(clocks());
+    // A program may close or replace any descriptor, trusting that no other thread opens one.
+    watch.sees_cgroup = process::leave_descriptor_table();
     while let Some(pause) = HEAP.tick(&mut watch, clocks()) {
         std::thread::sleep(pause);
     }

@@ -59,18 +59,25 @@ fn acquire() -> Option<Local<'static>> {
     // Unmodelled Acquire: it pairs with `init`, for state inside libc.
     let hook =
         ExitHook::from_bits(EXIT_HOOK.load(Acquire)).filter(|_| ptr::eq(CACHE.get(), &NOT_YET))?;
+    // SAFETY: the hook is only ever armed with the thread's cache.
+    if let Some(cache) = unsafe { hook.value().cast::<Cache>().as_ref() } {
+        // macOS resets thread-locals while a thread exits, before the hook has run.
+        CACHE.set(cache);
+        return existing();
+    }
     let local = HEAP.acquire_cache()?;
     observe::follow(|open| local.cache().set_open(open));
     CACHE.set(local.cache());
     // Last, because libc may allocate here. If the hook never runs, a later thread adopts the cache.
-    hook.arm();
+    hook.arm(ptr::from_ref(local.cache()).cast());
     Some(local)
 }
 
-extern "C" fn on_exit(_: *mut c_void) {
-    if let Some(local) = existing() {
-        CACHE.set(&NO_LONGER);
-        // SAFETY: the thread's pointer was the only way to the cache.
-        unsafe { HEAP.release_cache(local) };
-    }
+/// # Safety
+///
+/// `cache` is the calling thread's.
+unsafe extern "C" fn on_exit(cache: *mut c_void) {
+    CACHE.set(&NO_LONGER);
+    // SAFETY: the caller's contract. The hook and the thread's pointer were the only ways to it.
+    unsafe { HEAP.release_cache(Local::new(&*cache.cast())) };
 }

@@ -4,16 +4,14 @@
 //! while a generous stash costs none. Everything here is a guess that orders nothing: all Relaxed.
 
 use super::Pool;
-use super::furnish::Fill;
 use super::map::Zone;
-use super::run::{Claim, Page, Run};
-use crate::heap::geometry::{FRAME, PAGE};
+use super::run::{Page, Run};
+use crate::heap::geometry::FRAME;
 use crate::heap::tuning::{
-    DENSITY_SAMPLES, HUGE_CREDIT, VOTES_FOR_SPARSE, VOTES_TO_DISTRUST, VOTES_TO_TRUST,
-    ZEROED_DENSE_MAX, ZEROED_SAMPLE_BYTES, ZEROED_SAMPLES,
+    BLIND_CREDIT, DENSITY_SAMPLES, HUGE_CREDIT, VOTES_FOR_SPARSE, VOTES_TO_DISTRUST, VOTES_TO_TRUST,
 };
-use crate::os::{Extent, Os, blank};
-use crate::sync::{AtomicU8, AtomicUsize, Relaxed};
+use crate::os::{Backing, Os, blank};
+use crate::sync::{AtomicBool, AtomicU8, AtomicUsize, Relaxed};
 
 /// What has become of the runs that were handed out cold most recently.
 #[derive(Default)]
@@ -25,27 +23,40 @@ struct Votes {
     grazed: usize,
 }
 
-/// What the heap concludes, as flags. With none, it has seen too little to say.
+impl Votes {
+    fn are_dense(&self) -> bool {
+        self.sampled > 0 && 2 * self.written >= self.sampled
+    }
+}
+
+/// What the heap concludes, as flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Verdict(u8);
 
 impl Verdict {
+    const UNDECIDED: Self = Self(0);
     const TRUSTED: u8 = 1;
     const DISTRUSTED: u8 = 2;
     const SPARSE: u8 = 4;
 
-    /// `on_credit` says that little has been handed out since the program last proved itself.
-    fn of(votes: &Votes, on_credit: bool) -> Self {
+    /// The verdict after `votes`. `on_credit` says that little has been handed out since the
+    /// program last proved itself.
+    fn revise(self, votes: &Votes, on_credit: bool) -> Self {
         // Untouched runs may only be waiting their turn, and until then huge pages cost nothing.
         // It is the grazed ones that they would blow up.
         let trusted = votes.are_dense() || on_credit && 4 * votes.grazed < votes.sampled;
         let trust = match votes.sampled {
             VOTES_TO_TRUST.. if trusted => Self::TRUSTED,
             VOTES_TO_DISTRUST.. => Self::DISTRUSTED,
-            _ => 0,
+            _ => self.0 & !Self::SPARSE,
         };
         let sparse = votes.sampled >= VOTES_FOR_SPARSE && 8 * votes.written <= votes.sampled;
         Self(trust | if sparse { Self::SPARSE } else { 0 })
+    }
+
+    /// The heap has seen too little to say.
+    pub fn is_undecided(self) -> bool {
+        self == Self::UNDECIDED
     }
 
     /// Huge pages will be filled.
@@ -65,20 +76,20 @@ impl Verdict {
     }
 }
 
-impl Votes {
-    fn are_dense(&self) -> bool {
-        2 * self.written >= self.sampled
-    }
-}
-
 /// The first page of a run and another of its pages, as addresses.
 struct Sample {
     /// Zero if the sample is unused.
     first: AtomicUsize,
     /// Zero once it has been seen touched.
     other: AtomicUsize,
+    /// `other` shares a huge page with the start of some block, so its being resident proves nothing.
+    blind: AtomicBool,
 }
-blank!(Sample { first, other });
+blank!(Sample {
+    first,
+    other,
+    blind
+});
 
 #[repr(C, align(64))]
 pub struct Density {
@@ -86,65 +97,74 @@ pub struct Density {
     next: AtomicUsize,
     /// Pages handed out cold since the samples last showed the program writing.
     unproven: AtomicUsize,
-    learned: Learned,
+    /// Pages handed out where samples are blind, since the verdict last lapsed.
+    unseen: AtomicUsize,
+    verdict: Published,
 }
 blank!(Density {
     samples,
     next,
     unproven,
-    learned
+    unseen,
+    verdict
 });
 
 /// What every large call reads, on a line that is seldom written.
 #[repr(align(64))]
-struct Learned {
-    verdict: AtomicU8,
-    /// The pages in the largest big zeroed block seen written, since one was last seen unwritten.
-    zeroed_written: AtomicUsize,
+struct Published {
+    flags: AtomicU8,
 }
-blank!(Learned {
-    verdict,
-    zeroed_written
-});
+blank!(Published { flags });
 
 impl Density {
     #[inline]
     pub fn verdict(&self) -> Verdict {
-        Verdict(self.learned.verdict.load(Relaxed))
+        Verdict(self.verdict.flags.load(Relaxed))
     }
 
-    /// Counts `cold` pages as handed out.
-    pub(super) fn extend_credit(&self, cold: usize) {
-        self.unproven.fetch_add(cold, Relaxed);
-    }
-
-    /// Remembers `run`, which is being handed out cold.
-    pub(super) fn sample(&self, run: Run) {
-        // If it can be, the other page is in a frame that no block's start will make resident.
-        let inner = run.skip(1).inner(FRAME);
-        let among = if inner.is_empty() { run } else { inner };
-        let sample = &self.samples[self.next.fetch_add(1, Relaxed) % DENSITY_SAMPLES];
-        sample.first.store(run.start.addr(), Relaxed);
-        sample.other.store(
-            (among.start + run.start.scatter() % among.len()).addr(),
-            Relaxed,
-        );
-    }
-
-    /// How to provide a zeroed block of `pages`.
-    #[inline]
-    pub fn zeros_for(&self, pages: usize) -> Fill {
-        let dense =
-            pages <= ZEROED_DENSE_MAX || pages <= 2 * self.learned.zeroed_written.load(Relaxed);
-        if dense {
-            Fill::Zeros
-        } else {
-            Fill::SparseZeros
+    fn publish(&self, verdict: Verdict) {
+        if verdict != self.verdict() {
+            self.verdict.flags.store(verdict.0, Relaxed);
         }
+    }
+
+    /// Forgets everything, so that the next runs get small pages and show what the program does now.
+    fn lapse(&self) {
+        self.samples
+            .iter()
+            .for_each(|sample| sample.first.store(0, Relaxed));
+        self.unseen.store(0, Relaxed);
+        self.publish(Verdict::UNDECIDED);
     }
 }
 
 impl<O: Os> Pool<O> {
+    /// Notes that `run` is being handed out at the cost of `cold` pages. With `sample`, it is one of
+    /// those to be looked at later.
+    pub(super) fn note_cold_run(&self, zone: Zone, run: Run, cold: usize, sample: bool) {
+        let density = self.density(zone);
+        // If it can be, the other page is in a frame that no block's start will make resident.
+        let inner = run.skip(1).inner(FRAME);
+        let among = if inner.is_empty() { run } else { inner };
+        let other = among.start + run.start.scatter() % among.len();
+        // Spans are not doubted again: small blocks leave few pages untouched, even if only grazed.
+        let blind = zone == Zone::Large
+            && inner.is_empty()
+            && self.map.frame(other).backing() == Backing::Huge;
+
+        density.unproven.fetch_add(cold, Relaxed);
+        if blind
+            && density.unseen.fetch_add(cold, Relaxed) > BLIND_CREDIT.of(self.budget.resident())
+        {
+            density.lapse();
+        } else if sample {
+            let sample = &density.samples[density.next.fetch_add(1, Relaxed) % DENSITY_SAMPLES];
+            sample.first.store(run.start.addr(), Relaxed);
+            sample.other.store(other.addr(), Relaxed);
+            sample.blind.store(blind, Relaxed);
+        }
+    }
+
     /// Asks the kernel which of the sampled pages have been touched, and updates the verdict.
     pub fn judge_density(&self, zone: Zone) {
         let (density, mut votes) = (self.density(zone), Votes::default());
@@ -159,56 +179,21 @@ impl<O: Os> Pool<O> {
             if first == 0 || other != 0 && !is_warm(other) {
                 continue;
             }
-            votes.sampled += 1;
             if other == 0 || self.os.is_resident(other) {
                 sample.other.store(0, Relaxed);
+                if sample.blind.load(Relaxed) {
+                    continue;
+                }
                 votes.written += 1;
             } else if self.os.is_resident(first) {
                 votes.grazed += 1;
             }
-        }
-        if votes.sampled == 0 {
-            return;
+            votes.sampled += 1;
         }
         if votes.are_dense() {
             density.unproven.store(0, Relaxed);
         }
-        let verdict = Verdict::of(
-            &votes,
-            density.unproven.load(Relaxed) <= HUGE_CREDIT.of(self.budget.resident()),
-        );
-        if verdict != density.verdict() {
-            density.learned.verdict.store(verdict.0, Relaxed);
-        }
-    }
-
-    /// Looks at a big zeroed block that is being freed, and purges it if it was hardly written.
-    ///
-    /// This reads its bytes, since a block that the heap itself cleared is resident either way.
-    pub fn judge_zeroed(&self, block: &Claim) {
-        let run = block.run();
-        let stride = run.len() / ZEROED_SAMPLES;
-        let is_written = |index: &usize| {
-            let stretch = run.start + index * stride;
-            let addr = (stretch + stretch.scatter() % stride).addr() + PAGE / 2;
-            // SAFETY: the bytes lie in `block`.
-            !unsafe {
-                self.os.is_zero(Extent {
-                    addr,
-                    len: ZEROED_SAMPLE_BYTES,
-                })
-            }
-        };
-        let written = &self.density(Zone::Large).learned.zeroed_written;
-        let known = written.load(Relaxed);
-        let mut now = known.max(run.len());
-        if 2 * (0..ZEROED_SAMPLES).filter(is_written).count() < ZEROED_SAMPLES {
-            self.cool(block);
-            // A larger block that is sparse says nothing against the smaller ones that are not.
-            now = if run.len() > 2 * known { known } else { 0 };
-        }
-        if now != known {
-            written.store(now, Relaxed);
-        }
+        let on_credit = density.unproven.load(Relaxed) <= HUGE_CREDIT.of(self.budget.resident());
+        density.publish(density.verdict().revise(&votes, on_credit));
     }
 }

@@ -9,9 +9,8 @@ use super::budget::Charge;
 use super::map::Zone;
 use super::run::{Claim, Run};
 use crate::heap::geometry::FRAME;
-use crate::heap::tuning::{CGROUP_STEP, DENSITY_STRIDE, PURGE_SLACK};
+use crate::heap::tuning::{DENSITY_STRIDE, PURGE_SLACK};
 use crate::os::{Backing, Os};
-use crate::sync::Relaxed;
 
 /// What a run must hold when it is handed out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,17 +91,17 @@ impl<O: Os> Pool<O> {
                 unsafe { self.os.zero(dirty.extent()) };
             }
         }
-        if fill != Fill::SparseZeros {
-            self.density(zone).extend_credit(cold);
-            // What the heap has just cleared would say nothing about the program.
-            let untouched = if fill == Fill::Zeros {
-                self.map.select(run, |word| word.cold()).next()
-            } else {
-                Some(run)
-            };
-            if let Some(run) = untouched.filter(|_| charge.passes(DENSITY_STRIDE)) {
-                self.density(zone).sample(run);
+        // What the heap has just cleared would say nothing about the program.
+        let untouched = match fill {
+            Fill::Anything => Some(run),
+            Fill::Zeros => self.map.select(run, |word| word.cold()).next(),
+            Fill::SparseZeros => {
+                self.zeroed.note_sparse(run);
+                None
             }
+        };
+        if let Some(run) = untouched {
+            self.note_cold_run(zone, run, cold, charge.passes(DENSITY_STRIDE));
         }
         self.map.set_warm(used);
         let (before, claim, after) = claim.isolate(run);
@@ -145,12 +144,7 @@ impl<O: Os> Pool<O> {
                 Err(_) => return None,
             }
         };
-        if charge.passes(CGROUP_STEP)
-            && !self.unconfined.load(Relaxed)
-            && self.is_cgroup_tight(pages)
-        {
-            self.purge_idle(usize::MAX);
-        }
+        self.spend_cgroup_credit(pages);
         Some(charge)
     }
 
@@ -158,14 +152,25 @@ impl<O: Os> Pool<O> {
     /// and says how many there were.
     #[inline]
     pub fn rewarm(&self, span: Run) -> Option<usize> {
-        let cold = self.cold_pages(span);
-        if cold > 0 {
-            self.make_room(cold)?;
-            self.prepare_frames(span, self.usual_backing(Zone::Spans));
-            // Pages that the caller has no block in may have been purged or warmed meanwhile.
-            self.budget.settle(self.map.set_warm(span), cold);
+        if self.cold_pages(span) == 0 {
+            Some(0)
+        } else {
+            self.warm_holes(span)
         }
-        Some(cold)
+    }
+
+    #[cold]
+    fn warm_holes(&self, span: Run) -> Option<usize> {
+        // Pages that the caller has no block in may be purged or warmed meanwhile. So each hole is
+        // charged for as it is found, and what another thread has warmed is paid back.
+        self.map
+            .select(span, |word| word.cold())
+            .try_fold(0, |warmed, hole| {
+                self.make_room(hole.len())?;
+                self.prepare_frames(hole, self.usual_backing(Zone::Spans));
+                self.budget.settle(self.map.set_warm(hole), hole.len());
+                Some(warmed + hole.len())
+            })
     }
 
     /// Takes stock of the heap, which is about to grow by `pages`.

@@ -11,7 +11,7 @@ use super::map::{Entry, Zone};
 use super::moving::idle_frames;
 use super::run::{Claim, Page, Run};
 use super::search::Want;
-use crate::heap::geometry::{FRAME, PAGE};
+use crate::heap::geometry::{FRAME, PAGE, REGION};
 use crate::heap::tuning::{ALWAYS_GRANTED, MAP_STEP, METADATA_ROOM};
 use crate::os::Os;
 use crate::sync::Relaxed;
@@ -37,8 +37,10 @@ impl<O: Os> Pool<O> {
                 0
             };
             let fit = want.first_from(Page(frontier.0 - spare));
-            if self.extend(want.zone, Run::between(frontier, fit.end).len().max(1))
-                || self.start_area(want)
+            // Mapping all the way to a far alignment would cost metadata for every page of the gap.
+            let is_near = Run::between(frontier, fit.start).len() <= want.pages.max(REGION);
+            let missing = Run::between(frontier, fit.end).len().max(1);
+            if is_near && self.extend(want.zone, missing) || self.start_area(want, frontier.0 == 0)
             {
                 continue;
             }
@@ -109,25 +111,40 @@ impl<O: Os> Pool<O> {
             let run = Run::new(Page(start), pages);
             let added = self.os.map_at(run.extent()) && self.add(run, zone);
             if !added {
-                let _ = frontier.compare_exchange(run.end.0, start, Relaxed, Relaxed);
+                self.retreat(zone, run, start);
             }
             added
         })
     }
 
     /// Maps room for `want` somewhere new, and grows its zone from there from now on.
-    fn start_area(&self, want: Want) -> bool {
+    ///
+    /// Of threads that race for a zone's `first` area, all but one go back to growing that one's.
+    /// Areas lie far apart, and every search would have to cross the gaps.
+    fn start_area(&self, want: Want, first: bool) -> bool {
+        let frontier = &self.frontiers[want.zone as usize];
         self.steps(want.phase + want.pages).any(|pages| {
             let Some(addr) = self.os.map(pages * PAGE, want.align.max(FRAME) * PAGE) else {
                 return false;
             };
             let run = Run::new(Page::containing(addr), pages);
+            let replace = |old| (old == 0 || !first).then_some(run.end.0);
+            let Ok(old) = frontier.fetch_update(Relaxed, Relaxed, replace) else {
+                // SAFETY: nobody else knows of the mapping.
+                unsafe { self.os.unmap(run.extent()) };
+                return true;
+            };
             let added = self.add(run, want.zone);
-            if added {
-                self.frontiers[want.zone as usize].store(run.end.0, Relaxed);
+            if !added {
+                self.retreat(want.zone, run, old);
             }
             added
         })
+    }
+
+    /// Moves the frontier back to `old` from behind `run`, unless another thread has moved it on.
+    fn retreat(&self, zone: Zone, run: Run, old: usize) {
+        let _ = self.frontiers[zone as usize].compare_exchange(run.end.0, old, Relaxed, Relaxed);
     }
 
     /// Gives the pool frames that have just been mapped, or unmaps them for want of metadata.

@@ -5,12 +5,14 @@
 //! | `map`, `bits` | What is known about each page, and claiming runs of them |
 //! | `search`, `summary` | Finding the lowest run that fits |
 //! | `grow` | Mapping more addresses |
-//! | `furnish` | Putting memory behind a claimed run, with `moving`, `backing` and `density` |
-//! | `purge`, `budget` | Giving memory back, and counting it |
+//! | `furnish` | Putting memory behind a claimed run, with `moving` and `backing` |
+//! | `density`, `zeroed` | Learning what the program does with its blocks |
+//! | `purge`, `budget`, `cgroup` | Giving memory back, counting it, and staying under limits |
 
 mod backing;
 mod bits;
 mod budget;
+mod cgroup;
 mod density;
 mod furnish;
 mod grow;
@@ -20,6 +22,7 @@ mod purge;
 mod run;
 mod search;
 mod summary;
+mod zeroed;
 
 pub use backing::HugePages;
 pub use bits::Kind;
@@ -31,11 +34,13 @@ pub use summary::Summary;
 
 use self::backing::Advice;
 use self::budget::Budget;
+use self::cgroup::Cgroup;
 use self::density::Density;
 use self::furnish::Setback;
 use self::moving::Moves;
+use self::zeroed::Zeroed;
 use crate::os::{Blank, Os};
-use crate::sync::{AtomicBool, AtomicUsize};
+use crate::sync::AtomicUsize;
 
 pub struct Pool<O> {
     pub os: O,
@@ -46,8 +51,8 @@ pub struct Pool<O> {
     pub moves: Moves,
     /// For each zone, the page at which a mapping would continue the last one, or zero.
     frontiers: [AtomicUsize; Zone::ALL.len()],
-    /// Whether the last look found no cgroup limit.
-    unconfined: AtomicBool,
+    zeroed: Zeroed,
+    pub cgroup: Cgroup,
 }
 
 impl<O: Os> Pool<O> {
@@ -60,7 +65,8 @@ impl<O: Os> Pool<O> {
             advice: Blank::blank(),
             moves: Blank::blank(),
             frontiers: Blank::blank(),
-            unconfined: Blank::blank(),
+            zeroed: Blank::blank(),
+            cgroup: Blank::blank(),
         }
     }
 

@@ -5,9 +5,8 @@ use super::bits::{Kind, Word};
 use super::map::Zone;
 use super::run::{Claim, Run};
 use crate::heap::geometry::{Bits, FRAME, PAGE};
-use crate::heap::tuning::{CGROUP_MARGIN, PURGE_PIECE};
+use crate::heap::tuning::PURGE_PIECE;
 use crate::os::Os;
-use crate::sync::Relaxed;
 
 impl<O: Os> Pool<O> {
     /// Pages in a kernel page.
@@ -23,7 +22,9 @@ impl<O: Os> Pool<O> {
         }
         self.shrink_edges(run);
         // SAFETY: the run is claimed.
-        if !unsafe { self.os.purge(run.extent()) } {
+        let purged = unsafe { self.os.purge(run.extent()) };
+        self.zeroed.note_purge(purged);
+        if !purged {
             return 0;
         }
         let cooled = self.map.set_cold(run);
@@ -128,17 +129,5 @@ impl<O: Os> Pool<O> {
         let frames = claim.into_run();
         self.budget.settle(0, self.map.set_cold(frames));
         self.map.frames(frames).for_each(|frame| frame.set_lost());
-    }
-
-    /// Whether `pages` more would bring the process's cgroup near its limit.
-    pub fn is_cgroup_tight(&self, pages: usize) -> bool {
-        let room = self.os.room();
-        self.unconfined.store(room.is_none(), Relaxed);
-        room.is_some_and(|room| room.left < pages * PAGE + room.limit / CGROUP_MARGIN)
-    }
-
-    /// Whether the last look found a cgroup limit.
-    pub fn is_confined(&self) -> bool {
-        !self.unconfined.load(Relaxed)
     }
 }

@@ -35,15 +35,18 @@ pub fn spare_mappings() -> usize {
     }
 }
 
+/// Bits in a process or thread id. The kernel uses at most 22.
+const ID_BITS: u32 = 24;
+
 /// The process id above the thread id.
 pub fn current_thread() -> u64 {
     // SAFETY: no preconditions.
     let thread = unsafe { libc::syscall(libc::SYS_gettid) };
-    u64::from(std::process::id()) << 32 | u64::from(thread as u32)
+    u64::from(std::process::id()) << ID_BITS | u64::from(thread as u32)
 }
 
 pub fn has_exited(thread: u64) -> bool {
-    let (process, thread) = ((thread >> 32) as u32, thread as u32);
+    let (process, thread) = ((thread >> ID_BITS) as u32, thread as u32 % (1 << ID_BITS));
     // A thread named before a fork is not in this process, yet its copy may be running here.
     process == std::process::id()
         // SAFETY: signal 0 only asks whether the thread exists.
@@ -55,4 +58,19 @@ pub fn has_exited(thread: u64) -> bool {
 pub fn name_thread(name: &core::ffi::CStr) {
     // SAFETY: `name` is terminated.
     unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
+}
+
+/// Gives the calling thread an empty table of file descriptors of its own. It takes Linux 5.9.
+#[cfg(not(tensalloc_loom))]
+pub fn leave_descriptor_table() -> bool {
+    const CLOSE_RANGE_UNSHARE: libc::c_uint = 2;
+    // SAFETY: with this flag only the new table's copies are closed, or else the call does nothing.
+    unsafe {
+        libc::syscall(
+            libc::SYS_close_range,
+            0,
+            libc::c_uint::MAX,
+            CLOSE_RANGE_UNSHARE,
+        ) == 0
+    }
 }

@@ -32,10 +32,13 @@ impl Probe {
                 addr: first.addr + first.len,
                 ..first
             };
-            // SAFETY: the page was just mapped.
-            unsafe { pointer(first.addr).write_volatile(1) };
+            // SAFETY: the pages were just mapped. Under `mlockall` they came locked.
+            unsafe {
+                libc::munlock(pointer(first.addr).cast(), scratch.0.len);
+                pointer(first.addr).write_volatile(1);
+            }
             let verdict = test(first, second);
-            if verdict != Some(true) {
+            if verdict == Some(false) {
                 // The second page may have been lost, as the destination of any failed move may.
                 scratch.keep();
             }

@@ -21,6 +21,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(strict_overcommit),
     scenario!(mlockall_from_the_start = || locked(libc::MCL_FUTURE)).holds(GIB),
     scenario!(mlockall_on_a_warm_heap).holds(GIB),
+    scenario!(mlockall_of_future_mappings),
     scenario!(each_system_call_fails_in_turn),
     scenario!(system_calls_fail_at_random).holds(GIB).portable(),
     scenario!(failed_move_loses_its_destination).holds(GIB),
@@ -81,6 +82,25 @@ fn locked(flags: libc::c_int) {
         kernel::sabotage(|call| (call == Call::Advise).then_some(libc::EINVAL));
     }
     use_every_mechanism();
+
+    // A big zeroed block prefers cold pages, but now no page turns cold.
+    let cycle = || drop(Block::try_zeroed(layout(40 * MIB, 8), Touch::Ends).unwrap());
+    (0..3).for_each(|_| cycle());
+    let before = tensalloc::stats().resident;
+    (0..10).for_each(|_| cycle());
+    assert_under(
+        "counted as resident",
+        tensalloc::stats().resident,
+        before + MIB,
+    );
+}
+
+/// Only the heap's own probes are locked here, and they must neither leak nor stop it purging.
+fn mlockall_of_future_mappings() {
+    drop(block::written(64 * MIB, MIB));
+    // SAFETY: locking changes no contents.
+    process::check(unsafe { libc::mlockall(libc::MCL_FUTURE) });
+    assert_at_least("trimmed", tensalloc::trim(), 32 * MIB);
 }
 
 /// A short life of a heap, in which any request may be refused.

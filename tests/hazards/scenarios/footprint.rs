@@ -21,6 +21,8 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(buffers_replaced_by_larger_ones = || grow_buffers(replace)).holds(GIB),
     scenario!(buffers_grown_by_realloc = || grow_buffers(reallocate)).holds(GIB),
     scenario!(shapes_that_never_repeat).holds(GIB),
+    scenario!(grazed_buffers_lose_huge_pages),
+    scenario!(far_alignment_maps_no_gap),
     scenario!(tiny_program_stays_tiny),
     scenario!(
         tiny_program_stays_tiny_where_huge_pages_are_the_default = || {
@@ -208,4 +210,19 @@ fn untouched_blocks_cost_no_pages_and_few_mappings() {
         measure::peak(),
         size_of_val(&*blocks) + BLOCKS * METADATA_PER_BLOCK,
     );
+}
+
+/// Under huge pages a block that is touched once looks written, which must not keep them coming.
+fn grazed_buffers_lose_huge_pages() {
+    let _proof = block::written(16 * MIB, MIB);
+    let _grazed: Vec<_> = (0..3000)
+        .map(|_| Block::new(256 * KIB, Touch::Ends))
+        .collect();
+    assert_under("resident", measure::resident(), 128 * MIB);
+}
+
+fn far_alignment_maps_no_gap() {
+    let _first = Block::written(MIB);
+    let _far = Block::try_new(layout(1, 1 << 40), Touch::Ends);
+    assert_under("resident", measure::resident(), 16 * MIB);
 }

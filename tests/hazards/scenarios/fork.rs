@@ -1,9 +1,11 @@
 //! A fork at any moment, and what it does to the memory of both sides.
 
 use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::time::Duration;
+use std::{fs, thread};
 
 use crate::support::block::{self, Block, LARGE_HEAP, Touch};
 use crate::support::chain::Chain;
@@ -14,6 +16,7 @@ use crate::support::{GIB, KIB, MIB, PAGE, assert_at_least, assert_under, measure
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(child_drops_the_cache_and_parent_keeps_huge_pages).holds(GIB),
+    scenario!(reclaimer_shares_no_descriptors),
     scenario!(fork_while_other_threads_allocate)
         .holds(GIB)
         .portable(),
@@ -99,4 +102,26 @@ fn child_drops_the_cache_and_parent_keeps_huge_pages() {
     }
     worker.join();
     survivor.verify();
+}
+
+/// A new child replaces descriptors by number, just as its reclaimer starts and opens files.
+fn reclaimer_shares_no_descriptors() {
+    let _heap = block::large_heap();
+    for _ in 0..300 {
+        Fork::run(|| {
+            let file = fs::File::open("/dev/null").unwrap();
+            let lowest_free = file.as_raw_fd() + 1;
+            drop(Block::written(MIB));
+            for _ in 0..20 {
+                // SAFETY: nothing in this process uses that number.
+                unsafe {
+                    assert_eq!(libc::dup2(file.as_raw_fd(), lowest_free), lowest_free);
+                    thread::sleep(Duration::from_micros(10));
+                    assert_eq!(libc::close(lowest_free), 0, "somebody else closed it");
+                }
+            }
+            0
+        })
+        .join();
+    }
 }

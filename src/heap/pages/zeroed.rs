@@ -1,0 +1,107 @@
+//! Tells big zeroed blocks that will be written from sparse tables, by what became of earlier ones.
+//!
+//! The first kind is fastest on warm or huge pages. The second must cost nothing until it is touched.
+//! Everything here is a guess that orders nothing: all Relaxed.
+
+use super::Pool;
+use super::furnish::Fill;
+use super::run::{Claim, Page, Run};
+use crate::heap::geometry::PAGE;
+use crate::heap::tuning::{ZEROED_DENSE_MAX, ZEROED_SAMPLE_BYTES, ZEROED_SAMPLES};
+use crate::os::{Extent, Os, blank};
+use crate::sync::{AtomicBool, AtomicUsize, Relaxed};
+
+#[repr(align(64))]
+pub struct Zeroed {
+    /// The pages in the largest such block seen written, since one was last seen unwritten.
+    written: AtomicUsize,
+    /// The latest block that was taken to be sparse, while it is live and not yet seen written.
+    latest_start: AtomicUsize,
+    latest_len: AtomicUsize,
+    /// The latest purge failed. Freed pages then never turn cold, and sparse blocks, which take only
+    /// cold ones, would grow the heap for ever.
+    purge_fails: AtomicBool,
+}
+blank!(Zeroed {
+    written,
+    latest_start,
+    latest_len,
+    purge_fails
+});
+
+impl Zeroed {
+    pub(super) fn note_purge(&self, succeeded: bool) {
+        if self.purge_fails.load(Relaxed) == succeeded {
+            self.purge_fails.store(!succeeded, Relaxed);
+        }
+    }
+
+    pub(super) fn note_sparse(&self, run: Run) {
+        self.latest_start.store(run.start.0, Relaxed);
+        self.latest_len.store(run.len(), Relaxed);
+    }
+}
+
+/// Whether at least half of some pages spread over `run` pass `test`.
+fn mostly(run: Run, test: impl Fn(Page) -> bool) -> bool {
+    let stride = (run.len() / ZEROED_SAMPLES).max(1);
+    let stretches = (0..ZEROED_SAMPLES).map(|index| run.start + index * stride);
+    2 * stretches
+        .filter(|&start| test(start + start.scatter() % stride))
+        .count()
+        >= ZEROED_SAMPLES
+}
+
+impl<O: Os> Pool<O> {
+    /// How to provide a zeroed block of `pages`.
+    pub fn zeros_for(&self, pages: usize) -> Fill {
+        let zeroed = &self.zeroed;
+        let is_dense = || pages <= 2 * zeroed.written.load(Relaxed);
+        if pages <= ZEROED_DENSE_MAX || is_dense() || zeroed.purge_fails.load(Relaxed) {
+            return Fill::Zeros;
+        }
+        // Blocks such as a model's weights are never freed, but their small pages tell just as well.
+        let latest = Run::new(
+            Page(zeroed.latest_start.load(Relaxed)),
+            zeroed.latest_len.load(Relaxed),
+        );
+        if !latest.is_empty() && mostly(latest, |page| self.os.is_resident(page.addr())) {
+            zeroed.written.fetch_max(latest.len(), Relaxed);
+            zeroed.note_sparse(Run::EMPTY);
+        }
+        if is_dense() {
+            Fill::Zeros
+        } else {
+            Fill::SparseZeros
+        }
+    }
+
+    /// Looks at a big zeroed block that is being freed, and purges it if it was hardly written.
+    ///
+    /// This reads its bytes, since a block that the heap itself cleared is resident either way.
+    pub fn judge_zeroed(&self, block: &Claim) {
+        let (zeroed, run) = (&self.zeroed, block.run());
+        if zeroed.latest_start.load(Relaxed) == run.start.0 {
+            zeroed.note_sparse(Run::EMPTY);
+        }
+        let is_written = |page: Page| {
+            // SAFETY: the bytes lie in `block`, which has more pages than there are samples.
+            !unsafe {
+                self.os.is_zero(Extent {
+                    addr: page.addr() + PAGE / 2,
+                    len: ZEROED_SAMPLE_BYTES,
+                })
+            }
+        };
+        let known = zeroed.written.load(Relaxed);
+        let mut now = known.max(run.len());
+        if !mostly(run, is_written) {
+            self.cool(block);
+            // A larger block that is sparse says nothing against the smaller ones that are not.
+            now = if run.len() > 2 * known { known } else { 0 };
+        }
+        if now != known {
+            zeroed.written.store(now, Relaxed);
+        }
+    }
+}
