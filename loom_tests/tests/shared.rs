@@ -1,100 +1,134 @@
-//! The count of tickets in a segment's header, with threads in the place of processes.
-//!
-//! It is the only count that shared memory keeps itself: the kernel counts the holders.
+//! The counts that lie in a segment, with threads in the place of processes.
 
 #![cfg(all(tensalloc_loom, target_os = "linux"))]
 
 use std::time::Duration;
 
-use loom::sync::Arc;
-use loom::thread;
-use tensalloc::internal::shared::Transit;
-use tensalloc_loom::explore;
+use loom::cell::Cell;
+use tensalloc::internal::shared::{Count, Transit, Weight};
+use tensalloc_loom::{explore, race};
+
+const FIRST: Weight = Weight(0x9e37_79b9_7f4a_7c15);
+const SECOND: Weight = Weight(0xd1b5_4a32_d192_ed03);
 
 const fn second(n: u64) -> Duration {
     Duration::from_secs(n)
 }
 
-/// Runs two operations on the count at once.
-fn race<A: Send + 'static, B>(
-    transit: &Arc<Transit>,
-    theirs: impl FnOnce(&Transit) -> A + Send + 'static,
-    ours: impl FnOnce(&Transit) -> B,
-) -> (A, B) {
-    let shared = Arc::clone(transit);
-    let other = thread::spawn(move || theirs(&shared));
-    let ours = ours(transit);
-    (other.join().unwrap(), ours)
-}
-
 #[test]
 fn issue_against_issue_keeps_both_counts_and_the_later_deadline() {
     explore(3, || {
-        let transit = Arc::new(Transit::default());
+        let transit = Transit::default();
         race(
-            &transit,
-            |t| t.issue(second(1), second(50)),
-            |t| t.issue(second(1), second(5)),
+            || transit.issue(FIRST, second(1), second(50)),
+            || transit.issue(SECOND, second(1), second(5)),
         );
-        assert_eq!(transit.load().live(second(50)), 2);
-        assert_eq!(transit.load().live(second(51)), 0);
+        transit.redeem(SECOND);
+        assert!(transit.load().are_live(second(50)) && !transit.load().are_live(second(51)));
+        transit.redeem(FIRST);
+        assert!(!transit.load().are_live(second(1)));
     });
 }
 
 #[test]
 fn issue_against_the_last_redeem_keeps_the_new_ticket() {
-    explore(3, || {
-        let transit = Arc::new(Transit::default());
-        let old = transit.issue(second(1), second(5)).unwrap();
-        let ((), new) = race(
-            &transit,
-            move |t| t.redeem(old),
-            |t| t.issue(second(2), second(9)),
-        );
-        assert_eq!(transit.load().live(second(10)), 1);
-        transit.redeem(new.unwrap());
-        assert_eq!(transit.load().live(second(2)), 0);
-    });
-}
-
-#[test]
-fn redeem_against_redeem_takes_one_count_each_and_never_underflows() {
-    for tickets in 1..=3u32 {
+    // The old ticket is on time, and then late.
+    for now in [2, 20] {
         explore(3, move || {
-            let transit = Arc::new(Transit::default());
-            let issued = (0..tickets).filter_map(|_| transit.issue(second(1), second(5)));
-            let round = issued.reduce(|_, last| last).unwrap();
-            race(&transit, move |t| t.redeem(round), |t| t.redeem(round));
-            assert_eq!(transit.load().live(second(1)), tickets.saturating_sub(2));
+            let transit = Transit::default();
+            transit.issue(FIRST, second(1), second(5));
+            race(
+                || transit.redeem(FIRST),
+                || transit.issue(SECOND, second(now), second(9)),
+            );
+            assert!(transit.load().are_live(second(now + 8)));
+            transit.redeem(SECOND);
+            assert!(!transit.load().are_live(second(now)));
         });
     }
 }
 
 #[test]
-fn a_lapsed_ticket_never_takes_a_new_ones_count() {
+fn a_ticket_redeemed_twice_leaves_the_other_live() {
     explore(3, || {
-        let transit = Arc::new(Transit::default());
-        transit.issue(second(1), second(5));
-        let late = transit.issue(second(1), second(5)).unwrap();
-        race(
-            &transit,
-            move |t| t.redeem(late),
-            |t| t.issue(second(20), second(5)),
-        );
-        assert_eq!(transit.load().live(second(20)), 1);
+        let transit = Transit::default();
+        transit.issue(FIRST, second(1), second(5));
+        transit.issue(SECOND, second(1), second(5));
+        race(|| transit.redeem(FIRST), || transit.redeem(FIRST));
+        assert!(transit.load().are_live(second(1)));
+    });
+}
+
+/// A chunk with one holder. Loom checks its pages for races.
+struct Chunk {
+    count: Count,
+    has_pages: Cell<bool>,
+}
+
+impl Chunk {
+    fn new() -> Self {
+        let count = Count::default();
+        count.start();
+        Self {
+            count,
+            has_pages: Cell::new(true),
+        }
+    }
+
+    fn release(&self, weight: Weight) {
+        if self.count.release(weight) {
+            assert!(self.has_pages.replace(false), "freed twice");
+        }
+    }
+
+    fn read_and_drop(&self) {
+        assert!(self.has_pages.get());
+        self.release(Weight::HOLDER);
+    }
+
+    /// As a message or ticket of this weight is received, unless it comes too late.
+    fn receive(&self, weight: Weight) -> bool {
+        let is_held = self.count.retain(Weight::HOLDER);
+        if is_held {
+            self.release(weight);
+            self.read_and_drop();
+        }
+        is_held
+    }
+}
+
+#[test]
+fn a_chunk_is_freed_once_after_sender_and_receiver_have_read_it() {
+    explore(3, || {
+        let chunk = Chunk::new();
+        assert!(chunk.count.retain(FIRST));
+        race(|| chunk.read_and_drop(), || assert!(chunk.receive(FIRST)));
+        assert!(!chunk.has_pages.get());
     });
 }
 
 #[test]
-fn two_issuers_clear_a_lapsed_count_once() {
+fn a_pool_adds_a_storage_to_a_chunk_while_another_is_dropped() {
     explore(3, || {
-        let transit = Arc::new(Transit::default());
-        transit.issue(second(1), second(5));
-        let issue = |transit: &Transit| transit.issue(second(20), second(5)).unwrap();
-        let (first, other) = race(&transit, issue, issue);
-        assert_eq!(transit.load().live(second(20)), 2);
-        transit.redeem(first);
-        transit.redeem(other);
-        assert_eq!(transit.load().live(second(20)), 0);
+        let chunk = Chunk::new();
+        chunk.count.start();
+        let pool = || {
+            chunk.count.start();
+            chunk.release(Weight::HOLDER);
+            chunk.read_and_drop();
+        };
+        race(pool, || chunk.read_and_drop());
+        assert!(!chunk.has_pages.get());
+    });
+}
+
+#[test]
+fn a_ticket_redeemed_twice_gets_the_bytes_or_is_refused() {
+    explore(3, || {
+        let chunk = Chunk::new();
+        assert!(chunk.count.retain(FIRST));
+        chunk.read_and_drop();
+        let (first, copy) = race(|| chunk.receive(FIRST), || chunk.receive(FIRST));
+        assert!(first || copy);
     });
 }

@@ -15,10 +15,12 @@ use rustix::net::{
 
 use super::descriptor::locate_anonymous;
 use super::error::{Context, Error, Refusal};
+use super::hold::{self, Hold};
 use super::mapping;
 use super::message::{MESSAGE_LEN, Message};
 use super::pool::has_neighbours;
 use super::segment::{Identity, Segment};
+use super::weight::Weight;
 use crate::storage::Storage;
 
 const RECEIVE: &str = "receive a storage";
@@ -93,15 +95,17 @@ impl Channel {
         let attached = self.lent != Some(identity);
         let keep = attached && has_neighbours(&segment, extent.len);
         let descriptor = attached.then(|| segment.file().as_fd());
-        self.write(
-            Message {
-                attached,
-                keep,
-                id: identity.id(),
-                extent,
-            },
-            descriptor.as_slice(),
-        )?;
+        let weight = Weight::draw()?;
+        let message = Message {
+            attached,
+            keep,
+            id: identity.id(),
+            extent,
+            weight,
+        };
+        hold::retain(&segment, extent, weight)?;
+        self.write(message, descriptor.as_slice())
+            .inspect_err(|_| hold::release(&segment, extent, weight))?;
         if keep {
             self.lent = Some(identity);
         }
@@ -181,7 +185,9 @@ impl Channel {
         if message.keep {
             self.kept = Some((message.id, Arc::clone(&segment)));
         }
-        segment.storage(message.extent)
+        let storage = Hold::join(Arc::clone(&segment), message.extent)?.into_storage()?;
+        hold::release(&segment, message.extent, message.weight);
+        Ok(storage)
     }
 }
 

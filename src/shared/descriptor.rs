@@ -4,11 +4,15 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::error::{Context, Error};
-use super::segment::{Extent, Segment};
+use super::header::{Extent, Layout};
+use super::hold::{self, Hold};
+use super::segment::Segment;
+use super::weight::Weight;
 use crate::storage::Storage;
 
 /// A storage in an anonymous segment, for programs that pass descriptors by their own means, such
-/// as inheritance. The descriptor keeps the segment alive. It is closed on `exec`.
+/// as inheritance. The descriptor keeps the segment alive, and the storage's bytes then last as
+/// long as the segment. It is closed on `exec`.
 ///
 /// Whoever has it can read and write the whole segment, with all the storages that share it.
 #[derive(Debug)]
@@ -26,13 +30,15 @@ impl Descriptor {
     pub fn of(storage: &Storage) -> Result<Self, Error> {
         let (segment, Extent { offset, len }) = match locate_anonymous(storage)? {
             Some(located) => located,
-            None => (Segment::anonymous(0, 0)?, Extent::default()),
+            None => (Segment::anonymous(Layout::whole(0))?, Extent::default()),
         };
         let fd = segment
             .file()
             .try_clone()
             .context("duplicate a segment's descriptor")?
             .into();
+        // Never taken off, since a descriptor can be copied and opened any number of times.
+        hold::retain(&segment, Extent { offset, len }, Weight::HOLDER)?;
         Ok(Self { fd, offset, len })
     }
 
@@ -43,10 +49,11 @@ impl Descriptor {
             .try_clone()
             .context("duplicate a segment's descriptor")?
             .into();
-        Segment::from_descriptor(file)?.storage(Extent {
+        let extent = Extent {
             offset: self.offset,
             len: self.len,
-        })
+        };
+        Hold::join(Segment::from_descriptor(file)?, extent)?.into_storage()
     }
 }
 

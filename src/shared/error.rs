@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use super::header::VERSION;
 use super::name::MAX_NAME_LEN;
-use super::transit::{MAX_LAPSE, MAX_TICKETS};
+use super::transit::MAX_LAPSE;
 use crate::storage;
 
 /// Why shared memory could not be made, found or passed on.
@@ -37,8 +37,6 @@ pub enum Error {
     Named,
     /// The lapse time is over a day.
     LapseTooLong(Duration),
-    /// The segment's count of tickets is full.
-    TooManyTickets,
     /// A file, message or ticket from elsewhere failed a check.
     Refused(Refusal),
     /// The storage's own small header could not be allocated.
@@ -90,6 +88,8 @@ pub enum Refusal {
     Malformed,
     /// A message refers to a segment that this end of the channel has not been given.
     UnknownSegment,
+    /// The range was freed with its last storage, as it can be once its ticket is redeemed.
+    Released,
 }
 
 impl Error {
@@ -136,12 +136,6 @@ impl fmt::Display for Error {
             Self::LapseTooLong(lapse) => {
                 write!(f, "a ticket can last at most {MAX_LAPSE:?}, not {lapse:?}")
             }
-            Self::TooManyTickets => {
-                write!(
-                    f,
-                    "the segment has {MAX_TICKETS} tickets in transit: redeem some first"
-                )
-            }
             Self::Refused(refusal) => refusal.fmt(f),
             Self::Storage(error) => error.fmt(f),
             Self::Io { action, source } => write!(f, "could not {action}: {source}"),
@@ -181,6 +175,10 @@ impl fmt::Display for Refusal {
             Self::UnknownSegment => f.write_str(
                 "a message refers to a segment that never arrived: give each sender and receiver \
                  a channel of its own",
+            ),
+            Self::Released => f.write_str(
+                "the storage has been dropped everywhere, and freed: issue a ticket for each \
+                 receiver",
             ),
         }
     }

@@ -3,7 +3,7 @@
 use core::ops::{Bound, RangeBounds};
 use std::fs::File;
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_getfl};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::MapFlags;
 
@@ -46,6 +46,15 @@ pub fn map_file(
     let metadata = file.metadata().context("examine the file")?;
     if !metadata.is_file() {
         return Err(invalid("it is not a regular file"));
+    }
+    // Checked first, or a file that `mmap` refuses would already have been extended.
+    match (
+        fcntl_getfl(file).context("examine the file")? & OFlags::RWMODE,
+        sharing,
+    ) {
+        (OFlags::RDWR, _) | (OFlags::RDONLY, Sharing::Private) => {}
+        (_, Sharing::Private) => return Err(invalid("it must be open for reading")),
+        (_, Sharing::Shared) => return Err(invalid("it must be open for reading and writing")),
     }
     let actual = metadata.len();
     let start = match range.start_bound() {

@@ -1,5 +1,6 @@
-//! The bytes at the start of every segment. `docs/shared-memory.md` specifies them.
+//! What lies where in a segment's file. `docs/shared-memory.md` specifies it.
 
+use core::ops::Range;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
@@ -11,20 +12,106 @@ use super::transit::Tickets;
 pub const VERSION: u32 = 1;
 
 /// One cache line, which leaves the data aligned like any storage's.
-pub const HEADER_LEN: usize = 64;
+const HEADER_LEN: usize = 64;
+pub const DATA_AT: u64 = HEADER_LEN as u64;
+
+/// The unit in which a pool's segment gives memory back: a multiple of every page size, and large
+/// enough that the system call costs less than its pages did.
+const CHUNK: u64 = 64 << 10;
+const COUNT_LEN: u64 = 8;
 
 const MAGIC: [u8; 8] = *b"TNSALLOC";
 const VERSION_AT: usize = 8;
+const FLAGS_AT: usize = 12;
 const CAPACITY_AT: usize = 16;
 const ID_AT: usize = 24;
 pub const TRANSIT_AT: usize = 32;
+const DEADLINE_AT: usize = 40;
+
+const CHUNKED: u32 = 1;
+
+/// A range of a segment's data, as a peer states it: not yet checked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Extent {
+    pub offset: u64,
+    pub len: u64,
+}
+
+/// The parts of a segment. Sums saturate, so that no file is long enough for a forged one.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// How many bytes of data follow the header.
+    pub capacity: u64,
+    /// Whether a count for each chunk follows the data.
+    pub chunked: bool,
+}
+
+impl Layout {
+    /// For one storage.
+    pub fn whole(capacity: u64) -> Self {
+        Self {
+            capacity,
+            chunked: false,
+        }
+    }
+
+    /// For many storages.
+    pub fn chunked(capacity: u64) -> Self {
+        Self {
+            capacity,
+            chunked: true,
+        }
+    }
+
+    pub fn file_len(self) -> u64 {
+        if self.chunked {
+            self.count_at(self.data_end().div_ceil(CHUNK))
+        } else {
+            self.data_end()
+        }
+    }
+
+    pub fn data_end(self) -> u64 {
+        DATA_AT.saturating_add(self.capacity)
+    }
+
+    /// Where the count of `chunk` is in the file.
+    pub fn count_at(self, chunk: u64) -> u64 {
+        (self.data_end().div_ceil(COUNT_LEN) + chunk).saturating_mul(COUNT_LEN)
+    }
+
+    pub fn check(self, Extent { offset, len }: Extent) -> Result<(), Refusal> {
+        match offset.checked_add(len) {
+            Some(end) if end <= self.capacity => Ok(()),
+            _ => Err(Refusal::OutOfBounds {
+                offset,
+                len,
+                capacity: self.capacity,
+            }),
+        }
+    }
+
+    /// The counted chunks that an `extent` in bounds touches. They divide the file, not the data,
+    /// so that they are whole pages.
+    pub fn chunks(self, extent: Extent) -> Range<u64> {
+        if !self.chunked || extent.len == 0 {
+            return 0..0;
+        }
+        let start = DATA_AT + extent.offset;
+        start / CHUNK..(start + extent.len).div_ceil(CHUNK)
+    }
+
+    /// The bytes of the file that are data and lie in `chunks`.
+    pub fn bytes_of(self, chunks: Range<u64>) -> Range<u64> {
+        (chunks.start * CHUNK).max(DATA_AT)..(chunks.end * CHUNK).min(self.data_end())
+    }
+}
 
 /// A private copy of a header. Only copies are checked and used, so a peer that rewrites the
 /// original afterwards changes nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
-    /// How many bytes of data follow.
-    pub capacity: u64,
+    pub layout: Layout,
     /// Random; tells this segment from an earlier one with the same name or inode.
     pub id: u64,
     pub tickets: Tickets,
@@ -44,19 +131,33 @@ impl Header {
             return Err(Refusal::Foreign.into());
         }
         check_version(u32::from_ne_bytes(field(&bytes, VERSION_AT)))?;
+        let chunked = match u32::from_ne_bytes(field(&bytes, FLAGS_AT)) {
+            0 => false,
+            CHUNKED => true,
+            _ => return Err(Refusal::Foreign.into()),
+        };
+        let number = |at| u64::from_ne_bytes(field(&bytes, at));
         Ok(Self {
-            capacity: u64::from_ne_bytes(field(&bytes, CAPACITY_AT)),
-            id: u64::from_ne_bytes(field(&bytes, ID_AT)),
-            tickets: Tickets::unpack(u64::from_ne_bytes(field(&bytes, TRANSIT_AT))),
+            layout: Layout {
+                capacity: number(CAPACITY_AT),
+                chunked,
+            },
+            id: number(ID_AT),
+            tickets: Tickets {
+                count: number(TRANSIT_AT),
+                deadline: number(DEADLINE_AT),
+            },
         })
     }
 
     /// Writes the header of a new segment, which has no tickets.
-    pub fn write(file: &File, capacity: u64, id: u64) -> Result<(), Error> {
+    pub fn write(file: &File, layout: Layout, id: u64) -> Result<(), Error> {
         let mut bytes = [0; HEADER_LEN];
         put(&mut bytes, 0, MAGIC);
         put(&mut bytes, VERSION_AT, VERSION.to_ne_bytes());
-        put(&mut bytes, CAPACITY_AT, capacity.to_ne_bytes());
+        let flags = u32::from(layout.chunked) * CHUNKED;
+        put(&mut bytes, FLAGS_AT, flags.to_ne_bytes());
+        put(&mut bytes, CAPACITY_AT, layout.capacity.to_ne_bytes());
         put(&mut bytes, ID_AT, id.to_ne_bytes());
         file.write_all_at(&bytes, 0)
             .context("write a segment's header")

@@ -1,5 +1,6 @@
 //! A file's pages in this address space, and the room that backs them.
 
+use core::ops::Range;
 use core::ptr::{self, NonNull};
 use std::fs::File;
 
@@ -92,6 +93,14 @@ pub fn commit(file: &File, offset: u64, len: u64) -> Result<(), Error> {
         // Some file systems, such as ramfs, have no way to set room aside.
         Err(Errno::OPNOTSUPP) => Ok(()),
         result => result.context("set room aside for shared memory"),
+    }
+}
+
+/// Frees the pages of a range of `file`. If that fails, they go with the file.
+pub fn decommit(file: &File, range: Range<u64>) {
+    if !range.is_empty() {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = retry_on_intr(|| fallocate(file, flags, range.start, range.end - range.start));
     }
 }
 

@@ -1,10 +1,10 @@
 //! What a channel writes for one storage. `docs/shared-memory.md` specifies it.
 
 use super::error::Refusal;
-use super::header::{VERSION, check_version, field, put};
-use super::segment::Extent;
+use super::header::{Extent, VERSION, check_version, field, put};
+use super::weight::Weight;
 
-pub const MESSAGE_LEN: usize = 32;
+pub const MESSAGE_LEN: usize = 40;
 
 const MAGIC: [u8; 4] = *b"TNSM";
 const VERSION_AT: usize = 4;
@@ -12,6 +12,7 @@ const FLAGS_AT: usize = 6;
 const ID_AT: usize = 8;
 const OFFSET_AT: usize = 16;
 const LEN_AT: usize = 24;
+const WEIGHT_AT: usize = 32;
 
 const ATTACHED: u16 = 1;
 const KEEP: u16 = 2;
@@ -25,6 +26,8 @@ pub struct Message {
     /// The segment's id.
     pub id: u64,
     pub extent: Extent,
+    /// What the message has added to the counts of the extent's chunks.
+    pub weight: Weight,
 }
 
 impl Message {
@@ -37,6 +40,7 @@ impl Message {
         put(&mut bytes, ID_AT, self.id.to_ne_bytes());
         put(&mut bytes, OFFSET_AT, self.extent.offset.to_ne_bytes());
         put(&mut bytes, LEN_AT, self.extent.len.to_ne_bytes());
+        put(&mut bytes, WEIGHT_AT, self.weight.0.to_ne_bytes());
         bytes
     }
 
@@ -58,6 +62,7 @@ impl Message {
                 offset: number(OFFSET_AT),
                 len: number(LEN_AT),
             },
+            weight: Weight(number(WEIGHT_AT)),
         })
     }
 }

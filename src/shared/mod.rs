@@ -14,10 +14,12 @@
 //! child is a holder like any other.
 
 mod channel;
+mod chunk;
 mod descriptor;
 mod error;
 mod file;
 mod header;
+mod hold;
 mod mapping;
 mod message;
 mod name;
@@ -28,6 +30,7 @@ mod segment;
 mod table;
 mod ticket;
 mod transit;
+mod weight;
 
 pub use channel::Channel;
 pub use descriptor::Descriptor;
@@ -40,5 +43,7 @@ pub use ticket::Ticket;
 /// For the loom models.
 #[doc(hidden)]
 pub mod internal {
+    pub use super::chunk::Count;
     pub use super::transit::Transit;
+    pub use super::weight::Weight;
 }

@@ -1,12 +1,13 @@
 //! How a file gets, keeps and loses a segment's name.
 //!
 //! Each holder has a shared `flock` on the file, so the kernel does the counting, and `SIGKILL`
-//! cannot upset it. Three rules make that safe:
+//! cannot upset it. Four rules make that safe:
 //!
 //! 1. A file is initialised and locked before it is linked.
 //! 2. A sweeper unlinks only under the exclusive lock, taken on a fresh descriptor. A holder's own
 //!    would not do: a forked child shares that descriptor's lock.
 //! 3. Whoever takes either lock then checks that the name still leads to the file.
+//! 4. Those who unlink on request do so as holders, and one at a time.
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::ErrorKind;
@@ -74,7 +75,7 @@ pub fn create_unlinked(directory: &Path, mode: u32) -> Result<File, Error> {
     // The mode is meant exactly, whatever the umask.
     file.set_permissions(Permissions::from_mode(mode))
         .context("set a segment's mode")?;
-    flock(&file, FlockOperation::NonBlockingLockShared).context("lock a new segment")?;
+    lock_as_holder(&file).context("lock a new segment")?;
     Ok(file)
 }
 
@@ -103,10 +104,42 @@ pub fn link(file: &File, path: &Path) -> Result<(), Error> {
 
 /// Opens the file at `path` as a holder.
 pub fn hold(path: &Path) -> Result<File, Error> {
+    open_locked(path, lock_as_holder)
+}
+
+/// Removes the name whatever holds the segment.
+///
+/// The holder's lock keeps sweepers out, and a second lock other callers. A name that changed hands
+/// between anyone's check and their `unlink` would cost its new segment the name.
+pub fn unlink(path: &Path) -> Result<(), Error> {
+    let lock = |file: &File| lock_as_holder(file).and_then(|()| lock_as_remover(file));
+    let _locked = open_locked(path, lock)?;
+    fs::remove_file(path).context("remove a segment's name")
+}
+
+fn lock_as_holder(file: &File) -> Result<(), Errno> {
+    flock(file, FlockOperation::NonBlockingLockShared)
+}
+
+/// An open file description lock, which is independent of `flock`'s.
+fn lock_as_remover(file: &File) -> Result<(), Errno> {
+    // SAFETY: `flock` is plain integers, whose zeros mean the whole file. The call only reads it.
+    let status = unsafe {
+        let mut lock: libc::flock = core::mem::zeroed();
+        lock.l_type = libc::F_WRLCK as _;
+        libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock)
+    };
+    match status {
+        0 => Ok(()),
+        _ => Err(Errno::from_raw_os_error(errno::errno().0)),
+    }
+}
+
+fn open_locked(path: &Path, try_lock: impl Fn(&File) -> Result<(), Errno>) -> Result<File, Error> {
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
         let file = open(path)?;
-        match flock(&file, FlockOperation::NonBlockingLockShared) {
+        match try_lock(&file) {
             Ok(()) if leads_to(path, &file) => return Ok(file),
             Ok(()) | Err(Errno::WOULDBLOCK) => thread::sleep(POLL),
             Err(error) => return Err(error).context("lock a segment"),
@@ -123,7 +156,7 @@ pub fn sweep(path: &Path) -> bool {
     if flock(&file, FlockOperation::NonBlockingLockExclusive).is_err() {
         return false;
     }
-    let removed = Header::read(&file).is_ok_and(|header| header.tickets.live(now()) == 0)
+    let removed = Header::read(&file).is_ok_and(|header| !header.tickets.are_live(now()))
         && leads_to(path, &file)
         && fs::remove_file(path).is_ok();
     // Closing would not release the lock if another thread had forked meanwhile.

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::error::{Context, Error, Refusal};
+use super::header::{Extent, Layout};
+use super::hold::Hold;
 use super::name::{self, Name, PREFIX};
-use super::segment::{Extent, Identity, Segment};
+use super::segment::{Identity, Segment};
 use super::table;
 use crate::storage::Storage;
 
@@ -74,8 +76,8 @@ impl Namespace {
     /// Makes a segment of `len` zero bytes, or fails with [`Error::AlreadyExists`].
     pub fn create(&self, name: &str, len: usize) -> Result<Storage, Error> {
         let (path, len) = (self.path(name)?, len as u64);
-        self.create_segment(len, len, |_| path.clone())?
-            .storage(Extent { offset: 0, len })
+        let segment = self.create_segment(Layout::whole(len), |_| path.clone())?;
+        Hold::join(segment, Extent { offset: 0, len })?.into_storage()
     }
 
     /// Opens the whole of a segment, or fails with [`Error::NotFound`].
@@ -83,10 +85,10 @@ impl Namespace {
         let segment = self.attach(self.path(name)?)?;
         let extent = Extent {
             offset: 0,
-            len: segment.capacity(),
+            len: segment.layout().capacity,
         };
         segment.verify(extent)?;
-        segment.storage(extent)
+        Hold::join(segment, extent)?.into_storage()
     }
 
     /// Opens a segment whatever its length, or makes it with `len` zero bytes. Processes that race
@@ -106,10 +108,7 @@ impl Namespace {
 
     /// Removes a name now. Holders keep their memory, but tickets lead nowhere.
     pub fn unlink(&self, name: &str) -> Result<(), Error> {
-        let path = self.path(name)?;
-        // Keeps sweepers away, which count on being alone in removing the name.
-        let _held = name::hold(&path)?;
-        fs::remove_file(&path).context("remove a segment's name")
+        name::unlink(&self.path(name)?)
     }
 
     /// Removes the segments that have no holder and no live ticket, and says how many. Making and
@@ -153,25 +152,20 @@ impl Namespace {
     }
 
     /// Makes a segment for a pool, named after its id.
-    pub(super) fn create_pooled(
-        &self,
-        capacity: u64,
-        committed: u64,
-    ) -> Result<Arc<Segment>, Error> {
+    pub(super) fn create_pooled(&self, layout: Layout) -> Result<Arc<Segment>, Error> {
         let path = |id| self.directory.join(format!("{PREFIX}pool-{id:016x}"));
-        self.create_segment(capacity, committed, path)
+        self.create_segment(layout, path)
     }
 
     fn create_segment(
         &self,
-        capacity: u64,
-        committed: u64,
+        layout: Layout,
         path: impl Fn(u64) -> PathBuf,
     ) -> Result<Arc<Segment>, Error> {
         self.sweep_if_due();
         let create = || {
             let file = name::create_unlinked(&self.directory, self.mode)?;
-            Segment::named(file, capacity, committed, &path)
+            Segment::named(file, layout, &path)
         };
         match create() {
             Err(Error::NoSpace { .. }) if self.sweep().is_ok_and(|removed| removed > 0) => create(),

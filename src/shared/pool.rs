@@ -1,8 +1,8 @@
 //! Packs storages into segments.
 //!
-//! A pool only moves forward through a segment, and never reuses a byte of it. So there is no
-//! count per storage for a killed process to leave too high, or for a fork to leave too low: the
-//! kernel frees the segment with its last holder.
+//! A pool only moves forward through a segment, and never reuses a byte of it. So it needs no word
+//! from those who were given its storages: the last holder of a chunk frees the pages, and the
+//! kernel frees whatever is left with the segment.
 
 use core::fmt;
 use std::sync::Arc;
@@ -10,10 +10,12 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::error::Error;
+use super::header::{Extent, Layout};
+use super::hold::Hold;
 use super::mapping;
 use super::namespace::Namespace;
-use super::process::Process;
-use super::segment::{Extent, Segment};
+use super::process::{Moment, Process};
+use super::segment::Segment;
 use crate::storage::lock::Mutex;
 use crate::storage::{ALIGN, Storage};
 
@@ -24,7 +26,7 @@ const STORAGES_PER_SEGMENT: u64 = 1024;
 /// Spreads the cost of making a segment over tiny storages.
 const MIN_SEGMENT: u64 = 2 << 20;
 
-/// Bounds what one surviving storage can keep from being freed.
+/// Bounds what a count that was left too high can keep from being freed.
 const MAX_SEGMENT: u64 = 64 << 20;
 
 /// A segment takes at most this part of a file system, for containers with a 64 MiB `/dev/shm`.
@@ -38,15 +40,14 @@ const COMMIT_STEP: u64 = 256 << 10;
 
 /// Makes storages that other processes can be given.
 ///
-/// Small storages share a segment, which is one descriptor and one mapping in each process. It is
-/// freed when all of them are dropped everywhere, so take long-lived storages from a pool of their
-/// own. Storages may outlive the pool. A forked child can keep using it, and gets segments of its
-/// own.
+/// Small storages share a segment, which is one descriptor and one mapping in each process. Its
+/// memory is freed 64 KiB at a time, as the storages there are dropped everywhere. Storages may
+/// outlive the pool. A forked child can keep using it, and gets segments of its own.
 pub struct Pool {
     /// `None` for anonymous segments.
     namespace: Option<Namespace>,
     max_segment: u64,
-    /// No segment may be dropped under this lock, since that takes the table's.
+    /// No segment or hold may be dropped under this lock: that can take the table's.
     current: Mutex<Option<Cursor>>,
 }
 
@@ -57,6 +58,8 @@ struct Cursor {
     next: u64,
     /// Room is known to be taken for everything below this.
     committed: u64,
+    /// Keeps the last chunk that was used, which the next storage may share.
+    tail: Option<Hold>,
     /// The only process that may advance it: a child's copy would hand out the parent's bytes.
     owner: Process,
 }
@@ -64,15 +67,18 @@ struct Cursor {
 /// A range that is now one caller's, and what must be committed before it is used.
 struct Claim {
     segment: Arc<Segment>,
-    offset: u64,
+    hold: Hold,
     uncommitted: Option<Extent>,
+    /// The cursor's old tail, to be dropped outside the lock.
+    _passed: Option<Hold>,
 }
 
 impl Cursor {
-    fn claim(&mut self, len: u64, process: Process) -> Option<Claim> {
-        let (offset, capacity) = (self.next, self.segment.capacity());
+    fn claim(&mut self, len: u64, now: Moment) -> Option<Claim> {
+        let layout = self.segment.layout();
+        let (offset, capacity) = (self.next, layout.capacity);
         let end = offset + len;
-        if self.owner != process || end > capacity {
+        if self.owner != now.process || end > capacity {
             return None;
         }
         self.next = end.next_multiple_of(ALIGN as u64);
@@ -80,10 +86,17 @@ impl Cursor {
             offset: self.committed,
             len: end.next_multiple_of(COMMIT_STEP).min(capacity) - self.committed,
         });
+        let hold =
+            |offset, len| Hold::first(Arc::clone(&self.segment), Extent { offset, len }, now);
+        let chunks_up_to = |len| layout.chunks(Extent { offset: 0, len });
+        let has_moved_on = chunks_up_to(end) != chunks_up_to(offset);
         Some(Claim {
             segment: Arc::clone(&self.segment),
-            offset,
+            hold: hold(offset, len),
             uncommitted,
+            _passed: has_moved_on
+                .then(|| self.tail.replace(hold(end - 1, 1)))
+                .flatten(),
         })
     }
 }
@@ -113,8 +126,8 @@ impl Pool {
         }
     }
 
-    /// Lowers the size of the segments that storages share, from 64 MiB. A surviving storage then
-    /// keeps less memory alive, and many storages take more descriptors. With 0, none share.
+    /// Lowers the size of the segments that storages share, from 64 MiB. Many storages then take
+    /// more descriptors. With 0, none share, and a peer can reach only the storages it is given.
     #[must_use]
     pub fn max_segment(mut self, bytes: usize) -> Self {
         self.max_segment = self.max_segment.min(bytes as u64);
@@ -134,7 +147,7 @@ impl Pool {
                 result => return result,
             }
         }
-        self.create(len, len)?.storage(Extent { offset: 0, len })
+        Hold::join(self.create(Layout::whole(len))?, Extent { offset: 0, len })?.into_storage()
     }
 
     /// A storage that holds a copy of `values`.
@@ -153,10 +166,14 @@ impl Pool {
     }
 
     fn pack(&self, len: u64) -> Result<Storage, Error> {
+        if self.namespace.is_some() {
+            self.leave_if_cut_short();
+        }
         let Claim {
             segment,
-            offset,
+            hold,
             uncommitted,
+            _passed,
         } = self.claim(len)?;
         if let Some(extent) = uncommitted {
             segment.commit(extent)?;
@@ -169,20 +186,26 @@ impl Pool {
                 }
             });
         }
-        segment.storage(Extent { offset, len })
+        hold.into_storage()
+    }
+
+    fn leave_if_cut_short(&self) {
+        let segment = self
+            .current
+            .with(|cursor| Some(Arc::clone(&cursor.as_ref()?.segment)));
+        if segment.is_some_and(|segment| segment.verify_length().is_err()) {
+            drop(self.current.with(Option::take));
+        }
     }
 
     fn claim(&self, len: u64) -> Result<Claim, Error> {
         // A segment that is ready to take over. It is made, and the one that it replaces or loses
         // to is dropped, outside the lock.
         let mut spare = None;
-        let process = Process::current();
+        let now = Moment::now();
         loop {
             let (claim, _replaced) = self.current.with(|cursor| {
-                if let Some(claim) = cursor
-                    .as_mut()
-                    .and_then(|cursor| cursor.claim(len, process))
-                {
+                if let Some(claim) = cursor.as_mut().and_then(|cursor| cursor.claim(len, now)) {
                     return (Some(claim), None);
                 }
                 let Some(segment) = spare.take() else {
@@ -192,9 +215,10 @@ impl Pool {
                     segment,
                     next: 0,
                     committed: 0,
-                    owner: process,
+                    tail: None,
+                    owner: now.process,
                 };
-                (new.claim(len, process), cursor.replace(new))
+                (new.claim(len, now), cursor.replace(new))
             });
             if let Some(claim) = claim {
                 return Ok(claim);
@@ -202,14 +226,14 @@ impl Pool {
             let capacity = (len * STORAGES_PER_SEGMENT)
                 .max(MIN_SEGMENT)
                 .min(self.max_segment);
-            spare = Some(self.create(capacity, 0)?);
+            spare = Some(self.create(Layout::chunked(capacity))?);
         }
     }
 
-    fn create(&self, capacity: u64, committed: u64) -> Result<Arc<Segment>, Error> {
+    fn create(&self, layout: Layout) -> Result<Arc<Segment>, Error> {
         match &self.namespace {
-            Some(namespace) => namespace.create_pooled(capacity, committed),
-            None => Segment::anonymous(capacity, committed),
+            Some(namespace) => namespace.create_pooled(layout),
+            None => Segment::anonymous(layout),
         }
     }
 }
@@ -226,7 +250,8 @@ impl fmt::Debug for Pool {
     }
 }
 
-/// Whether a pool could have packed a storage of `len` bytes into `segment` among others.
+/// Whether more storages from `segment` are likely to follow one of `len` bytes.
 pub fn has_neighbours(segment: &Segment, len: u64) -> bool {
-    segment.capacity() <= MAX_SEGMENT && len <= segment.capacity() / MIN_SHARERS
+    let Layout { capacity, chunked } = segment.layout();
+    chunked || capacity <= MAX_SEGMENT && len <= capacity / MIN_SHARERS
 }

@@ -1,24 +1,23 @@
 //! A segment: a header and data in one file, mapped once in each process that holds it.
 
+use core::ptr::NonNull;
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, StatFs};
-use rustix::io::retry_on_intr;
 use rustix::mm::MapFlags;
-use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::chunk::Count;
 use super::error::{Context, Error, Refusal};
-use super::header::{HEADER_LEN, Header, TRANSIT_AT};
+use super::header::{DATA_AT, Extent, Header, Layout, TRANSIT_AT};
 use super::mapping::{self, Mapping};
 use super::name::{self, Name};
 use super::table;
 use super::transit::Transit;
+use super::weight::random;
 use crate::storage::Storage;
-
-const DATA_AT: u64 = HEADER_LEN as u64;
 
 /// Which segment a file holds. The kernel vouches for the inode, so a peer cannot pass one segment
 /// off as another; the id covers inode numbers that wrap.
@@ -43,13 +42,6 @@ impl Identity {
     }
 }
 
-/// A range of a segment's data, as a peer states it: not yet checked.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Extent {
-    pub offset: u64,
-    pub len: u64,
-}
-
 /// This process's hold on a segment. The fields drop in order: the mapping and the descriptor each
 /// keep the file's lock, which must be gone before the name is swept.
 #[derive(Debug)]
@@ -58,31 +50,30 @@ pub struct Segment {
     file: File,
     name: Option<Name>,
     identity: Identity,
-    capacity: u64,
+    layout: Layout,
 }
 
 impl Segment {
-    /// A new anonymous segment, with room taken for its first `committed` bytes.
-    pub fn anonymous(capacity: u64, committed: u64) -> Result<Arc<Self>, Error> {
+    /// A new anonymous segment.
+    pub fn anonymous(layout: Layout) -> Result<Arc<Self>, Error> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file =
             File::from(rustix::fs::memfd_create("tensalloc", flags).context("make a memfd")?);
         rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR).context("set a segment's mode")?;
-        let id = initialise(&file, capacity, committed)?;
+        let id = initialise(&file, layout)?;
         let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         rustix::fs::fcntl_add_seals(&file, seals).context("seal a segment")?;
-        Ok(Self::map(file, capacity, id)?.publish(None))
+        Ok(Self::map(file, layout, id)?.publish(None))
     }
 
     /// A new segment in an unlinked, held `file`, which is then linked at `path(id)`.
     pub fn named(
         file: File,
-        capacity: u64,
-        committed: u64,
+        layout: Layout,
         path: impl FnOnce(u64) -> PathBuf,
     ) -> Result<Arc<Self>, Error> {
-        let id = initialise(&file, capacity, committed)?;
-        let segment = Self::map(file, capacity, id)?;
+        let id = initialise(&file, layout)?;
+        let segment = Self::map(file, layout, id)?;
         let path = path(id);
         name::link(&segment.file, &path)?;
         Ok(segment.publish(Some(Name(path))))
@@ -103,22 +94,22 @@ impl Segment {
         let file = file;
         let header = Header::read(&file)?;
         let metadata = file.metadata().context("examine a segment")?;
-        check_length(&metadata, header.capacity)?;
+        check_length(&metadata, header.layout)?;
         match table::find(Identity::new(&metadata, header.id)) {
             Some(segment) => Ok(segment),
-            None => Ok(Self::map(file, header.capacity, header.id)?.publish(name)),
+            None => Ok(Self::map(file, header.layout, header.id)?.publish(name)),
         }
     }
 
-    fn map(file: File, capacity: u64, id: u64) -> Result<Self, Error> {
+    fn map(file: File, layout: Layout, id: u64) -> Result<Self, Error> {
         let identity = Identity::new(&file.metadata().context("examine a segment")?, id);
-        let mapping = Mapping::new(&file, 0, DATA_AT.saturating_add(capacity), MapFlags::SHARED)?;
+        let mapping = Mapping::new(&file, 0, layout.file_len(), MapFlags::SHARED)?;
         Ok(Self {
             mapping,
             file,
             name: None,
             identity,
-            capacity,
+            layout,
         })
     }
 
@@ -136,67 +127,75 @@ impl Segment {
         }
         let address = storage.as_ptr().addr();
         let located = table::at_or_below(address).and_then(|segment| {
-            let offset = address.checked_sub(segment.address() + HEADER_LEN)?;
+            let offset = address.checked_sub(segment.data(0).addr().get())?;
             let extent = Extent {
                 offset: offset as u64,
                 len: storage.len() as u64,
             };
-            segment.check(extent).ok().map(|()| (segment, extent))
+            segment
+                .layout
+                .check(extent)
+                .ok()
+                .map(|()| (segment, extent))
         });
         located.ok_or(Error::NotShared).map(Some)
     }
 
-    /// A storage over `extent`, which keeps the segment alive.
-    pub fn storage(self: Arc<Self>, extent: Extent) -> Result<Storage, Error> {
-        self.check(extent)?;
-        let start = self.mapping.at(HEADER_LEN + extent.offset as usize);
-        // SAFETY: the extent was checked against the mapping, which `self` keeps.
-        unsafe { mapping::storage(start, extent.len as usize, self) }
-    }
-
-    fn check(&self, Extent { offset, len }: Extent) -> Result<(), Refusal> {
-        match offset.checked_add(len) {
-            Some(end) if end <= self.capacity => Ok(()),
-            _ => Err(Refusal::OutOfBounds {
-                offset,
-                len,
-                capacity: self.capacity,
-            }),
-        }
-    }
-
     /// Takes the room for `extent`.
     pub fn commit(&self, extent: Extent) -> Result<(), Error> {
-        self.check(extent)?;
+        self.layout.check(extent)?;
         mapping::commit(&self.file, DATA_AT + extent.offset, extent.len)
     }
 
-    /// Makes sure that the header and `extent` of a named segment can be touched. No seal stops
-    /// its file from being cut short, and a peer may point at a part that has no room yet.
+    /// Makes sure that the header and the counts can be touched. No seal stops a named segment's
+    /// file from being cut short.
+    pub fn verify_length(&self) -> Result<(), Error> {
+        if self.name.is_some() {
+            let metadata = self.file.metadata().context("examine a segment")?;
+            check_length(&metadata, self.layout)?;
+        }
+        Ok(())
+    }
+
+    /// Makes sure that `extent` of a named segment can be touched too. A peer may point at a part
+    /// that has no room yet.
     pub fn verify(&self, extent: Extent) -> Result<(), Error> {
         let metadata = self.file.metadata().context("examine a segment")?;
-        check_length(&metadata, self.capacity)?;
+        check_length(&metadata, self.layout)?;
         let has_holes = metadata.blocks().saturating_mul(512) < metadata.len();
         if has_holes {
             self.commit(extent)
         } else {
-            Ok(self.check(extent)?)
+            Ok(self.layout.check(extent)?)
         }
     }
 
-    /// The header's count of tickets: the only shared bytes that this module touches in place.
+    /// The header's count of tickets.
     pub fn transit(&self) -> &Transit {
-        // SAFETY: the word is aligned and within the mapping, and no storage covers it. It is an
-        // atomic of which every value is valid, so nothing that a peer writes there does harm.
+        // SAFETY: the words are aligned and within the mapping, and no storage covers them. They are
+        // atomics of which every value is valid, whatever a peer writes there.
         unsafe { self.mapping.at(TRANSIT_AT).cast().as_ref() }
+    }
+
+    /// The count of references to `chunk`.
+    pub fn count(&self, chunk: u64) -> &Count {
+        let at = self.layout.count_at(chunk);
+        assert!(self.layout.chunked && at < self.layout.file_len());
+        // SAFETY: as for `transit`. The counts are aligned, and end where the mapping does.
+        unsafe { self.mapping.at(at as usize).cast().as_ref() }
+    }
+
+    /// The address `offset` bytes into the data.
+    pub fn data(&self, offset: u64) -> NonNull<u8> {
+        self.mapping.at((DATA_AT + offset) as usize)
     }
 
     pub fn address(&self) -> usize {
         self.mapping.at(0).addr().get()
     }
 
-    pub fn capacity(&self) -> u64 {
-        self.capacity
+    pub fn layout(&self) -> Layout {
+        self.layout
     }
 
     pub fn file(&self) -> &File {
@@ -218,28 +217,28 @@ impl Drop for Segment {
     }
 }
 
-/// Sizes a new file, takes room for the start of it, writes its header, and returns its id.
-fn initialise(file: &File, capacity: u64, committed: u64) -> Result<u64, Error> {
-    let len = DATA_AT.saturating_add(capacity);
+/// Sizes a new file, writes its header, and returns its id. Takes the room for all of it but a
+/// chunked segment's data.
+fn initialise(file: &File, layout: Layout) -> Result<u64, Error> {
+    let len = layout.file_len();
     mapping::check_length_limit(len)?;
-    let available = mapping::available(file);
-    let no_space = |available| Error::NoSpace {
-        asked: committed,
-        available,
-    };
-    if committed > available {
-        return Err(no_space(available));
+    if layout.chunked {
+        let counts_at = layout.count_at(0);
+        mapping::commit(file, 0, DATA_AT)?;
+        mapping::commit(file, counts_at, len - counts_at)?;
+    } else {
+        let (asked, available) = (layout.capacity, mapping::available(file));
+        if asked > available {
+            return Err(Error::NoSpace { asked, available });
+        }
+        mapping::commit(file, 0, len).map_err(|error| match error {
+            Error::NoSpace { available, .. } => Error::NoSpace { asked, available },
+            other => other,
+        })?;
     }
-    mapping::commit(file, 0, DATA_AT.saturating_add(committed)).map_err(|error| match error {
-        Error::NoSpace { available, .. } => no_space(available),
-        other => other,
-    })?;
     file.set_len(len).context("size a segment")?;
-
-    let mut id = [0; 8];
-    retry_on_intr(|| getrandom(&mut id, GetRandomFlags::empty())).context("draw a segment's id")?;
-    let id = u64::from_ne_bytes(id);
-    Header::write(file, capacity, id)?;
+    let id = random()?;
+    Header::write(file, layout, id)?;
     Ok(id)
 }
 
@@ -256,8 +255,8 @@ fn is_dependable(file: &File) -> bool {
         && rustix::fs::fcntl_getfl(file).is_ok_and(|flags| flags & OFlags::RWMODE == OFlags::RDWR)
 }
 
-fn check_length(metadata: &Metadata, capacity: u64) -> Result<(), Refusal> {
-    let (expected, actual) = (DATA_AT.saturating_add(capacity), metadata.len());
+fn check_length(metadata: &Metadata, layout: Layout) -> Result<(), Refusal> {
+    let (expected, actual) = (layout.file_len(), metadata.len());
     if actual < expected {
         Err(Refusal::Truncated { expected, actual })
     } else {

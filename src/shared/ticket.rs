@@ -6,12 +6,14 @@ use core::time::Duration;
 use std::sync::Arc;
 
 use super::error::{Error, Refusal};
-use super::header::{VERSION, check_version};
+use super::header::{Extent, VERSION, check_version};
+use super::hold::{self, Hold};
 use super::mapping;
 use super::name::{self, PREFIX};
 use super::namespace::Namespace;
-use super::segment::{Extent, Segment};
-use super::transit::{MAX_LAPSE, Round};
+use super::segment::Segment;
+use super::transit::MAX_LAPSE;
+use super::weight::Weight;
 use crate::storage::Storage;
 
 const SCHEME: &str = "tensalloc";
@@ -19,8 +21,9 @@ const SCHEME: &str = "tensalloc";
 /// A line of text that leads to a storage in a named segment, and keeps the segment alive until it
 /// is redeemed or lapses. The sender may drop its storage, or exit, at once.
 ///
-/// Issue one ticket for each receiver, and redeem its text once: a second time takes the count of
-/// another ticket for the same segment, which may then find the segment gone.
+/// Issue one ticket for each receiver. Redeeming one a second time harms no other: it gives the
+/// same bytes if they are still there and an error if not, and the segment may then stay until its
+/// tickets lapse.
 ///
 /// ```
 /// use std::time::Duration;
@@ -35,12 +38,12 @@ const SCHEME: &str = "tensalloc";
 /// assert_eq!(batch.len(), 8);
 /// # Ok::<(), tensalloc::shared::Error>(())
 /// ```
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use = "a ticket that is not redeemed keeps its segment until it lapses"]
 pub struct Ticket {
     name: String,
     id: u64,
-    round: Round,
+    weight: Weight,
     extent: Extent,
 }
 
@@ -55,7 +58,7 @@ impl Ticket {
             return Ok(Self {
                 name,
                 id: 0,
-                round: Round(0),
+                weight: Weight::default(),
                 extent,
             });
         };
@@ -65,29 +68,29 @@ impl Ticket {
             .and_then(|path| path.file_name()?.to_str()?.strip_prefix(PREFIX))
             .ok_or(Error::Unnamed)?
             .to_owned();
-        segment.verify(Extent::default())?;
-        let round = segment
-            .transit()
-            .issue(name::now(), lapse)
-            .ok_or(Error::TooManyTickets)?;
+        segment.verify_length()?;
+        let weight = Weight::draw()?;
+        hold::retain(&segment, extent, weight)?;
+        segment.transit().issue(weight, name::now(), lapse);
         Ok(Self {
             name,
             id: segment.identity().id(),
-            round,
+            weight,
             extent,
         })
     }
 
     /// Trades the ticket for its storage. A lapsed ticket still works while something else keeps
-    /// the segment alive, and after a failure the ticket's text is good for another try.
-    pub fn redeem(self, namespace: &Namespace) -> Result<Storage, Error> {
+    /// the segment alive, and after a failure the ticket is good for another try.
+    pub fn redeem(&self, namespace: &Namespace) -> Result<Storage, Error> {
         if self.extent.len == 0 {
             return mapping::empty();
         }
         let segment = namespace.find(namespace.path(&self.name)?, self.id)?;
         segment.verify(self.extent)?;
-        let storage = Arc::clone(&segment).storage(self.extent)?;
-        segment.transit().redeem(self.round);
+        let storage = Hold::join(Arc::clone(&segment), self.extent)?.into_storage()?;
+        hold::release(&segment, self.extent, self.weight);
+        segment.transit().redeem(self.weight);
         Ok(storage)
     }
 }
@@ -97,12 +100,12 @@ impl fmt::Display for Ticket {
         let Self {
             name,
             id,
-            round: Round(round),
+            weight: Weight(weight),
             extent: Extent { offset, len },
         } = self;
         write!(
             f,
-            "{SCHEME}:{VERSION}:{name}:{id:016x}:{round}:{offset}:{len}"
+            "{SCHEME}:{VERSION}:{name}:{offset}:{len}:{id:016x}:{weight:016x}"
         )
     }
 }
@@ -115,19 +118,25 @@ impl FromStr for Ticket {
             text.parse().map_err(|_| Refusal::Malformed)
         }
 
-        let fields: Vec<_> = text.splitn(8, ':').collect();
+        /// Of a fixed width, so that text that was cut short is no ticket.
+        fn word(text: &str) -> Result<u64, Refusal> {
+            let word = u64::from_str_radix(text, 16).ok();
+            word.filter(|_| text.len() == 16).ok_or(Refusal::Malformed)
+        }
+
+        let fields: Vec<_> = text.trim().splitn(8, ':').collect();
         let [SCHEME, version, rest @ ..] = fields.as_slice() else {
             return Err(Refusal::Malformed.into());
         };
         check_version(number(version)?)?;
-        let &[name, id, round, offset, len] = rest else {
+        let &[name, offset, len, id, weight] = rest else {
             return Err(Refusal::Malformed.into());
         };
         name::check(name)?;
         Ok(Self {
             name: name.to_owned(),
-            id: u64::from_str_radix(id, 16).map_err(|_| Refusal::Malformed)?,
-            round: Round(number(round)?),
+            id: word(id)?,
+            weight: Weight(word(weight)?),
             extent: Extent {
                 offset: number(offset)?,
                 len: number(len)?,

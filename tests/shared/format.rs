@@ -13,21 +13,21 @@ use tensalloc::shared::{Channel, Descriptor, Error, Pool, Refusal, Ticket};
 
 use crate::support::*;
 
-fn segment(version: u32, capacity: u64, id: u64, transit: u64, data: &[u8]) -> Vec<u8> {
-    let words = [capacity, id, transit].map(u64::to_ne_bytes).concat();
+/// Without chunks. `tickets` is their count and deadline.
+fn segment(version: u32, capacity: u64, id: u64, tickets: [u64; 2], data: &[u8]) -> Vec<u8> {
+    let words = [capacity, id, tickets[0], tickets[1], 0, 0].map(u64::to_ne_bytes);
     [
         &b"TNSALLOC"[..],
         &version.to_ne_bytes(),
         &[0; 4],
-        &words,
-        &[0; 24],
+        &words.concat(),
         data,
     ]
     .concat()
 }
 
-fn message(version: u16, flags: u16, id: u64, offset: u64, len: u64) -> Vec<u8> {
-    let words = [id, offset, len].map(u64::to_ne_bytes).concat();
+fn weighted(version: u16, flags: u16, words: [u64; 4]) -> Vec<u8> {
+    let words = words.map(u64::to_ne_bytes).concat();
     [
         &b"TNSM"[..],
         &version.to_ne_bytes(),
@@ -35,6 +35,10 @@ fn message(version: u16, flags: u16, id: u64, offset: u64, len: u64) -> Vec<u8> 
         &words,
     ]
     .concat()
+}
+
+fn message(version: u16, flags: u16, id: u64, offset: u64, len: u64) -> Vec<u8> {
+    weighted(version, flags, [id, offset, len, 0])
 }
 
 fn word(file: &File, at: u64) -> u64 {
@@ -65,8 +69,9 @@ fn send(stream: &UnixStream, bytes: &[u8], files: &[&File]) {
     .unwrap();
 }
 
-fn seconds_now() -> u64 {
-    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).tv_sec as u64
+fn in_a_minute() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    (now.tv_sec as u64 + 60) * 1_000_000_000 + now.tv_nsec as u64
 }
 
 #[test]
@@ -78,14 +83,17 @@ fn version_1_is_written() {
     let id = word(&file, 24);
     assert_eq!(
         fs::read(scratch.file("x")).unwrap(),
-        segment(1, 5, id, 0, b"ddddd")
+        segment(1, 5, id, [0; 2], b"ddddd")
     );
 
-    let before = seconds_now();
+    let before = in_a_minute();
     let ticket = Ticket::issue(&storage.view(1..4).unwrap(), MINUTE).unwrap();
-    assert_eq!(ticket.to_string(), format!("tensalloc:1:x:{id:016x}:0:1:3"));
-    assert_eq!(word(&file, 32) as u32, 1);
-    assert!((before + 60..=seconds_now() + 61).contains(&(word(&file, 32) >> 32)));
+    let weight = word(&file, 32);
+    assert_eq!(
+        ticket.to_string(),
+        format!("tensalloc:1:x:1:3:{id:016x}:{weight:016x}")
+    );
+    assert!((before..=in_a_minute()).contains(&word(&file, 40)));
 
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     let (mut channel, pool) = (Channel::new(ours), Pool::anonymous());
@@ -93,35 +101,46 @@ fn version_1_is_written() {
     storages
         .iter()
         .for_each(|storage| channel.send(storage).unwrap());
-    let id = word(&Descriptor::of(&storages[0]).unwrap().fd.into(), 24);
-    let mut bytes = vec![0; 96];
+    let file = File::from(Descriptor::of(&storages[0]).unwrap().fd);
+    let id = word(&file, 24);
+    let mut bytes = vec![0; 120];
     theirs.read_exact(&mut bytes).unwrap();
+    let weights = [32, 72].map(|at| u64::from_ne_bytes(bytes[at..at + 8].try_into().unwrap()));
     let expected = [
-        message(1, 3, id, 0, 10),
-        message(1, 0, id, 64, 20),
+        weighted(1, 3, [id, 0, 10, weights[0]]),
+        weighted(1, 0, [id, 64, 20, weights[1]]),
         message(1, 0, 0, 0, 0),
     ];
     assert_eq!(bytes, expected.concat());
+
+    // The first chunk is held by two storages, the pool, the descriptor and two messages.
+    let counts_at = 64 + (2 << 20);
+    assert_eq!(
+        word(&file, 8).to_ne_bytes()[..],
+        [1u32; 2].map(u32::to_ne_bytes).concat()
+    );
+    assert_eq!(file.metadata().unwrap().len(), counts_at + 33 * 8);
+    assert_eq!(
+        word(&file, counts_at),
+        weights.into_iter().fold(4, u64::wrapping_add)
+    );
 }
 
 #[test]
 fn version_1_is_read() {
     let scratch = Scratch::new();
-    let transit = |count: u64| (seconds_now() + 60) << 32 | 7 << 20 | count;
-    fs::write(
-        scratch.file("x"),
-        segment(1, 6, 0xab, transit(2), b"abcdef"),
-    )
-    .unwrap();
-    let ticket: Ticket = "tensalloc:1:x:00000000000000ab:7:2:3".parse().unwrap();
+    let mut chunked = segment(1, 6, 0xab, [0x700, in_a_minute()], b"abcdef\0\0");
+    chunked[12..16].copy_from_slice(&1u32.to_ne_bytes());
+    chunked.extend(0x502u64.to_ne_bytes());
+    fs::write(scratch.file("x"), chunked).unwrap();
+    let text = "tensalloc:1:x:2:3:00000000000000ab:0000000000000500\n";
+    let ticket: Ticket = text.parse().unwrap();
     assert_eq!(read(&ticket.redeem(&scratch.namespace).unwrap()), b"cde");
-    assert_eq!(
-        word(&File::open(scratch.file("x")).unwrap(), 32) as u32,
-        transit(1) as u32
-    );
+    let file = File::open(scratch.file("x")).unwrap();
+    assert_eq!((word(&file, 32), word(&file, 72)), (0x200, 2));
 
     let (ours, theirs) = UnixStream::pair().unwrap();
-    let file = memfd(&segment(1, 6, 9, 0, b"abcdef"), SealFlags::SHRINK);
+    let file = memfd(&segment(1, 6, 9, [0; 2], b"abcdef"), SealFlags::SHRINK);
     send(&theirs, &message(1, 3, 9, 0, 2), &[&file]);
     send(&theirs, &message(1, 0, 9, 4, 2), &[]);
     let mut channel = Channel::new(ours);
@@ -135,8 +154,12 @@ fn a_foreign_file_is_refused_and_never_swept() {
     let namespace = &scratch.namespace;
     fs::write(scratch.file("text"), [b'x'; 4096]).unwrap();
     fs::write(scratch.file("stub"), b"TNSALLOC").unwrap();
-    fs::write(scratch.file("newer"), segment(2, 1, 0, 0, b"x")).unwrap();
-    fs::write(scratch.path.join("unprefixed"), segment(1, 1, 0, 0, b"x")).unwrap();
+    fs::write(scratch.file("newer"), segment(2, 1, 0, [0; 2], b"x")).unwrap();
+    fs::write(
+        scratch.path.join("unprefixed"),
+        segment(1, 1, 0, [0; 2], b"x"),
+    )
+    .unwrap();
     std::os::unix::fs::symlink("unprefixed", scratch.file("link")).unwrap();
     fs::create_dir(scratch.file("directory")).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, scratch.file("pipe"), 0o600.into()).unwrap();
@@ -189,10 +212,15 @@ fn a_rewritten_header_cannot_widen_a_mapping() {
         .open(scratch.file("x"))
         .unwrap();
     let id = word(&file, 24);
-    file.write_all_at(&segment(1, 1 << 20, id, u64::MAX, &vec![0; 1 << 20]), 0)
-        .unwrap();
+    file.write_all_at(
+        &segment(1, 1 << 20, id, [u64::MAX; 2], &vec![0; 1 << 20]),
+        0,
+    )
+    .unwrap();
     assert_eq!(scratch.namespace.open("x").unwrap().len(), 100);
-    let ticket: Ticket = format!("tensalloc:1:x:{id:x}:0:8192:8").parse().unwrap();
+    let ticket: Ticket = format!("tensalloc:1:x:8192:8:{id:016x}:{id:016x}")
+        .parse()
+        .unwrap();
     assert_error!(
         ticket.redeem(&scratch.namespace),
         Error::Refused(Refusal::OutOfBounds { .. })
@@ -202,7 +230,7 @@ fn a_rewritten_header_cannot_widen_a_mapping() {
 #[test]
 fn a_bad_message_is_refused_and_the_next_still_arrives() {
     let scratch = Scratch::new();
-    let valid = segment(1, 4, 9, 0, b"data");
+    let valid = segment(1, 4, 9, [0; 2], b"data");
     fs::write(scratch.file("plain"), &valid).unwrap();
     let sealed = |contents: &[u8]| Some(memfd(contents, SealFlags::SHRINK));
     let whole = message(1, 1, 9, 0, 4);
@@ -220,7 +248,7 @@ fn a_bad_message_is_refused_and_the_next_still_arrives() {
     let cases = [
         (whole.clone(), Some(frozen), Refusal::Unsealed),
         (whole.clone(), sealed(&valid).map(reopen), Refusal::Unsealed),
-        (vec![b'?'; 32], None, Refusal::Malformed),
+        (vec![b'?'; 40], None, Refusal::Malformed),
         (whole[..9].to_vec(), sealed(&valid), Refusal::Malformed),
         (whole.clone(), None, Refusal::Malformed),
         (message(1, 5, 9, 0, 4), sealed(&valid), Refusal::Malformed),
@@ -249,17 +277,17 @@ fn a_bad_message_is_refused_and_the_next_still_arrives() {
         (whole.clone(), sealed(&[0; 100]), Refusal::Foreign),
         (
             whole.clone(),
-            sealed(&segment(3, 4, 9, 0, b"data")),
+            sealed(&segment(3, 4, 9, [0; 2], b"data")),
             Refusal::Version { found: 3 },
         ),
         (
             whole.clone(),
-            sealed(&segment(1, 4, 9, 0, b"")),
+            sealed(&segment(1, 4, 9, [0; 2], b"")),
             truncated(68),
         ),
         (
             whole.clone(),
-            sealed(&segment(1, u64::MAX, 9, 0, b"")),
+            sealed(&segment(1, u64::MAX, 9, [0; 2], b"")),
             truncated(u64::MAX),
         ),
     ];
@@ -281,16 +309,12 @@ fn a_bad_message_is_refused_and_the_next_still_arrives() {
 
 #[test]
 fn text_that_is_no_ticket_is_refused() {
-    for tail in [
-        "",
-        "1",
-        "1:x:0:0:0",
-        "1:x:0:0:0:8:0",
-        "1:x:g:0:0:8",
-        "1:x:0:0:-1:8",
-    ] {
-        let result = format!("tensalloc:{tail}").parse::<Ticket>();
-        assert_error!(result, Error::Refused(Refusal::Malformed));
+    let text = "tensalloc:1:x:0:4096:00000000000000ab:0000000000000500";
+    assert_eq!(text.parse::<Ticket>().unwrap().to_string(), text);
+    let cut_short = (0..text.len()).map(|len| text[..len].to_owned());
+    let changed = [("ab", "ag"), ("4096", "-1"), ("500", "500:0")];
+    for text in cut_short.chain(changed.map(|(old, new)| text.replace(old, new))) {
+        assert_error!(text.parse::<Ticket>(), Error::Refused(Refusal::Malformed));
     }
     assert_error!(
         "tensalloc:2:x".parse::<Ticket>(),

@@ -78,7 +78,7 @@ fn named_holders_killed_at_random_harm_nobody_and_leave_nothing() {
         workers.push_back(Child::fork(work));
     }
     workers.into_iter().for_each(Child::kill);
-    sleep(lapse + Duration::from_secs(1));
+    sleep(lapse);
     drop((anchor, namespace.create("next-user", 8).unwrap()));
     namespace.sweep().unwrap();
     assert_eq!(scratch.entries(), 0);

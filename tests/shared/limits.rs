@@ -85,13 +85,15 @@ fn an_endless_stream_stays_at_flat_memory() {
         if n.is_multiple_of(64) {
             let held = held();
             assert!(
-                held.mappings <= 3 && held.bytes <= 129 << 20,
+                held.mappings <= 3 && held.bytes <= 32 << 20,
                 "{held:?} after {n}"
             );
         }
     };
     let (mut ours, mut theirs) = Channel::pair().unwrap();
     let sent = sizes.clone();
+    // Some hundred messages in flight, whatever the machine's default.
+    rustix::net::sockopt::set_socket_send_buffer_size(&theirs, 32 << 10).unwrap();
     let producer = Child::fork(move || {
         let pool = Pool::anonymous();
         for (n, len) in sent.enumerate() {
@@ -155,9 +157,27 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
 #[test]
 fn a_full_tmpfs_is_an_error_and_not_sigbus() {
     let scratch = Scratch::new();
+    // Simulated, which needs no privilege.
+    Child::fork(|| {
+        let pool = Pool::named(scratch.namespace.clone());
+        let _first = pool.zeroed(50_000).unwrap();
+        refuse_room();
+        assert_error!(pool.zeroed(500_000), Error::NoSpace { .. });
+        assert_error!(pool.zeroed(8), Error::NoSpace { .. });
+        assert_error!(scratch.namespace.create("x", 8), Error::NoSpace { .. });
+        let file = File::create_new(scratch.path.join("output")).unwrap();
+        assert_error!(map_file(&file, ..8, Sharing::Shared), Error::NoSpace { .. });
+    })
+    .join();
+
+    // Real too, where the system allows it.
     Child::fork(|| {
         if let Err(error) = mount_private_tmpfs(&scratch.path, c"size=8m") {
-            return writeln!(std::io::stderr(), "not run: no private tmpfs: {error}").unwrap();
+            return writeln!(
+                std::io::stderr(),
+                "simulated only: no private tmpfs: {error}"
+            )
+            .unwrap();
         }
         let namespace = Namespace::at(&scratch.path);
         let pool = Pool::named(namespace.clone());

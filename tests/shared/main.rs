@@ -8,4 +8,5 @@ mod format;
 mod kill;
 mod limits;
 mod named;
+mod reclaim;
 mod support;

@@ -96,7 +96,7 @@ fn a_lost_ticket_lapses() {
     let held = namespace.create("held", 8).unwrap();
     let late = Ticket::issue(&held, short).unwrap();
     let (lost, live) = (issue("lost", short), issue("live", MINUTE));
-    std::thread::sleep(short + Duration::from_secs(1));
+    std::thread::sleep(short);
 
     assert_eq!(namespace.sweep().unwrap(), 1);
     let _same_name = namespace.create("lost", 8).unwrap();
@@ -119,6 +119,28 @@ fn the_holder_of_an_unlinked_segment_spares_its_successor() {
 }
 
 #[test]
+fn of_those_who_unlink_a_name_at_once_one_removes_it() {
+    let scratch = Scratch::new();
+    let namespace = &scratch.namespace;
+    let start = std::sync::Barrier::new(3);
+    let unlink = || {
+        start.wait();
+        match namespace.unlink("x") {
+            Err(Error::NotFound(_)) => 0,
+            result => result.map(|()| 1).unwrap(),
+        }
+    };
+    for _ in 0..2000 {
+        let _held = namespace.create("x", 8).unwrap();
+        let removed: u32 = std::thread::scope(|scope| {
+            let threads = [unlink; 3].map(|unlink| scope.spawn(unlink));
+            threads.into_iter().map(|it| it.join().unwrap()).sum()
+        });
+        assert_eq!(removed, 1);
+    }
+}
+
+#[test]
 fn a_held_name_always_leads_to_the_holders_segment() {
     let scratch = Scratch::new();
     let race = || {
@@ -138,19 +160,11 @@ fn a_held_name_always_leads_to_the_holders_segment() {
 fn a_stopped_sweeper_is_an_error_and_not_a_hang() {
     let scratch = Scratch::new();
     let ticket = Ticket::issue(&scratch.namespace.create("x", 8).unwrap(), MINUTE).unwrap();
-    let text = ticket.to_string();
     let sweeper = fs::File::open(scratch.file("x")).unwrap();
     rustix::fs::flock(&sweeper, rustix::fs::FlockOperation::LockExclusive).unwrap();
     assert_error!(ticket.redeem(&scratch.namespace), Error::Busy(_));
     drop(sweeper);
-    assert_eq!(
-        text.parse::<Ticket>()
-            .unwrap()
-            .redeem(&scratch.namespace)
-            .unwrap()
-            .len(),
-        8
-    );
+    assert_eq!(ticket.redeem(&scratch.namespace).unwrap().len(), 8);
 }
 
 #[test]

@@ -182,6 +182,42 @@ pub fn mount_private_tmpfs(path: &Path, size: &std::ffi::CStr) -> std::io::Resul
     check(unsafe { libc::mount(tmpfs, path.as_ptr(), tmpfs, 0, size.as_ptr().cast()) })
 }
 
+/// Makes every later `fallocate` fail as on a full file system. For children only.
+pub fn refuse_room() {
+    let step = |code: u32, jf, k| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_fallocate as u32),
+        step(
+            libc::BPF_RET,
+            0,
+            libc::SECCOMP_RET_ERRNO | libc::ENOSPC as u32,
+        ),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog {
+        len: steps.len() as u16,
+        filter: steps.as_mut_ptr(),
+    };
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: the calls only read the program, and restrict only this process.
+    unsafe {
+        assert_eq!(
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize),
+            0
+        );
+        assert_eq!(
+            libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program),
+            0
+        );
+    }
+}
+
 /// Asserts that a result is an error that matches a pattern.
 macro_rules! assert_error {
     ($result:expr, $pattern:pat) => {
