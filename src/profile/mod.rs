@@ -40,7 +40,6 @@ pub use scope::{Scope, scope};
 // `stream` is any number that tells streams apart, 0 for the default. `reserved` is called only
 // while profiling, and says how many bytes the allocator holds on the device, if it knows.
 // Where the other arguments cost something to find, ask `is_on()` first.
-#[allow(unused_imports, reason = "for the storage floor")]
 pub(crate) use report::{is_on, report_alloc, report_free, report_out_of_memory};
 
 /// Marks the start of a step (a batch, a request, a token) in the running profile and in the

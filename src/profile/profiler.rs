@@ -83,6 +83,10 @@ impl Profiler {
         {
             if profile.events.try_reserve(1).is_err() {
                 profile.lost += 1;
+                // Or the block would count as live for the rest of the run.
+                if let Call::Free(extent) = call {
+                    self.free(extent);
+                }
                 continue;
             }
             let (action, address) = match call {
@@ -139,10 +143,11 @@ impl Profiler {
 
     /// `None` if the block is older than the profiler.
     fn free(&mut self, extent: Extent) -> Option<Block> {
-        let mut ids = self.ids.remove(&extent)?;
+        // Not `entry`, which can allocate, and so abort.
+        let ids = self.ids.get_mut(&extent)?;
         let id = ids.pop()?;
-        if !ids.is_empty() {
-            self.ids.insert(extent, ids);
+        if ids.is_empty() {
+            self.ids.remove(&extent);
         }
         self.ledger.free(id)
     }

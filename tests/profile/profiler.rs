@@ -198,6 +198,26 @@ fn an_address_that_threads_reuse_stays_in_order_across_drains() {
     assert!(totals.eq([64, 0].repeat(THREADS * PAIRS)));
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn totals_stay_right_when_there_is_no_memory_for_the_events() {
+    let (mut command, _folder) = crate::process::rerun(|| {
+        let mut profiler = Profiler::start().unwrap();
+        (0..100_000).for_each(|address| alloc(Host, address, 8));
+        assert_eq!(profiler.drain().lost, 0);
+        (0..100_000).for_each(|address| free(Host, address, 8));
+        tensalloc::set_limit(Some(0));
+        let starved = profiler.drain();
+        tensalloc::set_limit(None);
+        assert!(starved.lost > 0);
+        assert_eq!(starved.lost + starved.events.len() as u64, 100_000);
+        profile::step();
+        assert_eq!(totals(&profiler.stop().events), [0]);
+    });
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
 #[cfg(unix)]
 #[test]
 fn a_child_forked_while_threads_report_starts_afresh() {

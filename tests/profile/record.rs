@@ -133,6 +133,45 @@ fn calls_between_start_and_stop_are_recorded() {
 }
 
 #[test]
+fn a_recording_holds_the_programs_calls_and_none_of_its_own() {
+    alone(|| {
+        // The harness's thread must be done allocating, and waiting for this one.
+        let is_exact = |attempt| {
+            // Long enough that the standard library would allocate to open it.
+            let folder = format!("{attempt:0200}/{attempt:0200}");
+            fs::create_dir_all(&folder).unwrap();
+            start_recording(folder + "/trace").unwrap();
+            profile::step();
+            churn(50_000);
+            profile::step();
+            let events = Reader::open(stop_recording().unwrap().unwrap()).unwrap();
+            let actions: Vec<_> = events.map(|event| event.unwrap().action).collect();
+            let between = actions.split(|&action| action == Action::Step).nth(1);
+            between.unwrap().len() == 100_000
+        };
+        assert!((0..3).any(is_exact));
+    });
+}
+
+#[test]
+fn threads_lose_no_call() {
+    alone(|| {
+        start_recording("trace").unwrap();
+        thread::scope(|scope| {
+            for mark in 0..4 {
+                scope.spawn(move || (0..10_000).for_each(|_| drop(block(mark))));
+            }
+        });
+        stop_recording().unwrap();
+        let marks = marks("trace");
+        for mark in ["0", "1", "2", "3"] {
+            let own = marks.split(' ').filter(|word| word.ends_with(mark));
+            assert!(own.map(|word| &word[..1]).eq(["+", "-"].repeat(10_000)));
+        }
+    });
+}
+
+#[test]
 fn a_failed_realloc_leaves_the_block_live() {
     alone(|| {
         start_recording("trace").unwrap();

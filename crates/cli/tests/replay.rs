@@ -222,3 +222,29 @@ fn a_recording_of_the_command_itself_replays() {
     let peaks = [first, second].map(|report| report["peak_live_bytes"].as_u64().unwrap());
     assert!((peaks[0]..peaks[0] + MIB).contains(&peaks[1]), "{peaks:?}");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn progress_goes_to_a_terminal_and_leaves_the_report_clean() {
+    use rustix::pty::{self, OpenptFlags};
+    use std::io::Read;
+
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let screen = pty::openpt(flags).unwrap();
+    pty::unlockpt(&screen).unwrap();
+    let output = fixture("version-1.trace")
+        .arg("--json")
+        .env("TERM", "xterm")
+        .env_remove("NO_COLOR")
+        .stderr(pty::ioctl_tiocgptpeer(&screen, flags).unwrap())
+        .output();
+    assert_eq!(json(output.unwrap())["allocations"], 6);
+    let mut shown = Vec::new();
+    // A terminal that nobody has open ends with an error.
+    let _ = fs::File::from(screen).read_to_end(&mut shown);
+    let shown = String::from_utf8_lossy(&shown);
+    assert!(
+        shown.contains("checking") && shown.contains("replaying"),
+        "{shown:?}"
+    );
+}

@@ -15,7 +15,7 @@ use std::os::unix::fs::MetadataExt;
 use std::ptr;
 
 use super::name::Name;
-use crate::sync::{AtomicU8, AtomicU64, Relaxed, Release};
+use crate::sync::{Acquire, AtomicU8, AtomicU64, Relaxed, Release};
 
 /// The longest recording, at some eight billion calls. It is address space, not memory.
 const MAX_BYTES: u64 = 256 << 30;
@@ -70,13 +70,14 @@ impl MappedFile {
     /// No other call writes these `1 + line.len()` bytes.
     pub unsafe fn write_line(&self, offset: u64, line: &[u8]) -> io::Result<()> {
         let end = offset + 1 + line.len() as u64;
-        if end > self.backed.load(Relaxed) {
+        // Unmodelled Acquire: it pairs with `grow`, so that a page fault sees the file's new length.
+        if end > self.backed.load(Acquire) {
             self.grow(end)?;
         }
         // SAFETY: `backed` never passes `capacity`, so the bytes are mapped and in the file.
         let place = unsafe { self.start.add(offset as usize) };
-        // Release: each store stays after those before it, wherever the thread is killed.
         // SAFETY: as above, and the bytes are this call's alone.
+        // Unmodelled Release: each store stays after those before it, wherever the thread is killed.
         let store =
             |index, byte| unsafe { AtomicU8::from_ptr(place.add(index)) }.store(byte, Release);
         store(0, b'\n');
@@ -107,8 +108,9 @@ impl MappedFile {
                 _ => length = file.metadata()?.len(),
             }
         }
+        // Unmodelled Release: it publishes the file's length, which is inside the kernel.
         self.backed
-            .fetch_max(length.min(self.capacity as u64), Relaxed);
+            .fetch_max(length.min(self.capacity as u64), Release);
         // A step behind, or the lines now being written would fault pages back in for good.
         self.evict(needed.saturating_sub(GROWTH as u64));
         Ok(())
