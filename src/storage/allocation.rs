@@ -102,14 +102,15 @@ impl Allocation {
             if allocator.device() != Device::Host {
                 allocator.record_use(block, stream)?;
             }
-            report_free(allocator, block);
-            let resized = out_of_memory::retrying(allocator, size, stream, || {
-                allocator.resize(block, size, stream)
-            });
-            report_alloc(allocator, block, stream);
-            resized?;
+            out_of_memory::retrying(allocator, size, stream, || {
+                // Around each attempt, so that the block counts as live if the profiler sees a failure.
+                report_free(allocator, block);
+                let resized = allocator.resize(block, size, stream);
+                report_alloc(allocator, block, stream);
+                resized
+            })?;
             if size > keep {
-                allocator.fill(block.start().add(keep), size - keep, 0, stream)?;
+                allocator.fill(block::advance(block.start(), keep), size - keep, 0, stream)?;
             }
         }
         Ok(())

@@ -15,8 +15,9 @@ use crate::{Device, Tensalloc};
 /// `synchronize`; its operations take effect in the order of their stream.
 ///
 /// Storages never ask for size 0. They answer [`Error::OutOfMemory`] by emptying caches and trying
-/// again, so an allocator need not. Safe code can pass any [`Stream::new`], and a copy between devices
-/// records a use on the other device's stream: answer a stream that you cannot use with an error.
+/// again, so an allocator need not. Safe code can pass any stream that it has, and a copy between
+/// devices records a use on the other device's, if that came from [`Stream::new`]: answer a stream that
+/// you cannot use with an error.
 ///
 /// ```
 /// use std::alloc::Layout;
@@ -51,8 +52,8 @@ use crate::{Device, Tensalloc};
 /// - `device` always gives the same answer.
 /// - A block carries exactly the layout asked for, and points to that much memory on that device,
 ///   so aligned. The memory is its holder's alone until it is given back, even if the allocator moves.
-/// - Each method does what its documentation says. One that fails leaves no work queued, and one
-///   that panics leaves the blocks that it borrowed valid.
+/// - Each method does what its documentation says. One that fails or panics leaves no work queued,
+///   and the blocks that it borrowed valid.
 /// - On [`Device::Host`], a method's reads and writes are over when it returns.
 pub unsafe trait Allocator: Any + Send + Sync {
     /// Where the blocks are.
@@ -142,7 +143,7 @@ pub unsafe trait Allocator: Any + Send + Sync {
         Ok(())
     }
 
-    /// Waits for the work queued on `stream`. Even on failure, none of it runs afterwards.
+    /// Waits for the work queued on `stream`. Even after a failure or a panic, none of it runs later.
     fn synchronize(&self, stream: &Stream) -> Result<(), Error> {
         let _ = stream;
         Ok(())

@@ -69,6 +69,12 @@ impl Block {
     }
 }
 
+/// `bytes` past `start`. Not `add`, which would claim that a device's address is in a host allocation.
+#[inline]
+pub(super) fn advance(start: NonNull<u8>, bytes: usize) -> NonNull<u8> {
+    start.map_addr(|address| address.saturating_add(bytes))
+}
+
 /// [`Layout::from_size_align`], with an error that names the request.
 #[inline]
 pub(crate) fn layout(size: usize, align: usize) -> Result<Layout, super::Error> {

@@ -145,7 +145,7 @@ impl Builder {
     /// A copy of `elements`.
     pub fn copy_of_slice<T: Pod>(&self, elements: &[T]) -> Result<Storage, Error> {
         let (start, len) = (NonNull::from(elements).cast(), size_of_val(elements));
-        let memory = &Self::default().foreign_memory(start, len, Access::ReadOnly, Owner::new(()));
+        let memory = &Self::default().foreign_memory(start, len, Access::ReadOnly, Owner::new(())?);
         let storage = self
             .clone()
             .aligned_for::<T>()
@@ -158,6 +158,8 @@ impl Builder {
     /// A storage for memory that something else allocated, on this builder's device and ready on its
     /// stream. The memory is never freed or resized. `owner` is dropped exactly once: with the last
     /// strong reference, on that thread, or at once if this fails. For borrowed memory, pass `()`.
+    ///
+    /// An allocator that the builder names fills and copies the memory, and supplies its copy-on-write.
     ///
     /// ```
     /// use std::ptr::NonNull;
@@ -188,7 +190,7 @@ impl Builder {
         owner: impl Any + Send,
     ) -> Result<Storage, Error> {
         block::layout(len, 1)?;
-        Storage::new(self.foreign_memory(start, len, access, Owner::new(owner)))
+        Storage::new(self.foreign_memory(start, len, access, Owner::new(owner)?))
     }
 
     pub(super) fn foreign_memory(
@@ -204,6 +206,7 @@ impl Builder {
                 start,
                 stream,
                 owner,
+                supplier: self.supplier.clone(),
             }),
             len,
             device: self.device,
@@ -217,14 +220,17 @@ impl Builder {
         let builder = Self::default()
             .device(memory.device)
             .stream(memory.stream().clone());
-        match memory.allocation() {
-            Some(allocation) => Self {
+        match &memory.source {
+            Source::Allocated(allocation) => Self {
                 supplier: Some(allocation.supplier.clone()),
                 align: allocation.block.layout().align(),
                 resizable: memory.resizable,
                 ..builder
             },
-            None => builder,
+            Source::Foreign(foreign) => Self {
+                supplier: foreign.supplier.clone(),
+                ..builder
+            },
         }
     }
 

@@ -23,9 +23,9 @@ use core::ptr::NonNull;
 use std::collections::hash_map::{Entry, HashMap, OccupiedEntry};
 
 use super::lock::{LOCKS, Mutex};
-use super::{Error, Export, Storage};
-use crate::Device;
+use super::{Error, Export, OutOfMemory, Storage, Stream, out_of_memory};
 use crate::sync::shared_static;
+use crate::{Device, Tensalloc};
 
 struct Counted {
     export: Export,
@@ -108,6 +108,7 @@ fn with_entry<R>(
 
 /// Turns `storage` into one count on its address, which is returned. If that storage is counted
 /// already, its count goes up; a different one at the same address gives [`Error::PointerTaken`].
+/// A storage that is refused is dropped.
 ///
 /// Until the last count is gone, the storage is pinned as by an [`Export`], writable unless the memory
 /// is read-only. An empty storage gets an address of its own, with no bytes behind it.
@@ -124,31 +125,38 @@ pub unsafe fn adopt(storage: Storage) -> Result<NonNull<u8>, Error> {
     };
     let address = pointer.addr().get();
     // SAFETY: the caller's contract.
-    let export = unsafe { Export::widest(storage) };
-    // An export that is not needed comes back, to be dropped outside the lock.
-    let (result, _spare) = shard(address).with(|map| {
-        if map.try_reserve(1).is_err() {
-            let table = (map.len() + 1) * size_of::<Counted>();
-            return (
-                Err(super::OutOfMemory::new(Device::Host, table).into()),
-                Some(export),
+    let mut export = Some(unsafe { Export::widest(storage) });
+    // An export that is not needed stays here, to be dropped outside the lock.
+    out_of_memory::retrying(&Tensalloc, size_of::<Counted>(), &Stream::DEFAULT, || {
+        shard(address).with(|map| add_count(map, address, &mut export))
+    })?;
+    Ok(pointer)
+}
+
+/// Takes `export` only if it is the first at its address.
+#[inline]
+fn add_count(map: &mut Map, address: usize, export: &mut Option<Export>) -> Result<(), Error> {
+    const KEPT: &str = "only a success takes the export";
+    map.try_reserve(1)
+        .map_err(|_| OutOfMemory::new(Device::Host, size_of::<Counted>()))?;
+    match map.entry(address) {
+        Entry::Vacant(entry) => {
+            let export = export.take().expect(KEPT);
+            entry.insert(Counted { export, count: 1 });
+        }
+        Entry::Occupied(entry) => {
+            let counted = entry.into_mut();
+            let (old, new) = (
+                counted.export.storage(),
+                export.as_ref().expect(KEPT).storage(),
             );
-        }
-        let counted = match map.entry(address) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert(Counted { export, count: 1 });
-                return (Ok(pointer), None);
+            if !old.shares_memory_with(new) || old.len() != new.len() {
+                return Err(Error::PointerTaken(address));
             }
-        };
-        let (old, new) = (counted.export.storage(), export.storage());
-        if !old.shares_memory_with(new) || old.len() != new.len() {
-            return (Err(Error::PointerTaken(address)), Some(export));
+            counted.count += 1;
         }
-        counted.count += 1;
-        (Ok(pointer), Some(export))
-    });
-    result
+    }
+    Ok(())
 }
 
 /// Adds a count to `pointer`, and says how many it has.

@@ -54,7 +54,7 @@ impl DropQueue {
         }
     }
 
-    /// Wraps `value` so that dropping it puts it in this queue.
+    /// Wraps `value` so that dropping it puts it in this queue. It allocates as a `Box` does.
     pub fn defer<T: Send + 'static>(&'static self, value: T) -> Deferred<T> {
         let link = Link {
             next: UnsafeCell::new(ptr::null_mut()),

@@ -112,7 +112,7 @@ impl fmt::Display for Error {
             Self::ReadOnly => f.write_str("the storage is read-only: copy it with `make_unique`"),
             Self::OthersMayWrite => f.write_str(
                 "another process or framework may write the storage: end its writable exports, or \
-                 agree who writes when and use the `_unchecked` slices",
+                 agree who writes when and use the `_unchecked` calls",
             ),
             Self::NotResizable => f.write_str(
                 "the storage is a view, foreign or of fixed size: copy it with `Builder::copy_of`",

@@ -1,12 +1,15 @@
 //! Memory that a storage did not allocate, and the owner that keeps it alive.
 
+use core::alloc::Layout;
 use core::any::Any;
 use core::ptr::NonNull;
 
 use bytemuck::Pod;
 
+use super::allocation::Supplier;
 use super::memory::Source;
-use super::{Error, Storage, Stream};
+use super::{Allocator, Block, Error, Storage, Stream, out_of_memory};
+use crate::Tensalloc;
 
 /// Who may write a storage's bytes.
 ///
@@ -47,25 +50,44 @@ pub struct Foreign {
     /// Before `stream`, which the owner's `drop` may still need.
     pub owner: Owner,
     pub stream: Stream,
+    /// What fills and copies the memory; `None` for the device's current allocator.
+    pub supplier: Option<Supplier>,
 }
 
-/// A box held by raw pointer: moving a `Box` would invalidate pointers into its contents.
+/// A value in a block of the heap. Moving a `Box` would invalidate pointers into its contents.
 pub struct Owner(NonNull<dyn Any + Send>);
 
 impl Owner {
-    pub fn new<O: Any + Send>(owner: O) -> Self {
-        Self(NonNull::from(Box::leak(Box::new(owner))))
+    pub fn new<O: Any + Send>(owner: O) -> Result<Self, Error> {
+        let block = out_of_memory::heap_block(Layout::new::<O>())?;
+        let start = block.start().cast::<O>();
+        // SAFETY: the block is new and has an `O`'s layout.
+        unsafe { start.write(owner) };
+        Ok(Self(start))
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        // SAFETY: the box that `new` leaked.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        /// Frees the block even if the value's `drop` panics.
+        struct Free(NonNull<u8>, Layout);
+
+        impl Drop for Free {
+            fn drop(&mut self) {
+                // SAFETY: the block that `new` took, whose value is gone.
+                unsafe { Tensalloc.deallocate(Block::new(self.0, self.1), &Stream::DEFAULT) }
+            }
+        }
+
+        // SAFETY: the value that `new` wrote, which nothing uses any more.
+        unsafe {
+            let _free = Free(self.0.cast(), Layout::for_value(self.0.as_ref()));
+            self.0.drop_in_place();
+        }
     }
 }
 
-/// Keeps an owner that has lent its bytes out of [`Storage::owner`]'s reach. The second box keeps a
+/// Keeps an owner that has lent its bytes out of [`Storage::owner`]'s reach. The second block keeps a
 /// look at the outer one's type from touching bytes that lie inside the owner itself.
 struct Lender(#[expect(dead_code, reason = "held for its drop")] Owner);
 
@@ -74,7 +96,7 @@ unsafe impl Send for Lender {}
 
 impl Storage {
     /// A read-only storage for the elements of `owner`, without a copy. `owner` is dropped with the
-    /// last strong reference, on that thread.
+    /// last strong reference, on that thread, or at once if this fails.
     ///
     /// ```
     /// use std::sync::Arc;
@@ -116,12 +138,12 @@ impl Storage {
         access: Access,
         lend: impl FnOnce(&mut O) -> NonNull<[T]>,
     ) -> Result<Self, Error> {
-        let owner = Owner::new(owner);
-        // SAFETY: the box holds an `O`. It is neither moved nor touched again until it is dropped, so
+        let owner = Owner::new(owner)?;
+        // SAFETY: the block holds an `O`. It is neither moved nor touched again until it is dropped, so
         // the borrow may last that long.
         let elements = lend(unsafe { owner.0.cast().as_mut() });
         let len = elements.len() * size_of::<T>();
-        let owner = Owner::new(Lender(owner));
+        let owner = Owner::new(Lender(owner))?;
         Self::new(Self::builder().foreign_memory(elements.cast(), len, access, owner))
     }
 
@@ -135,7 +157,7 @@ impl Storage {
     /// ```
     pub fn owner<O: Any + Sync>(&self) -> Option<&O> {
         match &self.memory().source {
-            // SAFETY: the box lives as long as `self`. Only its type is read, unless it is `Sync`.
+            // SAFETY: the owner lives as long as `self`. Only its type is read, unless it is `Sync`.
             Source::Foreign(foreign) => unsafe { foreign.owner.0.as_ref() }.downcast_ref(),
             Source::Allocated(_) => None,
         }

@@ -11,7 +11,7 @@ use super::allocation::Init;
 use super::counts::Left;
 use super::header::Header;
 use super::memory::{Memory, Region};
-use super::{ALIGN, Allocator, Block, Builder, Error, Stream, plain, registry};
+use super::{ALIGN, Allocator, Block, Builder, Error, Stream, block, plain, registry};
 use crate::Device;
 
 /// A counted reference to a range of initialised bytes on one device.
@@ -60,7 +60,7 @@ impl Storage {
         Builder::default()
     }
 
-    /// `len` zero bytes from the host's current allocator. Length 0 takes no block.
+    /// `len` zero bytes from the host's current allocator. Length 0 takes no block, only the counts.
     #[inline]
     pub fn zeroed(len: usize) -> Result<Self, Error> {
         let on_heap = registry::is_heap(Device::Host);
@@ -103,8 +103,7 @@ impl Storage {
             });
         }
         let mut view = self.clone();
-        // Not `add`, which would claim that a device's address is in a host allocation.
-        view.start = self.start.map_addr(|address| address.saturating_add(start));
+        view.start = block::advance(self.start, start);
         view.len = end - start;
         Ok(view)
     }
@@ -133,11 +132,6 @@ impl Storage {
     /// How many bytes into the underlying memory this view starts.
     pub fn offset(&self) -> usize {
         self.start.addr().get() - self.memory().start().addr().get()
-    }
-
-    /// Whether this covers only a part of the underlying memory.
-    pub fn is_view(&self) -> bool {
-        self.len != self.memory().len
     }
 
     /// Where the bytes are.

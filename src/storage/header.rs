@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 
 use super::counts::{Counts, Left, Writers};
 use super::memory::Memory;
-use super::{Allocator, Error, Stream, out_of_memory, plain};
+use super::{Error, out_of_memory, plain};
 use crate::Tensalloc;
 use crate::sync::UnsafeCell;
 
@@ -20,6 +20,9 @@ pub struct Header {
     /// Read through any strong reference, changed through a unique one, dropped with the last.
     pub memory: UnsafeCell<ManuallyDrop<Memory>>,
 }
+
+// A third cache line would slow every storage's creation.
+const _: () = assert!(cfg!(tensalloc_loom) || size_of::<Header>() <= 128);
 
 impl Header {
     #[inline]
@@ -41,9 +44,7 @@ impl Header {
 
     /// [`new`](Self::new), on the heap.
     pub fn create(memory: Memory) -> Result<NonNull<Self>, Error> {
-        let (layout, stream) = (Self::layout(0), &Stream::DEFAULT);
-        let allocate = || Tensalloc.allocate(layout, stream);
-        let block = out_of_memory::retrying(&Tensalloc, layout.size(), stream, allocate)?;
+        let block = out_of_memory::heap_block(Self::layout(0))?;
         let header = block.start().cast::<Self>();
         // SAFETY: the block is new and has a header's layout.
         unsafe { header.write(Self::new(memory, 0)) };

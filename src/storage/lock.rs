@@ -2,7 +2,7 @@
 //!
 //! Every mutex borrows one of a fixed set of locks, and `fork` takes them all first. Unrelated
 //! mutexes may share a lock, so a critical section takes no second mutex and runs no code of the
-//! user's: no allocator, hook, or drop of a storage.
+//! user's but the global allocator: no `Allocator` or hook, and no making or dropping of a storage.
 
 use std::time::Duration;
 
@@ -23,15 +23,23 @@ struct Lock(AtomicBool);
 
 impl Lock {
     #[inline]
-    fn acquire(&self) {
+    fn try_acquire(&self) -> bool {
         // Acquire pairs with `release`.
-        while self
-            .0
-            .compare_exchange(false, true, Acquire, Relaxed)
-            .is_err()
-        {
+        let taken = self.0.compare_exchange(false, true, Acquire, Relaxed);
+        taken.is_ok()
+    }
+
+    /// Says whether this call took the lock: a thread that is forking holds it already.
+    #[inline]
+    fn acquire(&self) -> bool {
+        while !self.try_acquire() {
+            #[cfg(all(unix, not(tensalloc_loom)))]
+            if fork::is_forking() {
+                return false;
+            }
             self.wait();
         }
+        true
     }
 
     #[cold]
@@ -91,13 +99,16 @@ impl<T> Mutex<T> {
         #[cfg(all(unix, not(tensalloc_loom)))]
         fork::watch();
         let lock = &ALL[core::ptr::from_ref(self).addr() / size_of::<Lock>() % LOCKS];
-        lock.acquire();
-        let _held = Held(lock);
+        let _held = lock.acquire().then(|| Held(lock));
         // SAFETY: the lock is held.
         self.value.with_mut(|value| section(unsafe { &mut *value }))
     }
 }
 
+/// The handlers are added twice, and whichever runs first in a fork takes the locks.
+///
+/// At load, because a fork that has begun ignores handlers that are added later. And at the first
+/// lock, so as to run before the global allocator's: a critical section may be waiting for that.
 #[cfg(all(unix, not(tensalloc_loom)))]
 mod fork {
     use core::cell::Cell;
@@ -105,33 +116,62 @@ mod fork {
     use super::{ALL, Lock};
     use crate::sync::{AtomicBool, Relaxed};
 
-    static WATCHING: AtomicBool = AtomicBool::new(false);
+    /// Whether any mutex has been used. Until then, a fork leaves the locks' pages untouched.
+    static IN_USE: AtomicBool = AtomicBool::new(false);
+    /// Held across each fork, and to set `IN_USE`.
+    static GATE: Lock = Lock(AtomicBool::new(false));
 
     thread_local! {
-        /// Threads that race in `watch` each add the handlers, so they may run several times a fork.
+        /// How many of this thread's `before`s await their `after`.
         static DEPTH: Cell<usize> = const { Cell::new(0) };
     }
 
-    /// Adds the fork handlers before the first lock is taken. A `Once` would itself hang a child
-    /// that was forked while it ran.
+    #[used]
+    #[cfg_attr(
+        target_vendor = "apple",
+        unsafe(link_section = "__DATA,__mod_init_func")
+    )]
+    #[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array"))]
+    static CONSTRUCTOR: extern "C" fn() = add_handlers;
+
+    /// It fails only for want of memory, and then the other pair serves.
+    extern "C" fn add_handlers() {
+        // SAFETY: the handlers live as long as this library, and libc forgets them with it.
+        unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+    }
+
+    /// Call before taking a lock. A `Once` would itself hang a child that was forked while it ran.
     #[inline]
     pub fn watch() {
-        if !WATCHING.load(Relaxed) {
-            // SAFETY: the handlers live as long as this library, and libc forgets them with it.
-            let status = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
-            WATCHING.store(status == 0, Relaxed);
+        if !IN_USE.load(Relaxed) && !is_forking() {
+            add_handlers();
+            GATE.acquire();
+            IN_USE.store(true, Relaxed);
+            GATE.release();
         }
     }
 
+    /// Whether this is someone else's fork handler, running while we keep all other threads out.
+    pub fn is_forking() -> bool {
+        DEPTH.get() > 0
+    }
+
     extern "C" fn before() {
-        if DEPTH.replace(DEPTH.get() + 1) == 0 {
-            ALL.iter().for_each(Lock::acquire);
+        if !is_forking() {
+            GATE.acquire();
+            if IN_USE.load(Relaxed) {
+                ALL.iter().for_each(|lock| _ = lock.acquire());
+            }
         }
+        DEPTH.set(DEPTH.get() + 1);
     }
 
     extern "C" fn after() {
         if DEPTH.replace(DEPTH.get().saturating_sub(1)) == 1 {
-            ALL.iter().for_each(Lock::release);
+            if IN_USE.load(Relaxed) {
+                ALL.iter().for_each(Lock::release);
+            }
+            GATE.release();
         }
     }
 }

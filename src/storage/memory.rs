@@ -53,10 +53,14 @@ impl Memory {
 
     /// The allocator that fills and copies this memory.
     pub fn supplier(&self) -> Result<Supplier, Error> {
-        match self.allocation() {
-            Some(allocation) => Ok(allocation.supplier.clone()),
-            None => registry::supplier(self.device),
-        }
+        let named = match &self.source {
+            Source::Allocated(allocation) => Some(&allocation.supplier),
+            Source::Foreign(foreign) => foreign.supplier.as_ref(),
+        };
+        named.map_or_else(
+            || registry::supplier(self.device),
+            |named| Ok(named.clone()),
+        )
     }
 
     pub fn record_use(&self, stream: &Stream) -> Result<(), Error> {
@@ -74,21 +78,27 @@ impl Memory {
         }
     }
 
-    /// Whether an allocator keeps this memory from reuse while queued work still needs it. If not,
-    /// the host must wait for that work.
-    fn is_stream_ordered(&self) -> bool {
-        self.device != Device::Host && self.allocation().is_some()
+    /// Whether an allocator orders this memory's uses, and its reuse, with work on `worker`'s stream.
+    /// If not, the host must wait. A raw handle, such as the default stream's, may name a different
+    /// stream on each device, so it is never shown to another device's allocator.
+    fn is_ordered_with(&self, worker: &Self) -> bool {
+        let same_stream = self.device == worker.device || worker.stream().as_raw().is_none();
+        self.device != Device::Host && self.allocation().is_some() && same_stream
     }
 
-    /// Makes this memory ready for work on `stream`.
-    fn prepare(&self, stream: &Stream) -> Result<(), Error> {
-        if self.is_stream_ordered() {
-            self.record_use(stream)
-        } else if self.device != Device::Host {
-            self.supplier()?.get().synchronize(self.stream())
-        } else {
-            Ok(())
+    /// Makes this memory ready for work on `worker`'s stream.
+    fn prepare(&self, worker: &Self) -> Result<(), Error> {
+        if self.device == Device::Host {
+            return Ok(());
         }
+        if self.is_ordered_with(worker) {
+            return self.record_use(worker.stream());
+        }
+        if self.allocation().is_some() {
+            // So that the wait covers its uses on other streams.
+            self.record_use(self.stream())?;
+        }
+        self.supplier()?.get().synchronize(self.stream())
     }
 }
 
@@ -109,10 +119,10 @@ impl Region<'_> {
             return Ok(());
         }
         let (supplier, stream) = (self.memory.supplier()?, self.memory.stream());
-        self.memory.prepare(stream)?;
+        self.memory.prepare(self.memory)?;
         // SAFETY: the bytes are the caller's, and the allocator or the wait below keeps them so.
         unsafe { supplier.get().fill(self.start, self.len, byte, stream)? };
-        if self.memory.device != Device::Host && !self.memory.is_stream_ordered() {
+        if self.memory.device != Device::Host && !self.memory.is_ordered_with(self.memory) {
             supplier.get().synchronize(stream)?;
         }
         Ok(())
@@ -134,14 +144,14 @@ impl Region<'_> {
             self.memory
         };
         let (supplier, stream) = (worker.supplier()?, worker.stream());
-        ends.iter().try_for_each(|end| end.prepare(stream))?;
+        ends.iter().try_for_each(|end| end.prepare(worker))?;
         let (from, to) = (
             (from.memory.device, from.start),
             (self.memory.device, self.start),
         );
         // SAFETY: both ranges are the caller's, and their allocators or the wait below keep them so.
         unsafe { supplier.get().copy(from, to, self.len, stream)? };
-        if worker.device != Device::Host && !ends.iter().all(|end| end.is_stream_ordered()) {
+        if worker.device != Device::Host && !ends.iter().all(|end| end.is_ordered_with(worker)) {
             supplier.get().synchronize(stream)?;
         }
         Ok(())

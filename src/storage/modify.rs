@@ -16,15 +16,28 @@ impl Storage {
     /// Copies the bytes of `source`, which has the same length and may be on another device. Needs
     /// the only reference. A copy to or from the host is complete on return.
     pub fn copy_from(&mut self, source: &Self) -> Result<(), Error> {
+        self.check_exclusive()?;
+        source.check_stable()?;
+        // SAFETY: just checked; and bytes that only `self` can reach are not the source's.
+        unsafe { self.copy_from_unchecked(source) }
+    }
+
+    /// [`copy_from`](Self::copy_from) for memory that is shared with other storages, processes or
+    /// frameworks, at either end. Read-only memory is still refused as the destination.
+    ///
+    /// # Safety
+    ///
+    /// The two do not overlap. Until the copy is complete, nothing writes the source, and nothing
+    /// else reads these bytes, writes them or holds a slice of them.
+    pub unsafe fn copy_from_unchecked(&mut self, source: &Self) -> Result<(), Error> {
         if source.len != self.len {
             return Err(Error::LengthMismatch {
                 from: source.len,
                 to: self.len,
             });
         }
-        self.check_exclusive()?;
-        source.check_stable()?;
-        // SAFETY: just checked; and bytes that only `self` can reach are not the source's.
+        self.check_writable()?;
+        // SAFETY: the caller's contract.
         unsafe { self.region().copy_from(source.region()) }
     }
 
@@ -63,7 +76,7 @@ impl Storage {
             }
         }
 
-        if self.is_view() || !self.memory().resizable {
+        if self.len != self.memory().len || !self.memory().resizable {
             return Err(Error::NotResizable);
         }
         self.check_unique()?;

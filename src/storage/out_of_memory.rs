@@ -1,10 +1,11 @@
 //! What happens between an allocator's refusal and the caller's error.
 
+use core::alloc::Layout;
 use core::cell::Cell;
 use std::sync::{Arc, Weak};
 
 use super::lock::Mutex;
-use super::{Allocator, Error, OutOfMemory, Stream, registry};
+use super::{Allocator, Block, Error, OutOfMemory, Stream, registry};
 use crate::sync::shared_static;
 use crate::{Device, Tensalloc, profile};
 
@@ -22,8 +23,8 @@ thread_local! {
 /// Sets the function that is called when a storage finds no memory even with the caches emptied. It
 /// should drop what the program can spare; the request is then tried once more.
 ///
-/// The hook runs on the thread that asked, with no lock held. If it runs out of memory itself, it is
-/// not called again.
+/// The hook runs on the thread that asked, with none of this crate's locks held. That thread may hold
+/// one of yours, so do not wait for one. If the hook runs out of memory itself, it is not called again.
 ///
 /// ```
 /// use std::sync::Mutex;
@@ -31,7 +32,11 @@ thread_local! {
 ///
 /// static SPARE: Mutex<Vec<Storage>> = Mutex::new(Vec::new());
 ///
-/// tensalloc::storage::set_out_of_memory_hook(|_| SPARE.lock().unwrap().clear());
+/// tensalloc::storage::set_out_of_memory_hook(|_| {
+///     if let Ok(mut spare) = SPARE.try_lock() {
+///         spare.clear();
+///     }
+/// });
 /// SPARE.lock().unwrap().push(Storage::zeroed(4096)?);
 ///
 /// assert!(Storage::zeroed(isize::MAX as usize - 4096).is_err());
@@ -70,8 +75,17 @@ pub fn retrying<T>(
     }
 }
 
+/// A block of the heap for a header or an owner. A `Box` would abort where this gives an error.
+#[inline]
+pub fn heap_block(layout: Layout) -> Result<Block, Error> {
+    let stream = &Stream::DEFAULT;
+    retrying(&Tensalloc, layout.size(), stream, || {
+        Tensalloc.allocate(layout, stream)
+    })
+}
+
 #[cold]
-pub fn recover<T>(
+fn recover<T>(
     allocator: &dyn Allocator,
     size: usize,
     stream: &Stream,
@@ -113,7 +127,7 @@ fn empty_caches(allocator: &dyn Allocator) {
             cache.trim();
         }
     }
-    if let Ok(registered) = registry::registered(device) {
+    if let Some(registered) = registry::registered_under_lock(device) {
         registered.get().trim();
     }
     allocator.trim();

@@ -37,9 +37,17 @@ struct Slot {
     priority: u8,
 }
 
-/// What readers see of the slots. It holds no allocator alive, since an old snapshot is dropped late,
-/// on any thread, or never.
-struct Snapshot(UnsafeCell<Vec<(Device, Weak<dyn Allocator>)>>);
+/// What readers see of a slot.
+struct Published {
+    device: Device,
+    /// Weak, since an old snapshot is dropped late, on any thread, or never.
+    current: Weak<dyn Allocator>,
+    /// Its slot holds it for good.
+    default: Supplier,
+}
+
+/// The slots whose current allocator is not the heap.
+struct Snapshot(UnsafeCell<Vec<Published>>);
 
 impl Drop for Snapshot {
     fn drop(&mut self) {
@@ -109,7 +117,9 @@ pub fn current(device: Device) -> Result<Arc<dyn Allocator>, Error> {
 pub fn default(device: Device) -> Result<Arc<dyn Allocator>, Error> {
     let default = match device {
         Device::Host => Some(Supplier::Heap),
-        _ => SLOTS.with(|slots| Some(slots.get(&device)?.default.clone())),
+        _ => EPOCHS
+            .get()
+            .and_then(|collector| Some(published(device, &pin(collector))?.default.clone())),
     };
     default
         .map(Supplier::into_arc)
@@ -135,11 +145,12 @@ pub(super) fn is_heap(device: Device) -> bool {
 }
 
 /// The allocator of `device` outside any scope.
-pub(super) fn registered(device: Device) -> Result<Supplier, Error> {
-    if let Some(collector) = EPOCHS.get() {
+fn registered(device: Device) -> Result<Supplier, Error> {
+    let may_be_published = device != Device::Host || HOST_REPLACED.load(Relaxed);
+    if let Some(collector) = EPOCHS.get().filter(|_| may_be_published) {
         let guard = pin(collector);
-        while let Some(allocator) = published(device, &guard) {
-            if let Some(allocator) = allocator.upgrade() {
+        while let Some(slot) = published(device, &guard) {
+            if let Some(allocator) = slot.current.upgrade() {
                 return Ok(Supplier::Counted(allocator));
             }
             // An allocator is dropped only after its successor has been published.
@@ -152,22 +163,30 @@ pub(super) fn registered(device: Device) -> Result<Supplier, Error> {
     }
 }
 
-fn published(device: Device, _pinned: &Guard) -> Option<&Weak<dyn Allocator>> {
+/// [`registered`] for when memory has run out: a thread's first pin of an epoch allocates.
+pub(super) fn registered_under_lock(device: Device) -> Option<Supplier> {
+    SLOTS.with(|slots| Some(slots.get(&device)?.current.clone()))
+}
+
+fn published(device: Device, _pinned: &Guard) -> Option<&Published> {
     // Acquire pairs with `publish`.
     let snapshot = SNAPSHOT.load(Acquire);
     // SAFETY: a snapshot never changes, and outlives every guard that was pinned while it was current.
     let entries = unsafe { snapshot.as_ref()?.0.with(|entries| &*entries) };
-    let (_, allocator) = entries.iter().find(|(served, _)| *served == device)?;
-    Some(allocator)
+    entries.iter().find(|slot| slot.device == device)
 }
 
 fn publish(slots: &BTreeMap<Device, Slot>) {
     let counted = |(&device, slot): (&Device, &Slot)| match &slot.current {
         Supplier::Heap => None,
-        Supplier::Counted(allocator) => Some((device, Arc::downgrade(allocator))),
+        Supplier::Counted(allocator) => Some(Published {
+            device,
+            current: Arc::downgrade(allocator),
+            default: slot.default.clone(),
+        }),
     };
     let entries: Vec<_> = slots.iter().filter_map(counted).collect();
-    let host_replaced = entries.iter().any(|(device, _)| *device == Device::Host);
+    let host_replaced = entries.iter().any(|slot| slot.device == Device::Host);
     // Not `pin`: a thread's first use of its handle can wait for the dynamic loader's lock.
     let guard = EPOCHS.get_or_init(Collector::new).register().pin();
     // Release pairs with `published`. The old snapshot was made under the lock that we hold.

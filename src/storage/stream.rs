@@ -45,8 +45,9 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// `handle` is a stream of the device it will be used with. It stays valid, and names the same
-    /// stream on every thread that uses it, while this value, a clone, or a storage made on it lives.
+    /// `handle` is a stream of the driver whose allocators it may reach. It stays valid, and names the
+    /// same stream on every thread that uses it, while this value or a clone lives. Each storage made
+    /// on it, and each copy-on-write of those, holds a clone.
     pub const unsafe fn from_raw(handle: *mut c_void) -> Self {
         Self(Kind::Raw(handle))
     }

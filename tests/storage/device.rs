@@ -170,6 +170,58 @@ fn foreign_device_memory_is_waited_for_before_its_owner_can_go() {
 }
 
 #[test]
+fn foreign_memory_is_served_by_the_allocator_that_its_builder_names() {
+    static THEIRS: [u8; 2] = [4, 5];
+    let (pool, start) = (Pool::new(5), NonNull::from(&THEIRS).cast());
+    // SAFETY: to this pool, a static is device memory.
+    let mut storage = unsafe { pool.on("a").foreign(start, 2, Access::ReadOnly, ()) }.unwrap();
+    assert_eq!(download(&storage), [4, 5]);
+    storage.make_unique().unwrap();
+    storage.resize(3).unwrap();
+    assert_eq!(download(&storage), [4, 5, 0]);
+}
+
+#[test]
+fn device_memory_that_others_may_write_is_copied_by_unsafe_code() {
+    let mut storage = Pool::new(6).on("a").zeroed(2).unwrap();
+    let _export = storage.export_mut().unwrap();
+    let (ones, mut seen) = (
+        Storage::from_owner([1u8; 2]).unwrap(),
+        Storage::zeroed(2).unwrap(),
+    );
+    refused!(seen.copy_from(&storage), Error::OthersMayWrite);
+    // SAFETY: nothing writes through the export.
+    unsafe {
+        storage.copy_from_unchecked(&ones).unwrap();
+        seen.copy_from_unchecked(&storage).unwrap();
+        refused!(ones.clone().copy_from_unchecked(&storage), Error::ReadOnly);
+    }
+    assert_eq!(bytes(&seen), [1, 1]);
+}
+
+#[test]
+fn one_devices_default_stream_is_not_taken_for_anothers() {
+    let (from, to) = (Pool::new(7), Pool::new(8));
+    let source = from.on("a").filled(2, 9).unwrap();
+    from.calls();
+    let copy = Storage::builder()
+        .allocator(to.clone())
+        .copy_of(&source)
+        .unwrap();
+    assert_eq!(from.calls(), "use:a wait:a");
+    assert_eq!(
+        to.calls(),
+        "allocate:default use:default copy:default wait:default"
+    );
+    assert_eq!(download(&copy), [9, 9]);
+
+    // A counted stream means the same to both, so the host need not wait.
+    to.on("b").copy_of(&source).unwrap();
+    assert_eq!(from.calls(), "use:b");
+    assert!(to.calls().ends_with("allocate:b use:b copy:b free:b"));
+}
+
+#[test]
 fn a_failed_call_leaves_the_storage_whole_and_leaks_no_block() {
     for failing in ["use", "allocate", "copy", "fill"] {
         let pool = Pool::new(2);
@@ -204,6 +256,8 @@ fn each_device_has_its_own_slot_and_default() {
         ("", "allocate:default fill:default free:default")
     );
 
+    let default: Arc<dyn Allocator> = first.clone();
+    assert!(Arc::ptr_eq(&registry::default(device).unwrap(), &default));
     registry::reset(device);
     builder.zeroed(1).unwrap();
     assert_eq!(

@@ -5,6 +5,7 @@ mod device;
 mod foreign;
 #[cfg(unix)]
 mod fork;
+mod global;
 mod host;
 mod model;
 mod out_of_memory;

@@ -1,12 +1,16 @@
 //! Caches, then the hook, then an error; and what the profiler is told.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 
 use tensalloc::host::Cache;
 use tensalloc::profile::{Action, Profiler};
-use tensalloc::storage::{Error, Usage, clear_out_of_memory_hook, set_out_of_memory_hook};
+use tensalloc::storage::{
+    Error, Usage, by_pointer, clear_out_of_memory_hook, registry, set_out_of_memory_hook,
+};
 use tensalloc::{Device, Storage};
 
+use crate::global::asking;
 use crate::refused;
 use crate::support::{Meter, alone, bytes};
 
@@ -93,6 +97,48 @@ fn the_error_gives_the_figures_and_nothing_is_lost() {
 }
 
 #[test]
+fn recovery_and_owners_need_nothing_of_the_global_allocator() {
+    alone(|| {
+        // On another thread, so that this one has yet to look into the registry.
+        let register = || registry::register(Cache::new(Meter::new(), 100), 0).unwrap();
+        std::thread::spawn(register).join().unwrap();
+        let full = Meter::with_capacity(0).builder();
+        refused!(asking(|| false, || full.zeroed(1)), Error::OutOfMemory(_));
+
+        let lent = asking(|| false, || Storage::from_owner([7u8]));
+        assert_eq!(bytes(&lent.unwrap()), [7]);
+    });
+}
+
+#[test]
+fn a_pointer_table_that_cannot_grow_calls_the_hook() {
+    static RELIEVED: AtomicBool = AtomicBool::new(false);
+    alone(|| {
+        let storage = Storage::zeroed(1).unwrap();
+        // SAFETY: no slice is in use.
+        let adopt = || unsafe { by_pointer::adopt(storage.clone()) };
+        refused!(asking(|| false, adopt), Error::OutOfMemory(_));
+        assert!(storage.is_unique() && bytes(&storage) == [0]);
+
+        set_out_of_memory_hook(|_| RELIEVED.store(true, SeqCst));
+        let pointer = asking(|| RELIEVED.load(SeqCst), adopt).unwrap();
+        assert_eq!(pointer.as_ptr(), storage.as_ptr());
+    });
+}
+
+#[test]
+fn a_block_that_could_not_be_resized_is_live_in_the_profile() {
+    alone(|| {
+        let profiler = Profiler::start().unwrap();
+        let mut storage = Meter::with_capacity(100).builder().zeroed(60).unwrap();
+        refused!(storage.resize(90), Error::OutOfMemory(_));
+        let events = profiler.stop().events.into_iter();
+        let failures = events.filter(|event| matches!(event.action, Action::OutOfMemory { .. }));
+        assert_eq!(failures.map(|event| event.live).collect::<Vec<_>>(), [60]);
+    });
+}
+
+#[test]
 fn the_profiler_sees_each_block_and_each_failure_once() {
     alone(|| {
         let profiler = Profiler::start().unwrap();
@@ -152,5 +198,13 @@ fn filling_the_heaps_limit_is_an_error_and_leaks_nothing() {
             tensalloc::trim();
             assert_eq!(tensalloc::stats().live, 0);
         }
+
+        let (owner, mut storages) = (Arc::<[u8]>::from([1]), Vec::new());
+        while let Ok(storage) = Storage::from_owner(owner.clone()) {
+            storages.push(storage);
+        }
+        drop(storages);
+        tensalloc::trim();
+        assert_eq!((Arc::strong_count(&owner), tensalloc::stats().live), (1, 0));
     });
 }

@@ -175,7 +175,10 @@ fn a_panic_in_the_middle_of_a_resize_leaves_the_storage_within_its_block() {
             .unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| storage.resize(len))).is_err());
         assert_eq!(bytes(&storage), vec![3; len.min(100)]);
-        assert_eq!((storage.offset(), storage.is_view()), (0, false));
+        assert_eq!(storage.offset(), 0);
+        storage
+            .resize(storage.len())
+            .expect("it covers the whole of its memory");
     }
 }
 

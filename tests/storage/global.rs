@@ -1,0 +1,39 @@
+//! A global allocator that a test can stall or exhaust, on one thread.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::ptr;
+
+thread_local! {
+    static GRANT: Cell<fn() -> bool> = const { Cell::new(|| true) };
+}
+
+#[global_allocator]
+static GLOBAL: Asking = Asking;
+
+struct Asking;
+
+// SAFETY: every block is `System`'s.
+unsafe impl GlobalAlloc for Asking {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if GRANT.get()() {
+            // SAFETY: the caller's contract.
+            unsafe { System.alloc(layout) }
+        } else {
+            ptr::null_mut()
+        }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's contract.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+/// Runs `body`, each of whose allocations succeeds only if `grant` says so.
+pub fn asking<R>(grant: fn() -> bool, body: impl FnOnce() -> R) -> R {
+    let before = GRANT.replace(grant);
+    let result = body();
+    GRANT.set(before);
+    result
+}
