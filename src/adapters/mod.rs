@@ -15,3 +15,7 @@ mod bytes;
 pub mod dlpack;
 #[cfg(feature = "ndarray")]
 pub mod ndarray;
+
+#[cfg(all(doctest, feature = "dlpack", feature = "ndarray"))]
+#[doc = include_str!("../../docs/adapters.md")]
+struct Manual;

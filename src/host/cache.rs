@@ -1,7 +1,7 @@
 //! Freed blocks kept for the next request of the same layout.
 
 use core::alloc::Layout;
-use core::fmt;
+use core::{fmt, mem};
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -91,11 +91,17 @@ impl<A: Allocator> Cache<A> {
     pub fn clear(&self) -> usize {
         // Counted down, so that threads which keep freeing cannot keep this going.
         let mut left = self.held();
-        self.evict(|state| {
+        let freed = self.evict(|state| {
             let block = (left > 0).then(|| state.idle.take_oldest())??;
             left = left.saturating_sub(block.size());
             Some(block)
-        })
+        });
+        // The lists can be larger than the small blocks that were on them.
+        drop(
+            self.state
+                .with(|state| (state.idle.bytes() == 0).then(|| mem::take(&mut state.idle))),
+        );
+        freed
     }
 
     /// Frees the blocks that `next` picks, each outside the lock.

@@ -17,6 +17,12 @@
 //! }
 //! # Ok::<(), Error>(())
 //! ```
+//!
+//! Safe code cannot take away a count that something else relies on:
+//!
+//! ```compile_fail,E0133
+//! tensalloc::storage::by_pointer::release(std::ptr::null()).unwrap_err();
+//! ```
 
 use core::hash::{BuildHasherDefault, Hasher};
 use core::ptr::NonNull;

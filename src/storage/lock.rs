@@ -96,12 +96,49 @@ impl<T> Mutex<T> {
             }
         }
 
+        #[cfg(all(debug_assertions, not(tensalloc_loom)))]
+        let _only = nesting::Only::enter();
         #[cfg(all(unix, not(tensalloc_loom)))]
         fork::watch();
         let lock = &ALL[core::ptr::from_ref(self).addr() / size_of::<Lock>() % LOCKS];
         let _held = lock.acquire().then(|| Held(lock));
         // SAFETY: the lock is held.
         self.value.with_mut(|value| section(unsafe { &mut *value }))
+    }
+}
+
+/// Two nested sections hang only where their addresses pick one lock, which no test would meet.
+#[cfg(all(debug_assertions, not(tensalloc_loom)))]
+mod nesting {
+    use core::cell::Cell;
+
+    thread_local! {
+        static INSIDE: Cell<bool> = const { Cell::new(false) };
+    }
+
+    pub struct Only;
+
+    impl Only {
+        pub fn enter() -> Self {
+            assert!(
+                !INSIDE.replace(true),
+                "a critical section took a second mutex"
+            );
+            Self
+        }
+    }
+
+    impl Drop for Only {
+        fn drop(&mut self) {
+            INSIDE.set(false);
+        }
+    }
+
+    #[test]
+    #[should_panic = "second mutex"]
+    fn a_second_mutex_is_refused() {
+        let [outer, inner] = [(); 2].map(super::Mutex::new);
+        outer.with(|()| inner.with(|()| ()));
     }
 }
 

@@ -1,4 +1,4 @@
-//! A global allocator that a test can stall or exhaust, on one thread.
+//! A global allocator that a test can stall, exhaust or watch, on one thread.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -6,6 +6,8 @@ use std::ptr;
 
 thread_local! {
     static GRANT: Cell<fn() -> bool> = const { Cell::new(|| true) };
+    /// The bytes that this thread has allocated, less those that it has freed.
+    pub static HELD: Cell<isize> = const { Cell::new(0) };
 }
 
 #[global_allocator]
@@ -17,6 +19,7 @@ struct Asking;
 unsafe impl GlobalAlloc for Asking {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if GRANT.get()() {
+            HELD.set(HELD.get().wrapping_add_unsigned(layout.size()));
             // SAFETY: the caller's contract.
             unsafe { System.alloc(layout) }
         } else {
@@ -25,6 +28,7 @@ unsafe impl GlobalAlloc for Asking {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        HELD.set(HELD.get().wrapping_sub_unsigned(layout.size()));
         // SAFETY: the caller's contract.
         unsafe { System.dealloc(block, layout) }
     }

@@ -7,8 +7,9 @@ use tensalloc::Storage;
 use tensalloc::host::{Cache, Fill, GuardError, Padded};
 use tensalloc::storage::{Allocator, Error, Stream, Usage};
 
+use crate::global::HELD;
 use crate::refused;
-use crate::support::{Meter, bytes};
+use crate::support::{Meter, alone, bytes};
 
 #[test]
 fn fill_covers_only_what_was_not_asked_for_zeroed() {
@@ -92,6 +93,22 @@ fn a_block_that_a_stream_has_used_is_not_cached() {
     storage.record_use(&Stream::DEFAULT).unwrap();
     drop(storage);
     assert_eq!((cache.held(), meter.live()), (0, 0));
+}
+
+#[test]
+fn a_cleared_cache_keeps_no_memory_for_its_lists() {
+    alone(|| {
+        let cache = Cache::new(Meter::new(), usize::MAX);
+        let (builder, before) = (Storage::builder().allocator(cache.clone()), HELD.get());
+        drop(
+            (1..=1000)
+                .map(|len| builder.zeroed(len).unwrap())
+                .collect::<Vec<_>>(),
+        );
+        assert!(HELD.get() > before);
+        cache.clear();
+        assert_eq!(HELD.get(), before);
+    });
 }
 
 proptest! {
