@@ -7,9 +7,8 @@ use super::cache::Local;
 use super::geometry::{FRAME, PAGE};
 use super::pages::{Claim, Entry, Fill, Page, Pool, Run, Want, Zone};
 use super::tuning::{
-    DENSITY_SAMPLES, HUGE_BLOCK, LARGE_CALL_WEIGHT, LARGE_STEP_MAX, LARGE_STEPS,
-    REALLOC_MOVE_FRAMES, STAGGER_FROM, STAGGER_STEP, STASH_FIT, STASH_PAGES, STASH_PAGES_SPARSE,
-    ZEROED_DENSE_MAX,
+    HUGE_BLOCK, LARGE_CALL_WEIGHT, LARGE_STEP_MAX, LARGE_STEPS, REALLOC_MOVE_FRAMES, STAGGER_FROM,
+    STAGGER_STEP, STASH_FIT, STASH_PAGES, STASH_PAGES_SPARSE, ZEROED_DENSE_MAX,
 };
 use crate::os::{Extent, Os, fatal};
 
@@ -92,14 +91,6 @@ impl<O: Os> Heap<O> {
         align: usize,
         zeroed: bool,
     ) -> Option<Run> {
-        // A thread that keeps missing may be one for which a looser stash would cost nothing.
-        if pages < HUGE_BLOCK
-            && local
-                .map(Local::count_miss)
-                .is_some_and(|misses| misses >= DENSITY_SAMPLES && misses.is_power_of_two())
-        {
-            self.pool.judge_density(Zone::Large);
-        }
         if align > Entry::MAX_PAGES || pages > Entry::MAX_PAGES {
             return None;
         }
@@ -124,6 +115,9 @@ impl<O: Os> Heap<O> {
                     self.take_any(want, choose_fill())
                 })?,
         };
+        if let Some(local) = local.filter(|_| pages < HUGE_BLOCK && !zeroed) {
+            self.pool.note_miss(claim.run(), local.count_miss());
+        }
         Some(self.enter(claim, zeroed && pages > ZEROED_DENSE_MAX))
     }
 

@@ -50,7 +50,8 @@ impl Verdict {
             VOTES_TO_DISTRUST.. => Self::DISTRUSTED,
             _ => self.0 & !Self::SPARSE,
         };
-        let sparse = votes.sampled >= VOTES_FOR_SPARSE && 8 * votes.written <= votes.sampled;
+        let sparse = (votes.sampled >= VOTES_FOR_SPARSE || self.is_sparse())
+            && 8 * votes.written <= votes.sampled;
         Self(trust | if sparse { Self::SPARSE } else { 0 })
     }
 
@@ -141,7 +142,7 @@ impl Density {
 impl<O: Os> Pool<O> {
     /// Notes that `run` is being handed out at the cost of `cold` pages. With `sample`, it is one of
     /// those to be looked at later.
-    pub(super) fn note_cold_run(&self, zone: Zone, run: Run, cold: usize, sample: bool) {
+    pub(super) fn note_run(&self, zone: Zone, run: Run, cold: usize, sample: bool) {
         let density = self.density(zone);
         // If it can be, the other page is in a frame that no block's start will make resident.
         let inner = run.skip(1).inner(FRAME);
@@ -153,7 +154,9 @@ impl<O: Os> Pool<O> {
             && self.map.frame(other).backing() == Backing::Huge;
 
         density.unproven.fetch_add(cold, Relaxed);
+        // Runs that stay untouched show that under huge pages too.
         if blind
+            && !density.verdict().is_sparse()
             && density.unseen.fetch_add(cold, Relaxed) > BLIND_CREDIT.of(self.budget.resident())
         {
             density.lapse();
@@ -162,6 +165,23 @@ impl<O: Os> Pool<O> {
             sample.first.store(run.start.addr(), Relaxed);
             sample.other.store(other.addr(), Relaxed);
             sample.blind.store(blind, Relaxed);
+        }
+    }
+
+    /// Notes that `run` serves a thread's `nth` request that its stash could not.
+    ///
+    /// A heap that has stopped growing takes no samples, yet a thread that keeps missing may be one
+    /// for which a looser stash would cost nothing. So it is sampled too, ever more seldom.
+    pub fn note_miss(&self, run: Run, nth: usize) {
+        let to_go = nth
+            .checked_next_power_of_two()
+            .map_or(usize::MAX, |due| due - nth);
+        if nth > DENSITY_SAMPLES && to_go <= VOTES_FOR_SPARSE {
+            if to_go == 0 {
+                self.judge_density(Zone::Large);
+            } else {
+                self.note_run(Zone::Large, run, 0, true);
+            }
         }
     }
 

@@ -101,7 +101,7 @@ impl<O: Os> Pool<O> {
             }
         };
         if let Some(run) = untouched {
-            self.note_cold_run(zone, run, cold, charge.passes(DENSITY_STRIDE));
+            self.note_run(zone, run, cold, charge.passes(DENSITY_STRIDE));
         }
         self.map.set_warm(used);
         let (before, claim, after) = claim.isolate(run);
