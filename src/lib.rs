@@ -6,6 +6,8 @@ mod global;
 #[cfg(has_heap)]
 mod heap;
 pub mod host;
+#[cfg(unix)]
+mod on_load;
 #[cfg(has_heap)]
 mod os;
 pub mod profile;

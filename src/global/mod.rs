@@ -146,6 +146,7 @@ pub(crate) struct Observer {
 }
 
 /// Sets or removes the one observer. Without one, the fast paths pay nothing for this.
+#[allow(dead_code, reason = "the recorder is not built everywhere")]
 pub(crate) fn observe(observer: Option<&'static Observer>) {
     backend::observe(observer);
 }

@@ -159,6 +159,10 @@ impl Drop for Profiler {
     }
 }
 
+// A fork that is under way misses handlers added later.
+#[cfg(unix)]
+crate::on_load::on_load!(stop_in_forked_children);
+
 /// The thread that drains the inbox may not exist in a child, which would then fill it for ever.
 #[cfg(unix)]
 fn stop_in_forked_children() {

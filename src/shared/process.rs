@@ -47,6 +47,9 @@ impl Moment {
     }
 }
 
+// A fork that is under way misses handlers added later, and its child would share uncounted bytes.
+crate::on_load::on_load!(watch_forks);
+
 fn watch_forks() {
     extern "C" fn before() {
         // Unmodelled SeqCst: it comes before the kernel's copy, and pairs with `forked_since`.

@@ -163,16 +163,10 @@ mod fork {
         static DEPTH: Cell<usize> = const { Cell::new(0) };
     }
 
-    #[used]
-    #[cfg_attr(
-        target_vendor = "apple",
-        unsafe(link_section = "__DATA,__mod_init_func")
-    )]
-    #[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array"))]
-    static CONSTRUCTOR: extern "C" fn() = add_handlers;
+    crate::on_load::on_load!(add_handlers);
 
     /// It fails only for want of memory, and then the other pair serves.
-    extern "C" fn add_handlers() {
+    fn add_handlers() {
         // SAFETY: the handlers live as long as this library, and libc forgets them with it.
         unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
     }

@@ -5,16 +5,14 @@ use core::ptr;
 
 use super::{HEAP, settings, thread};
 use crate::heap::Clocks;
+use crate::on_load::on_load;
 use crate::os::process;
 
-#[used]
-#[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array.00200"))]
-#[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
-static CONSTRUCTOR: extern "C" fn() = on_load;
+on_load!(first start);
 
 /// Does what takes libc's locks, so that no allocation has to. Calls that come earlier are served
 /// without a cache.
-extern "C" fn on_load() {
+fn start() {
     process::pin_module();
     settings::apply();
     process::on_fork_in_child(on_fork_in_child);

@@ -17,7 +17,10 @@ use crate::support::{GIB, KIB, MIB, PAGE, assert_at_least, assert_under, measure
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(child_drops_the_cache_and_parent_keeps_huge_pages).holds(GIB),
     scenario!(reclaimer_shares_no_descriptors),
-    scenario!(fork_while_other_threads_allocate)
+    scenario!(fork_while_other_threads_allocate).holds(GIB),
+    // qemu aborts when the child of a process with threads starts one.
+    scenario!(fork_while_other_threads_allocate_with_no_reclaimer = fork_while_other_threads_allocate)
+        .with("TENSALLOC_RECLAIM", "off")
         .holds(GIB)
         .portable(),
 ];
@@ -55,7 +58,6 @@ fn use_the_whole_heap(mut inherited: Churn, seed: u64) -> u8 {
         (churn, Chain::fill(256 * KIB, 128))
     };
     let theirs = if emulated() {
-        // qemu aborts when the child of a process with threads starts one.
         [seed, !seed].map(work)
     } else {
         [seed, !seed]

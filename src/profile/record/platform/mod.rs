@@ -16,10 +16,7 @@ use recorder::RECORDER;
 
 const VARIABLE: &str = "TENSALLOC_RECORD";
 
-#[used]
-#[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
-#[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
-static AT_LOAD: extern "C" fn() = at_load;
+crate::on_load::on_load!(at_load);
 
 pub fn start(path: &Path) -> io::Result<()> {
     register_handlers()?;
@@ -42,7 +39,9 @@ pub fn step() {
     RECORDER.note(format_args!("s"));
 }
 
-extern "C" fn at_load() {
+fn at_load() {
+    // Now, because a fork that is under way misses handlers added later. `start` reports a failure.
+    let _ = register_handlers();
     let Some(path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()) else {
         return;
     };
