@@ -87,21 +87,14 @@ impl Network {
 
         let mut gradients = Vec::new();
         for (index, input) in activations.into_iter().enumerate().rev() {
-            gradients.push(Layer {
-                weights: input.t().dot(&error),
-                bias: error.sum_axis(Axis(0)),
-            });
+            gradients.push(Layer { weights: input.t().dot(&error), bias: error.sum_axis(Axis(0)) });
             if index > 0 {
                 let active = input.mapv(|x| f32::from(x > 0.0));
                 error = error.dot(&self.0[index].weights.t()) * active;
             }
         }
         gradients.reverse();
-        Update {
-            rows: labels.len(),
-            loss,
-            gradients,
-        }
+        Update { rows: labels.len(), loss, gradients }
     }
 
     /// Takes one step of data-parallel gradient descent. Returns its rows and their mean loss.

@@ -52,11 +52,7 @@ pub struct ParseDeviceError {
 
 impl fmt::Display for ParseDeviceError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{:?} is not a device: write `cpu`, or `cuda:N` with the GPU's index",
-            self.name
-        )
+        write!(f, "{:?} is not a device: write `cpu`, or `cuda:N` with the GPU's index", self.name)
     }
 }
 

@@ -39,10 +39,7 @@ fn time(
             thread::scope(|scope| {
                 let others: Vec<_> = (1..threads).map(|_| scope.spawn(|| run(calls))).collect();
                 let own = run(calls);
-                others
-                    .into_iter()
-                    .map(|other| other.join().unwrap())
-                    .fold(own, Duration::max)
+                others.into_iter().map(|other| other.join().unwrap()).fold(own, Duration::max)
             })
         });
     });
@@ -59,9 +56,7 @@ fn clone_and_drop(criterion: &mut Criterion) {
     let group = &mut criterion.benchmark_group("clone");
     for threads in THREADS {
         let id = |name| BenchmarkId::new(name, threads);
-        time(group, id("storage"), threads, || {
-            drop(black_box(storage.clone()))
-        });
+        time(group, id("storage"), threads, || drop(black_box(storage.clone())));
         time(group, id("arc"), threads, || drop(black_box(arc.clone())));
     }
 }
@@ -74,9 +69,7 @@ fn create_and_drop(criterion: &mut Criterion) {
             time(group, id("storage"), threads, || {
                 drop(black_box(Storage::zeroed(black_box(size)).unwrap()));
             });
-            time(group, id("arc"), threads, || {
-                drop(black_box(zeroed_arc(black_box(size))))
-            });
+            time(group, id("arc"), threads, || drop(black_box(zeroed_arc(black_box(size)))));
         }
     }
 }

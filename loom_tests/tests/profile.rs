@@ -45,14 +45,9 @@ fn inbox_delivers_each_item_once_whole_and_in_its_threads_order() {
             thread::spawn(move || values.iter().for_each(|&value| drop(push(&inbox, value))))
         });
         let mut taken: Vec<_> = inbox.take().map(|item| item.get()).collect();
-        threads
-            .into_iter()
-            .for_each(|thread| thread.join().unwrap());
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
         taken.extend(inbox.close().map(|item| item.get()));
-        assert!(
-            matches!(taken[..], [1, 2, 3] | [1, 3, 2] | [3, 1, 2]),
-            "{taken:?}"
-        );
+        assert!(matches!(taken[..], [1, 2, 3] | [1, 3, 2] | [3, 1, 2]), "{taken:?}");
     });
 }
 
@@ -63,12 +58,7 @@ fn inbox_keeps_nothing_that_races_with_closing() {
         assert!(inbox.open());
         let closer = thread::spawn({
             let inbox = inbox.clone();
-            move || {
-                inbox
-                    .close()
-                    .map(|item: Arc<Checked>| item.get())
-                    .collect::<Vec<_>>()
-            }
+            move || inbox.close().map(|item: Arc<Checked>| item.get()).collect::<Vec<_>>()
         });
         let items = [push(&inbox, 1), push(&inbox, 2)];
         let taken = closer.join().unwrap();
@@ -110,14 +100,9 @@ fn cursor_gives_writers_disjoint_bytes_of_a_mapped_file() {
             })
         });
         let length = record(&shared.0, &shared.1).unwrap();
-        let mut places: Vec<_> = writers
-            .into_iter()
-            .filter_map(|it| it.join().unwrap())
-            .collect();
+        let mut places: Vec<_> = writers.into_iter().filter_map(|it| it.join().unwrap()).collect();
         places.sort();
-        let end = places
-            .iter()
-            .try_fold(100, |end, &(at, bytes)| (at == end).then(|| at + bytes));
+        let end = places.iter().try_fold(100, |end, &(at, bytes)| (at == end).then(|| at + bytes));
         assert_eq!(end, Some(length), "{places:?}");
     });
 }
@@ -130,10 +115,7 @@ fn cursor_has_one_owner_at_a_time() {
             let shared = shared.clone();
             move || record(&shared.0, &shared.1)
         });
-        assert_eq!(
-            record(&shared.0, &shared.1).or(other.join().unwrap()),
-            Some(100)
-        );
+        assert_eq!(record(&shared.0, &shared.1).or(other.join().unwrap()), Some(100));
     });
 }
 

@@ -37,10 +37,7 @@ fn issue_against_the_last_redeem_keeps_the_new_ticket() {
         explore(3, move || {
             let transit = Transit::default();
             transit.issue(FIRST, second(1), second(5));
-            race(
-                || transit.redeem(FIRST),
-                || transit.issue(SECOND, second(now), second(9)),
-            );
+            race(|| transit.redeem(FIRST), || transit.issue(SECOND, second(now), second(9)));
             assert!(transit.load().are_live(second(now + 8)));
             transit.redeem(SECOND);
             assert!(!transit.load().are_live(second(now)));
@@ -69,10 +66,7 @@ impl Chunk {
     fn new() -> Self {
         let count = Count::default();
         count.start();
-        Self {
-            count,
-            has_pages: Cell::new(true),
-        }
+        Self { count, has_pages: Cell::new(true) }
     }
 
     fn release(&self, weight: Weight) {

@@ -134,8 +134,8 @@ fn upgrade_against_last_drop() {
 fn copy_on_write_against_copy_on_write() {
     explore(PREEMPTIONS, || {
         let (storage, witness) = witnessed();
-        let [first, second] = join([(storage.clone(), 1), (storage, 2)].map(
-            |(mut storage, value)| {
+        let [first, second] =
+            join([(storage.clone(), 1), (storage, 2)].map(|(mut storage, value)| {
                 with(&witness, move |witness| {
                     let original = storage.as_ptr();
                     witness.read();
@@ -147,8 +147,7 @@ fn copy_on_write_against_copy_on_write() {
                     bytes.fill(value);
                     storage
                 })
-            },
-        ));
+            }));
         assert_eq!(first.as_slice::<u8>().unwrap(), [1, 1]);
         assert_eq!(second.as_slice::<u8>().unwrap(), [2, 2]);
     });
@@ -181,11 +180,7 @@ fn resize_against_a_view_that_ends() {
         let mut storage = Storage::from_slice(&[7u8, 8]).unwrap();
         let view = storage.view(1..).unwrap();
         let thread = spawn(move || assert_eq!(view.as_slice::<u8>().unwrap(), [8]));
-        let len = if storage.resize(4096).is_ok() {
-            4096
-        } else {
-            2
-        };
+        let len = if storage.resize(4096).is_ok() { 4096 } else { 2 };
         assert_eq!(storage.len(), len);
         join([thread]);
     });
@@ -251,10 +246,7 @@ fn adopt_against_release() {
             witness.read();
             by_pointer::release(pointer()).unwrap();
             join([thread]);
-            assert!(matches!(
-                by_pointer::retain(pointer()),
-                Err(Error::UnknownPointer(_))
-            ));
+            assert!(matches!(by_pointer::retain(pointer()), Err(Error::UnknownPointer(_))));
         }
         assert_eq!(witness.drops(), 1);
     });
@@ -272,10 +264,7 @@ fn registry_swap_against_allocate() {
         // Whichever allocator served is alive, and a replaced one that did not is gone.
         let maker: &dyn std::any::Any = storage.allocator().unwrap();
         let maker = &maker.downcast_ref::<Owner>().expect("one of the two").0;
-        assert_eq!(
-            old_witness.drops(),
-            usize::from(!Arc::ptr_eq(maker, &old_witness))
-        );
+        assert_eq!(old_witness.drops(), usize::from(!Arc::ptr_eq(maker, &old_witness)));
         registry::reset(Device::Host);
         assert_eq!(maker.drops(), 0);
         drop(storage);

@@ -42,10 +42,7 @@ unsafe fn deallocate(block: NonNull<u8>, layout: Layout) {
 unsafe fn resize(block: NonNull<u8>, old: Layout, new: Layout) -> Bytes {
     if old.align() == new.align() && old.size() != 0 && new.size() != 0 {
         // SAFETY: the block is the heap's, and `new` shows the size to be valid at this alignment.
-        return exactly(
-            unsafe { Tensalloc.realloc(block.as_ptr(), old, new.size()) },
-            new,
-        );
+        return exactly(unsafe { Tensalloc.realloc(block.as_ptr(), old, new.size()) }, new);
     }
     let moved = allocate(new, false)?;
     // SAFETY: two distinct blocks that each hold the bytes copied; the caller gives up the old one.

@@ -10,10 +10,7 @@ struct Frozen(Export);
 impl AsRef<[u8]> for Frozen {
     fn as_ref(&self) -> &[u8] {
         // Writing them takes the only reference, or unsafe code that vouches for there being no slice.
-        self.0
-            .storage()
-            .as_slice()
-            .expect("checked when the pin was made")
+        self.0.storage().as_slice().expect("checked when the pin was made")
     }
 }
 

@@ -55,10 +55,9 @@ impl Storage {
         let (buffer, first) = array.into_raw_vec_and_offset();
         let whole = Self::from_owner_mut(buffer)?;
         Ok(match first {
-            Some(first) => (
-                whole.view((first - below_first) * size_of::<T>()..)?,
-                dim.strides(strides),
-            ),
+            Some(first) => {
+                (whole.view((first - below_first) * size_of::<T>()..)?, dim.strides(strides))
+            }
             None => (whole.view(..0)?, dim.into()),
         })
     }
@@ -87,11 +86,7 @@ impl Error {
         available: usize,
     ) -> impl FnOnce(ShapeError) -> Self + use<D> {
         let asked = shape.raw_dim().size_checked();
-        move |reason| Self::Shape {
-            asked,
-            available,
-            reason,
-        }
+        move |reason| Self::Shape { asked, available, reason }
     }
 }
 
@@ -99,20 +94,9 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Storage(error) => error.fmt(f),
-            Self::Shape {
-                asked: None,
-                reason,
-                ..
-            } => reason.fmt(f),
-            Self::Shape {
-                asked: Some(asked),
-                available,
-                reason,
-            } => {
-                write!(
-                    f,
-                    "cannot lay {asked} elements over a storage of {available}: {reason}"
-                )
+            Self::Shape { asked: None, reason, .. } => reason.fmt(f),
+            Self::Shape { asked: Some(asked), available, reason } => {
+                write!(f, "cannot lay {asked} elements over a storage of {available}: {reason}")
             }
         }
     }

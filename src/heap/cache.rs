@@ -21,12 +21,7 @@ struct Bin {
     ceiling: Cell<u32>,
     misses: Cell<u32>,
 }
-blank!(Bin {
-    top,
-    floor,
-    ceiling,
-    misses
-});
+blank!(Bin { top, floor, ceiling, misses });
 
 /// What a thread has done, for others to read.
 pub struct Tally {
@@ -55,18 +50,7 @@ pub struct Cache {
     pub(super) stash: Stash,
     slots: [Cell<usize>; BIN_SLOTS],
 }
-blank!(Cache {
-    fast_below,
-    countdown,
-    id,
-    bins,
-    shelves,
-    tally,
-    owner,
-    link,
-    stash,
-    slots
-});
+blank!(Cache { fast_below, countdown, id, bins, shelves, tally, owner, link, stash, slots });
 
 // SAFETY: only a `Local` reaches the cells, and only one thread at a time has one.
 unsafe impl Sync for Cache {}
@@ -80,8 +64,7 @@ impl Record for Cache {
 impl Cache {
     /// Opens or closes the fast paths. Calls that find them closed are served all the same.
     pub fn set_open(&self, open: bool) {
-        self.fast_below
-            .store(if open { SMALL_MAX } else { 0 }, Relaxed);
+        self.fast_below.store(if open { SMALL_MAX } else { 0 }, Relaxed);
     }
 }
 
@@ -99,10 +82,7 @@ impl<'a> Local<'a> {
     /// [`fast_class`](Self::fast_class) are called.
     #[inline]
     pub unsafe fn new(cache: &'a Cache) -> Self {
-        Self {
-            cache,
-            on_one_thread: PhantomData,
-        }
+        Self { cache, on_one_thread: PhantomData }
     }
 
     /// The cache itself.
@@ -162,9 +142,7 @@ impl<'a> Local<'a> {
         let slot = |index: u32| unsafe { self.cache.slots.get_unchecked(index as usize) }.get();
         // The heap never touches a block, so in a burst the program's first write to each would miss.
         prefetch(slot(
-            (top.cast_signed() - 1 - PREFETCH_AHEAD)
-                .max(floor.cast_signed())
-                .cast_unsigned(),
+            (top.cast_signed() - 1 - PREFETCH_AHEAD).max(floor.cast_signed()).cast_unsigned(),
         ));
         Some(slot(top - 1))
     }
@@ -198,8 +176,7 @@ impl<'a> Local<'a> {
             let misses = bin.misses.get() + 1;
             bin.misses.set(misses);
             if misses > BIN_WARM_UP {
-                bin.ceiling
-                    .set(floor + most.min(1 << (misses - BIN_WARM_UP)));
+                bin.ceiling.set(floor + most.min(1 << (misses - BIN_WARM_UP)));
             }
         }
         &self.cache.slots[floor as usize..bin.ceiling.get() as usize]
@@ -214,8 +191,7 @@ impl<'a> Local<'a> {
     /// Declares that the first `len` of a bin's slots are its blocks.
     pub(super) fn set_len(self, class: Class, len: usize) {
         let bin = self.bin(class);
-        bin.top
-            .set((bin.floor.get() + len as u32).min(bin.ceiling.get()));
+        bin.top.set((bin.floor.get() + len as u32).min(bin.ceiling.get()));
     }
 
     /// Starts an empty cache afresh for a new thread.
@@ -225,9 +201,7 @@ impl<'a> Local<'a> {
         self.cache.shelves.reset();
         for class in Class::all() {
             let (bin, (floor, _)) = (self.bin(class), class.bin_slots());
-            [&bin.top, &bin.floor, &bin.ceiling]
-                .iter()
-                .for_each(|bound| bound.set(floor));
+            [&bin.top, &bin.floor, &bin.ceiling].iter().for_each(|bound| bound.set(floor));
             bin.misses.set(0);
         }
     }

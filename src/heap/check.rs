@@ -44,9 +44,7 @@ impl<O: Os> Heap<O> {
             }
             let (blocks, supply, spans) = cache.stash.contents();
             owned.extend(
-                blocks
-                    .inspect(|&run| assert_eq!(self.large_run(run.start), run))
-                    .chain(supply),
+                blocks.inspect(|&run| assert_eq!(self.large_run(run.start), run)).chain(supply),
             );
             spans.for_each(|id| assert!(parked.insert(id), "{id:?} is parked twice"));
         }
@@ -84,10 +82,8 @@ impl<O: Os> Heap<O> {
                 Some(class.size()),
                 "{addr:#x} is no block of {class:?}"
             );
-            let pages = Run::between(
-                Page::containing(addr),
-                Page::containing(addr + class.size() - 1) + 1,
-            );
+            let pages =
+                Run::between(Page::containing(addr), Page::containing(addr + class.size() - 1) + 1);
             assert_eq!(
                 self.pool.map.count(pages, |word| word.cold()),
                 0,
@@ -106,16 +102,9 @@ impl<O: Os> Heap<O> {
 
         let mut runs = Vec::new();
         for (id, span) in self.free_list.spans.iter() {
-            let (state, class, taken) = (
-                span.state(),
-                span.class(),
-                taken_from.remove(&id).unwrap_or_default(),
-            );
-            assert_eq!(
-                state.is_parked(),
-                parked.contains(&id),
-                "{id:?} is {state:?}"
-            );
+            let (state, class, taken) =
+                (span.state(), span.class(), taken_from.remove(&id).unwrap_or_default());
+            assert_eq!(state.is_parked(), parked.contains(&id), "{id:?} is {state:?}");
             if state.is_retired() {
                 assert!(
                     listed.contains_key(&id) && taken.is_empty(),
@@ -136,29 +125,18 @@ impl<O: Os> Heap<O> {
                 state.is_parked() || !taken.is_empty(),
                 "{id:?} is empty and nobody will retire it"
             );
-            assert_eq!(
-                state.count() + taken.len(),
-                class.span_blocks(),
-                "{id:?} is miscounted"
-            );
+            assert_eq!(state.count() + taken.len(), class.span_blocks(), "{id:?} is miscounted");
             let words: Vec<u64> = span.words().iter().map(|word| word.load(Relaxed)).collect();
             assert_eq!(
-                words
-                    .iter()
-                    .map(|word| word.count_ones() as usize)
-                    .sum::<usize>(),
+                words.iter().map(|word| word.count_ones() as usize).sum::<usize>(),
                 state.count()
             );
             assert!(
-                taken
-                    .iter()
-                    .all(|block| words[block / 64] >> (block % 64) & 1 == 0),
+                taken.iter().all(|block| words[block / 64] >> (block % 64) & 1 == 0),
                 "{id:?} frees a live block"
             );
             assert!(
-                span.run()
-                    .cut(1)
-                    .all(|page| self.pool.map.entry(page.start) == Entry::Span(id))
+                span.run().cut(1).all(|page| self.pool.map.entry(page.start) == Entry::Span(id))
             );
             runs.push(span.run());
         }
@@ -189,24 +167,15 @@ impl<O: Os> Heap<O> {
         let (mut mapped, mut cold, mut warm) = (Vec::new(), Vec::new(), 0);
         for (_, used) in map.regions() {
             mapped.extend(
-                used.cut(super::geometry::FRAME)
-                    .filter(|frame| map.frame(frame.start).is_mapped()),
+                used.cut(super::geometry::FRAME).filter(|frame| map.frame(frame.start).is_mapped()),
             );
             warm += map.count(used, |word| word.warm());
             for free in map.select(used, |word| word.free(Kind::Any)) {
-                assert_eq!(
-                    map.entry(free.start),
-                    Entry::None,
-                    "{free:?} is free but entered"
-                );
+                assert_eq!(map.entry(free.start), Entry::None, "{free:?} is free but entered");
                 owned.push(free);
             }
         }
-        assert_eq!(
-            self.pool.budget.resident(),
-            warm,
-            "the count of warm pages is wrong"
-        );
+        assert_eq!(self.pool.budget.resident(), warm, "the count of warm pages is wrong");
         owned.sort_by_key(|run| run.start);
         let mapped: Vec<Run> = coalesce(mapped.into_iter()).collect();
         assert_eq!(

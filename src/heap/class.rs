@@ -134,11 +134,7 @@ impl Shape {
 
     const fn next(&self) -> Self {
         let size = self.size as usize;
-        let step = if size < LINEAR_MAX {
-            GRAIN
-        } else {
-            (1 << size.ilog2()) / PER_DOUBLING
-        };
+        let step = if size < LINEAR_MAX { GRAIN } else { (1 << size.ilog2()) / PER_DOUBLING };
         Self::new(size + step, self.first_slot + self.bin_blocks)
     }
 }
@@ -178,10 +174,7 @@ mod tests {
             for size in 1..=SMALL_MAX + 1 {
                 let expected =
                     Class::all().find(|class| class.size() >= size.next_multiple_of(align));
-                assert_eq!(
-                    Class::of(Layout::from_size_align(size, align).unwrap()),
-                    expected
-                );
+                assert_eq!(Class::of(Layout::from_size_align(size, align).unwrap()), expected);
                 if let Some(class) = expected {
                     assert_eq!(class.size() % align, 0);
                     assert_eq!(class.span_align() * PAGE % align, 0);

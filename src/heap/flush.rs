@@ -19,10 +19,8 @@ use crate::sync::Cell;
 fn put_neighbours(span: &Span, class: Class, blocks: &[Cell<usize>]) -> usize {
     let (start, len, size) = (span.start().addr(), class.span_pages() * PAGE, class.size());
     let (mut word, mut bits, mut count) = (0, 0, 0);
-    while let Some(block) = blocks
-        .get(count)
-        .map(Cell::get)
-        .filter(|block| block.wrapping_sub(start) < len)
+    while let Some(block) =
+        blocks.get(count).map(Cell::get).filter(|block| block.wrapping_sub(start) < len)
     {
         let index = class.block_at(block - start);
         // Blocks are often freed in the order of their addresses, up or down.
@@ -67,10 +65,7 @@ impl<O: Os> Heap<O> {
         while let Some(first) = blocks.first().map(Cell::get) {
             let (id, span) = self.span_of(first, class);
             let start = span.start().addr();
-            let count = if blocks
-                .get(1)
-                .is_some_and(|next| next.get().wrapping_sub(start) < len)
-            {
+            let count = if blocks.get(1).is_some_and(|next| next.get().wrapping_sub(start) < len) {
                 put_neighbours(span, class, blocks)
             } else {
                 let index = class.block_at(first - start);
@@ -91,10 +86,7 @@ impl<O: Os> Heap<O> {
         {
             return (id, span);
         }
-        fatal(
-            "a block was freed that is not live, or not with its own size",
-            block,
-        )
+        fatal("a block was freed that is not live, or not with its own size", block)
     }
 
     /// Counts blocks whose bits are set as free, and does what that calls for.

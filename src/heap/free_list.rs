@@ -42,11 +42,7 @@ pub struct FreeList {
     /// The highest shard that has been used.
     last_shard: AtomicU8,
 }
-blank!(FreeList {
-    spans,
-    shards,
-    last_shard
-});
+blank!(FreeList { spans, shards, last_shard });
 
 impl FreeList {
     #[inline]
@@ -95,23 +91,19 @@ impl FreeList {
                 now.wrapping_sub(last_used).cast_signed() >= STEAL_AFTER.cast_signed()
             })
         };
-        self.shards()
-            .filter(is_unused)
-            .find_map(|shard| self.pop(shard, class))
+        self.shards().filter(is_unused).find_map(|shard| self.pop(shard, class))
     }
 
     /// An unused descriptor.
     pub fn descriptor(&self, shard: Shard, os: &impl Os) -> Option<Id> {
         let spare = |shard| self.spans.pop(&self.lists(shard).spare);
-        spare(shard)
-            .or_else(|| self.shards().find_map(spare))
-            .or_else(|| {
-                let len = self.spans.len();
-                if len >= COLLECT_FROM && len.is_power_of_two() {
-                    self.collect_retired();
-                }
-                self.spans.add(os)
-            })
+        spare(shard).or_else(|| self.shards().find_map(spare)).or_else(|| {
+            let len = self.spans.len();
+            if len >= COLLECT_FROM && len.is_power_of_two() {
+                self.collect_retired();
+            }
+            self.spans.add(os)
+        })
     }
 
     /// Keeps the descriptor of a retired span that has come off its list.

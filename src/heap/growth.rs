@@ -14,9 +14,7 @@ impl<O: Os> Heap<O> {
         want: Want,
         fill: Fill,
     ) -> Option<Claim> {
-        self.pool
-            .take_warm(want, fill)
-            .or_else(|| self.take_unstashed(local, want, fill))
+        self.pool.take_warm(want, fill).or_else(|| self.take_unstashed(local, want, fill))
     }
 
     /// For a request that has found no warm run: tries again if stashes had pages to give.
@@ -57,9 +55,7 @@ impl<O: Os> Heap<O> {
         let blocks_cost = usize::from(!self.is_stash_free());
         let held =
             |cache: &Cache| cache.stash.span_pages() + blocks_cost * cache.stash.block_pages();
-        let own = local
-            .map(Local::cache)
-            .filter(|cache| held(cache) > allowed);
+        let own = local.map(Local::cache).filter(|cache| held(cache) > allowed);
         own.into_iter().for_each(|cache| self.drain(cache));
         if !review {
             return own.is_some();
@@ -86,19 +82,13 @@ impl<O: Os> Heap<O> {
     /// Returns everything in any thread's stash to the pool.
     pub(super) fn empty_stash(&self, cache: &Cache) {
         self.drain(cache);
-        cache
-            .stash
-            .take_supply()
-            .into_iter()
-            .for_each(|pages| self.pool.release(pages));
+        cache.stash.take_supply().into_iter().for_each(|pages| self.pool.release(pages));
     }
 
     /// Returns all that can be reached to the pool: the caller's bins, and every thread's stash.
     pub(super) fn give_up_caches(&self, local: Option<Local<'_>>) {
         local.into_iter().for_each(|local| self.flush_bins(local));
-        self.threads
-            .caches()
-            .for_each(|cache| self.empty_stash(cache));
+        self.threads.caches().for_each(|cache| self.empty_stash(cache));
         if self.pool.budget.is_limited() {
             self.hollow_spans(|_| true);
         }

@@ -20,13 +20,8 @@ fn pages_for(layout: Layout) -> usize {
     } else {
         0
     };
-    let step = 1
-        << (layout.size() / LARGE_STEPS)
-            .clamp(1, LARGE_STEP_MAX)
-            .ilog2();
-    (layout.size().next_multiple_of(step) + stagger)
-        .div_ceil(PAGE)
-        .max(1)
+    let step = 1 << (layout.size() / LARGE_STEPS).clamp(1, LARGE_STEP_MAX).ilog2();
+    (layout.size().next_multiple_of(step) + stagger).div_ceil(PAGE).max(1)
 }
 
 /// Where in its first page a block starts. If every block started at the same offset, element `i`
@@ -55,11 +50,7 @@ impl<O: Os> Heap<O> {
     ) -> Option<usize> {
         let pages = pages_for(layout);
         let watched = zeroed && pages > ZEROED_DENSE_MAX;
-        let longest = if self.is_stash_free() {
-            2 * pages
-        } else {
-            pages + STASH_FIT.of(pages)
-        };
+        let longest = if self.is_stash_free() { 2 * pages } else { pages + STASH_FIT.of(pages) };
         let stashed = local
             .filter(|_| layout.align() <= PAGE && !watched)
             .and_then(|local| local.take_block(pages, longest));
@@ -72,12 +63,7 @@ impl<O: Os> Heap<O> {
         let addr = staggered_start(run, layout);
         if needs_zeroing {
             // SAFETY: the block lies in the run, which is this thread's.
-            unsafe {
-                self.pool.os.zero(Extent {
-                    addr,
-                    len: layout.size(),
-                })
-            };
+            unsafe { self.pool.os.zero(Extent { addr, len: layout.size() }) };
         }
         Some(addr)
     }
@@ -96,11 +82,7 @@ impl<O: Os> Heap<O> {
         }
         let want = Want::exactly(pages, align, Zone::Large);
         let choose_fill = || {
-            if zeroed {
-                self.pool.zeros_for(pages)
-            } else {
-                Fill::Anything
-            }
+            if zeroed { self.pool.zeros_for(pages) } else { Fill::Anything }
         };
         let fill = choose_fill();
         let claim = match self.pool.take_warm(want, fill) {
@@ -123,13 +105,7 @@ impl<O: Os> Heap<O> {
 
     fn enter(&self, claim: Claim, watched: bool) -> Run {
         let run = claim.into_run();
-        self.pool.map.set_entries(
-            run.first(1),
-            Entry::Large {
-                pages: run.len(),
-                watched,
-            },
-        );
+        self.pool.map.set_entries(run.first(1), Entry::Large { pages: run.len(), watched });
         run
     }
 
@@ -142,10 +118,7 @@ impl<O: Os> Heap<O> {
     unsafe fn claim_of(&self, addr: usize) -> (Claim, bool) {
         let start = Page::containing(addr);
         let Entry::Large { pages, watched } = self.pool.map.entry(start) else {
-            fatal(
-                "a block was freed that is not live, or not with its own size",
-                addr,
-            )
+            fatal("a block was freed that is not live, or not with its own size", addr)
         };
         // SAFETY: the caller's contract.
         (unsafe { Claim::assume(Run::new(start, pages)) }, watched)
@@ -158,18 +131,10 @@ impl<O: Os> Heap<O> {
     pub(super) unsafe fn free_large(&self, local: Option<Local<'_>>, addr: usize) {
         // SAFETY: the caller's contract.
         let (claim, watched) = unsafe { self.claim_of(addr) };
-        self.tally(
-            local,
-            (claim.run().len() * PAGE).wrapping_neg(),
-            LARGE_CALL_WEIGHT,
-        );
+        self.tally(local, (claim.run().len() * PAGE).wrapping_neg(), LARGE_CALL_WEIGHT);
         match local {
             Some(local) if !watched && !self.pool.budget.is_exceeded() => {
-                let most = if self.is_stash_free() {
-                    STASH_PAGES_SPARSE
-                } else {
-                    STASH_PAGES
-                };
+                let most = if self.is_stash_free() { STASH_PAGES_SPARSE } else { STASH_PAGES };
                 local.put_block(claim, most, |block| self.release_large(block));
             }
             _ => {
@@ -216,11 +181,7 @@ impl<O: Os> Heap<O> {
             return Some(data.addr);
         };
         let new = self.enter(block, false);
-        self.tally(
-            local,
-            new.len().wrapping_sub(old.len()).wrapping_mul(PAGE),
-            LARGE_CALL_WEIGHT,
-        );
+        self.tally(local, new.len().wrapping_sub(old.len()).wrapping_mul(PAGE), LARGE_CALL_WEIGHT);
         Some(new.start.addr() + offset)
     }
 

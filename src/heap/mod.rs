@@ -93,12 +93,7 @@ impl<O: Os> Heap<O> {
         let addr = self.alloc_small(local, class)?;
         if zeroed {
             // SAFETY: the block is this thread's.
-            unsafe {
-                self.pool.os.zero(Extent {
-                    addr,
-                    len: layout.size(),
-                })
-            };
+            unsafe { self.pool.os.zero(Extent { addr, len: layout.size() }) };
         }
         Some(addr)
     }
@@ -130,10 +125,7 @@ impl<O: Os> Heap<O> {
         size: usize,
     ) -> Option<usize> {
         let new_layout = Layout::from_size_align(size, layout.align()).ok()?;
-        let data = Extent {
-            addr: block,
-            len: layout.size(),
-        };
+        let data = Extent { addr: block, len: layout.size() };
         // A free takes the class from the layout, so a block stays only if its class does.
         let kept = match (Class::of(layout), Class::of(new_layout)) {
             // SAFETY: the caller's contract.
@@ -144,13 +136,7 @@ impl<O: Os> Heap<O> {
             let new = self.alloc(local, new_layout, false)?;
             // SAFETY: both blocks are this thread's, and the old one is not used again.
             unsafe {
-                self.pool.os.copy(
-                    Extent {
-                        len: data.len.min(size),
-                        ..data
-                    },
-                    new,
-                );
+                self.pool.os.copy(Extent { len: data.len.min(size), ..data }, new);
                 self.free(local, block, layout);
             }
             Some(new)
@@ -174,24 +160,17 @@ impl<O: Os> Heap<O> {
 
     /// What the heap holds now.
     pub fn usage(&self) -> Usage {
-        let live = self.tallies().fold(0usize, |sum, tally| {
-            sum.wrapping_add(tally.live.load(Relaxed))
-        });
+        let live =
+            self.tallies().fold(0usize, |sum, tally| sum.wrapping_add(tally.live.load(Relaxed)));
         let resident = self.pool.budget.resident() * PAGE;
         // The tallies are read one after another, while blocks pass between their threads.
         let live = (live.cast_signed().max(0) as usize).min(resident);
-        Usage {
-            live,
-            resident,
-            peak: resident.max(self.pool.budget.peak() * PAGE),
-        }
+        Usage { live, resident, peak: resident.max(self.pool.budget.peak() * PAGE) }
     }
 
     /// Caps the bytes in warm pages, and gives back what is over the cap if it can.
     pub fn set_limit(&self, local: Option<Local<'_>>, bytes: Option<usize>) {
-        self.pool
-            .budget
-            .set_limit(bytes.map_or(usize::MAX, |bytes| bytes / PAGE));
+        self.pool.budget.set_limit(bytes.map_or(usize::MAX, |bytes| bytes / PAGE));
         if self.pool.budget.is_exceeded() {
             self.trim(local);
         }
@@ -208,16 +187,12 @@ impl<O: Os> Heap<O> {
     }
 
     fn tallies(&self) -> impl Iterator<Item = &Tally> {
-        self.threads
-            .caches()
-            .map(|cache| &cache.tally)
-            .chain([&self.uncached])
+        self.threads.caches().map(|cache| &cache.tally).chain([&self.uncached])
     }
 
     /// A count that changes when the program calls the heap.
     fn calls(&self) -> usize {
-        self.tallies()
-            .fold(0, |sum, tally| sum.wrapping_add(tally.calls.load(Relaxed)))
+        self.tallies().fold(0, |sum, tally| sum.wrapping_add(tally.calls.load(Relaxed)))
     }
 
     /// Adds to the caller's tally. A thread that has a cache needs no locked instruction for it.
@@ -225,10 +200,8 @@ impl<O: Os> Heap<O> {
     fn tally(&self, local: Option<Local<'_>>, live: usize, calls: usize) {
         match local.map(|local| &local.cache().tally) {
             Some(own) => {
-                own.live
-                    .store(own.live.load(Relaxed).wrapping_add(live), Relaxed);
-                own.calls
-                    .store(own.calls.load(Relaxed).wrapping_add(calls), Relaxed);
+                own.live.store(own.live.load(Relaxed).wrapping_add(live), Relaxed);
+                own.calls.store(own.calls.load(Relaxed).wrapping_add(calls), Relaxed);
             }
             None => {
                 self.uncached.live.fetch_add(live, Relaxed);

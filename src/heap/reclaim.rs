@@ -57,11 +57,7 @@ impl Reclaimer {
     /// Whether the thread must exit now. A request that races with this keeps it running.
     fn should_stop(&self, is_small: impl FnOnce() -> bool) -> bool {
         self.state.swap(Self::RUNNING, Acquire);
-        is_small()
-            && self
-                .state
-                .compare_exchange(Self::RUNNING, 0, Relaxed, Relaxed)
-                .is_ok()
+        is_small() && self.state.compare_exchange(Self::RUNNING, 0, Relaxed, Relaxed).is_ok()
     }
 }
 
@@ -91,9 +87,7 @@ impl<O: Os> Heap<O> {
     /// by a quarter.
     pub fn note_failed_start(&self) {
         let resident = self.pool.budget.resident();
-        self.reclaimer
-            .retry_from
-            .store(resident + resident / 4, Relaxed);
+        self.reclaimer.retry_from.store(resident + resident / 4, Relaxed);
         self.reclaimer.reset();
     }
 
@@ -118,11 +112,7 @@ impl<O: Os> Heap<O> {
         if busy || idle {
             (watch.quiet_since, watch.calls_then) = (clocks, calls);
         }
-        let shortfall = if watch.sees_cgroup {
-            self.pool.cgroup_shortfall(0)
-        } else {
-            0
-        };
+        let shortfall = if watch.sees_cgroup { self.pool.cgroup_shortfall(0) } else { 0 };
         let tight = self.pool.purge_idle(shortfall) < shortfall;
         if (idle || tight) && watch.trimmed_at != Some(calls) {
             self.trim(None);
@@ -132,10 +122,7 @@ impl<O: Os> Heap<O> {
             self.decay();
             watch.last_decay = clocks.now;
         }
-        if self
-            .reclaimer
-            .should_stop(|| self.pool.budget.resident() < RECLAIM_FROM)
-        {
+        if self.reclaimer.should_stop(|| self.pool.budget.resident() < RECLAIM_FROM) {
             return None;
         }
         Some(if watch.sees_cgroup && self.pool.cgroup.is_confined() {
@@ -158,9 +145,7 @@ impl<O: Os> Heap<O> {
 
     /// Gives back the pages that nothing has used since the last call.
     pub fn decay(&self) {
-        self.threads
-            .caches()
-            .for_each(|cache| self.empty_stash(cache));
+        self.threads.caches().for_each(|cache| self.empty_stash(cache));
         self.hollow_spans(|span| {
             !span.take_used()
                 && span.state().count() * DECAY_SPAN_ONE_IN >= span.class().span_blocks()
@@ -195,9 +180,8 @@ impl<O: Os> Heap<O> {
         let is_unused = |page: &usize| {
             (class.block_at(page * PAGE)..=class.block_at((page + 1) * PAGE - 1)).all(is_held)
         };
-        let unused = (0..run.len())
-            .filter(is_unused)
-            .map(|page| Run::new(Page(run.start.0 + page), 1));
+        let unused =
+            (0..run.len()).filter(is_unused).map(|page| Run::new(Page(run.start.0 + page), 1));
         for pages in coalesce(unused) {
             // SAFETY: this thread holds every block that has a byte in these pages.
             self.pool.cool(&unsafe { Claim::assume(pages) });

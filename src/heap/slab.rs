@@ -45,10 +45,7 @@ pub struct Slab<T, const CHUNK: usize, const CHUNKS: usize> {
 // SAFETY: both fields are `Blank`.
 unsafe impl<T, const CHUNK: usize, const CHUNKS: usize> Blank for Slab<T, CHUNK, CHUNKS> {
     fn blank() -> Self {
-        Self {
-            records: Blank::blank(),
-            len: Blank::blank(),
-        }
+        Self { records: Blank::blank(), len: Blank::blank() }
     }
 }
 
@@ -59,10 +56,7 @@ impl<T: Record, const CHUNK: usize, const CHUNKS: usize> Slab<T, CHUNK, CHUNKS> 
         loop {
             // The chunk comes first, so that a failure uses up no number.
             self.records.get_or_create(index, os)?;
-            match self
-                .len
-                .compare_exchange(index, index + 1, Relaxed, Relaxed)
-            {
+            match self.len.compare_exchange(index, index + 1, Relaxed, Relaxed) {
                 Ok(_) => return Id::from_bits(index as u32 + 1),
                 Err(len) => index = len,
             }
@@ -71,9 +65,7 @@ impl<T: Record, const CHUNK: usize, const CHUNKS: usize> Slab<T, CHUNK, CHUNKS> 
 
     #[inline]
     pub fn get(&self, id: Id) -> &T {
-        self.records
-            .get(id.index())
-            .unwrap_or_else(|| fatal("the heap's metadata is corrupt", 0))
+        self.records.get(id.index()).unwrap_or_else(|| fatal("the heap's metadata is corrupt", 0))
     }
 
     pub fn len(&self) -> usize {
@@ -107,11 +99,7 @@ impl<T: Record, const CHUNK: usize, const CHUNKS: usize> Slab<T, CHUNK, CHUNKS> 
         loop {
             let top = head.top()?;
             let next = head.followed_by(self.get(top).link().load(Relaxed));
-            if stack
-                .head
-                .compare_exchange(head.0, next.0, Relaxed, Relaxed)
-                .is_ok()
-            {
+            if stack.head.compare_exchange(head.0, next.0, Relaxed, Relaxed).is_ok() {
                 return Some(top);
             }
             head = Head(stack.head.load(Acquire));

@@ -54,13 +54,9 @@ impl<O: Os> Heap<O> {
             if local.grow(class).len() == blocks.len() {
                 // The newer half is likelier to be in the CPU's cache, so it stays.
                 let (older, newer) = blocks.split_at(blocks.len() / 2);
-                self.free_list
-                    .touch(local.shard(), class, self.pool.budget.reviews());
+                self.free_list.touch(local.shard(), class, self.pool.budget.reviews());
                 self.flush(Some(local), class, older);
-                blocks
-                    .iter()
-                    .zip(newer)
-                    .for_each(|(slot, block)| slot.set(block.get()));
+                blocks.iter().zip(newer).for_each(|(slot, block)| slot.set(block.get()));
                 local.set_len(class, newer.len());
             }
             if local.push(class, block) {
@@ -73,18 +69,13 @@ impl<O: Os> Heap<O> {
     /// Fills the first of `slots` with blocks, and says how many.
     fn refill(&self, local: Option<Local<'_>>, class: Class, slots: &[Cell<usize>]) -> usize {
         let shard = shard_of(local);
-        self.free_list
-            .touch(shard, class, self.pool.budget.reviews());
+        self.free_list.touch(shard, class, self.pool.budget.reviews());
         let mut filled = 0;
         while filled < slots.len() {
             let listed = self.free_list.pop(shard, class);
-            let Some(id) = listed.or_else(|| {
-                if filled == 0 {
-                    self.find_span(local, class)
-                } else {
-                    None
-                }
-            }) else {
+            let Some(id) =
+                listed.or_else(|| if filled == 0 { self.find_span(local, class) } else { None })
+            else {
                 break;
             };
             let Some(taken) = self.take_blocks(local, id, &slots[filled..]) else {
@@ -99,9 +90,7 @@ impl<O: Os> Heap<O> {
     #[cold]
     fn scavenge(&self, local: Option<Local<'_>>, class: Class, one: &[Cell<usize>; 1]) -> bool {
         let new_span = || {
-            let pages = self
-                .pool
-                .take_any(Self::span_shape(class), Fill::Anything)?;
+            let pages = self.pool.take_any(Self::span_shape(class), Fill::Anything)?;
             self.open_span(shard_of(local), class, pages)
         };
         while let Some(id) = self.free_list.steal(class, None).or_else(new_span) {
@@ -177,19 +166,14 @@ impl<O: Os> Heap<O> {
         let supply = match local.and_then(|local| local.cache().stash.take_supply()) {
             Some(supply) if shape.place(supply.run()).is_some() => supply,
             remnant => {
-                remnant
-                    .into_iter()
-                    .for_each(|pages| self.pool.release(pages));
+                remnant.into_iter().for_each(|pages| self.pool.release(pages));
                 let want = Want {
                     most: local.map_or(shape.pages, |local| local.next_supply(shape.pages)),
                     ..shape
                 };
                 match self.take_warm(local, want, Fill::Anything) {
                     Some(warm) => warm,
-                    None => match self
-                        .free_list
-                        .steal(class, Some(self.pool.budget.reviews()))
-                    {
+                    None => match self.free_list.steal(class, Some(self.pool.budget.reviews())) {
                         Some(stolen) => return Some(stolen),
                         None => self.take_any(want, Fill::Anything)?,
                     },

@@ -79,14 +79,7 @@ pub struct Span {
     shard: AtomicU8,
     free: [AtomicU64; SPAN_WORDS],
 }
-blank!(Span {
-    state,
-    link,
-    start,
-    class,
-    shard,
-    free
-});
+blank!(Span { state, link, start, class, shard, free });
 
 impl Record for Span {
     fn link(&self) -> &AtomicU32 {
@@ -101,14 +94,10 @@ impl Span {
         self.class.store(class.index() as u8, Relaxed);
         let blocks = class.span_blocks();
         for (index, word) in self.words().iter().enumerate() {
-            word.store(
-                u64::MAX >> (64 * (index + 1)).saturating_sub(blocks),
-                Relaxed,
-            );
+            word.store(u64::MAX >> (64 * (index + 1)).saturating_sub(blocks), Relaxed);
         }
         // Release pairs with the Acquire in `reserve_unused`, which reaches spans by number.
-        self.state
-            .swap(blocks as u32 | State::LINKED | State::USED, Release);
+        self.state.swap(blocks as u32 | State::LINKED | State::USED, Release);
     }
 
     #[inline]
@@ -165,19 +154,14 @@ impl Span {
         if State(bits).is_retired() {
             return Reservation::Retired;
         }
-        Reservation::Blocks {
-            count: count.min(most),
-            more: count > most,
-        }
+        Reservation::Blocks { count: count.min(most), more: count > most }
     }
 
     /// Reserves every free block of a span that anyone may be using, and says how many.
     pub fn reserve_unused(&self) -> usize {
         let all = |bits| (State(bits).count() > 0).then(|| bits - State(bits).count() as u32);
         // Acquire pairs with the Release in `open` and `add_free`.
-        self.state
-            .fetch_update(Acquire, Relaxed, all)
-            .map_or(0, |bits| State(bits).count())
+        self.state.fetch_update(Acquire, Relaxed, all).map_or(0, |bits| State(bits).count())
     }
 
     /// Whether a span that the caller took off a list is retired.
@@ -228,10 +212,7 @@ impl Span {
         let twice = self.free[index % SPAN_WORDS].fetch_or(bits, Release) & bits;
         if twice != 0 {
             let block = 64 * index + twice.trailing_zeros() as usize;
-            fatal(
-                "a block was freed twice",
-                self.start().addr() + block * self.class().size(),
-            );
+            fatal("a block was freed twice", self.start().addr() + block * self.class().size());
         }
     }
 
@@ -250,10 +231,7 @@ impl Span {
         // Release publishes the bits to `reserve`, and the blocks to `unpark`. Acquire takes over
         // the link from the `reserve` that cleared LINKED.
         let (Ok(bits) | Err(bits)) = self.state.fetch_update(AcqRel, Relaxed, step);
-        Duties {
-            link: !State(bits).is_linked(),
-            park: is_empty(bits) && !State(bits).is_parked(),
-        }
+        Duties { link: !State(bits).is_linked(), park: is_empty(bits) && !State(bits).is_parked() }
     }
 
     /// Uses the right to retire the span, and returns its pages if it is still empty.

@@ -45,8 +45,7 @@ impl RunSlot {
     fn put(&self, claim: Claim) {
         let run = claim.into_run();
         // Release pairs with the Acquire in `take`.
-        self.bits
-            .store((run.start.0 << Self::LEN_BITS | run.len()) as u64, Release);
+        self.bits.store((run.start.0 << Self::LEN_BITS | run.len()) as u64, Release);
     }
 
     #[inline]
@@ -66,23 +65,15 @@ blank!(Gauge { by_owner, drained });
 impl Gauge {
     #[inline]
     fn change(&self, added: usize, removed: usize) {
-        self.by_owner.store(
-            self.by_owner
-                .load(Relaxed)
-                .wrapping_add(added)
-                .wrapping_sub(removed),
-            Relaxed,
-        );
+        self.by_owner
+            .store(self.by_owner.load(Relaxed).wrapping_add(added).wrapping_sub(removed), Relaxed);
     }
 
     #[inline]
     fn get(&self) -> usize {
         // A drain can be counted just before the addition that it undoes.
-        self.by_owner
-            .load(Relaxed)
-            .wrapping_sub(self.drained.load(Relaxed))
-            .cast_signed()
-            .max(0) as usize
+        self.by_owner.load(Relaxed).wrapping_sub(self.drained.load(Relaxed)).cast_signed().max(0)
+            as usize
     }
 }
 
@@ -97,13 +88,7 @@ pub struct Stash {
     /// Spans that were empty when they came here. They stay on the free list, and may be in use again.
     spans: [AtomicU32; PARKED_SPANS],
 }
-blank!(Stash {
-    blocks,
-    block_pages,
-    supply,
-    span_count,
-    spans
-});
+blank!(Stash { blocks, block_pages, supply, span_count, spans });
 
 impl Stash {
     pub fn block_pages(&self) -> usize {
@@ -116,15 +101,9 @@ impl Stash {
     }
 
     pub fn drain_blocks(&self, mut release: impl FnMut(Claim)) {
-        let full = self
-            .blocks
-            .as_flattened()
-            .iter()
-            .filter(|slot| slot.peek().is_some());
+        let full = self.blocks.as_flattened().iter().filter(|slot| slot.peek().is_some());
         for claim in full.filter_map(RunSlot::take) {
-            self.block_pages
-                .drained
-                .fetch_add(claim.run().len(), Relaxed);
+            self.block_pages.drained.fetch_add(claim.run().len(), Relaxed);
             release(claim);
         }
     }
@@ -143,22 +122,9 @@ impl Stash {
     }
 
     /// The blocks, the supply and the spans, while no thread changes them. For the checker.
-    pub fn contents(
-        &self,
-    ) -> (
-        impl Iterator<Item = Run>,
-        Option<Run>,
-        impl Iterator<Item = Id>,
-    ) {
-        let spans = self
-            .spans
-            .iter()
-            .filter_map(|slot| Id::from_bits(slot.load(Relaxed)));
-        (
-            self.blocks.as_flattened().iter().filter_map(RunSlot::peek),
-            self.supply.peek(),
-            spans,
-        )
+    pub fn contents(&self) -> (impl Iterator<Item = Run>, Option<Run>, impl Iterator<Item = Id>) {
+        let spans = self.spans.iter().filter_map(|slot| Id::from_bits(slot.load(Relaxed)));
+        (self.blocks.as_flattened().iter().filter_map(RunSlot::peek), self.supply.peek(), spans)
     }
 }
 
@@ -177,27 +143,17 @@ pub struct Shelves {
     supply: Cell<usize>,
     next_span: Cell<usize>,
 }
-blank!(Shelves {
-    stocked,
-    ways,
-    budget,
-    misses,
-    supply,
-    next_span
-});
+blank!(Shelves { stocked, ways, budget, misses, supply, next_span });
 
 impl Shelves {
     pub fn reset(&self) {
-        [&self.budget, &self.misses, &self.supply]
-            .iter()
-            .for_each(|count| count.set(0));
+        [&self.budget, &self.misses, &self.supply].iter().for_each(|count| count.set(0));
     }
 
     #[inline]
     fn set_ways(&self, shelf: usize, ways: u8) {
         self.ways[shelf].set(ways);
-        self.stocked
-            .set(self.stocked.get() & !(1 << shelf) | u64::from(ways != 0) << shelf);
+        self.stocked.set(self.stocked.get() & !(1 << shelf) | u64::from(ways != 0) << shelf);
     }
 }
 
@@ -218,10 +174,7 @@ impl Local<'_> {
                 let way = ways.ilog2() as usize;
                 ways ^= 1 << way;
                 let slot = &stash.blocks[shelf][way];
-                if slot
-                    .peek()
-                    .is_none_or(|run| (least..=most).contains(&run.len()))
-                {
+                if slot.peek().is_none_or(|run| (least..=most).contains(&run.len())) {
                     notes.set_ways(shelf, notes.ways[shelf].get() ^ 1 << way);
                     if let Some(claim) = slot.take() {
                         stash.block_pages.change(0, claim.run().len());

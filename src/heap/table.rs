@@ -29,9 +29,7 @@ impl<T: Blank + Sync> Lazy<T> {
         }
         let fresh = os.create::<T>()?;
         // Release publishes `fresh`; Acquire pairs with the winner's Release.
-        let value = match self
-            .0
-            .compare_exchange(ptr::null_mut(), fresh.as_ptr(), Release, Acquire)
+        let value = match self.0.compare_exchange(ptr::null_mut(), fresh.as_ptr(), Release, Acquire)
         {
             Ok(_) => fresh,
             Err(winner) => {

@@ -15,11 +15,7 @@ pub struct Threads {
     /// The next cache to check for a dead owner.
     next_check: AtomicUsize,
 }
-blank!(Threads {
-    slab,
-    spare,
-    next_check
-});
+blank!(Threads { slab, spare, next_check });
 
 /// Bits 0..48: the thread that owns a cache, or zero. Bits 48..64: its owners so far, wrapping, which
 /// tells a dead owner from a new one that the kernel has given the same name.
@@ -43,9 +39,7 @@ impl Owner {
 
     /// Records a new owner of a cache that is the caller's to give.
     fn set(cache: &Cache, thread: Option<u64>) {
-        cache
-            .owner
-            .store(Self::of(cache).followed_by(thread), Relaxed);
+        cache.owner.store(Self::of(cache).followed_by(thread), Relaxed);
     }
 }
 
@@ -102,10 +96,7 @@ impl<O: Os> Heap<O> {
         self.flush_bins(local);
         self.empty_stash(local.cache());
         Owner::set(local.cache(), None);
-        local
-            .id()
-            .into_iter()
-            .for_each(|id| self.threads.slab.push(&self.threads.spare, id));
+        local.id().into_iter().for_each(|id| self.threads.slab.push(&self.threads.spare, id));
     }
 
     /// Opens or closes every cache's fast paths.

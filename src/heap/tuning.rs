@@ -80,50 +80,29 @@ pub const STASH_PAGES: usize = pages(64 * MIB);
 /// the calls are the whole cost.
 pub const STASH_PAGES_SPARSE: usize = pages(256 * MIB);
 /// What each free adds to a stash's budget, so that only a thread that keeps at it gets a big one.
-pub const STASH_RAMP: Allowance = Allowance {
-    pages: pages(16 * KIB),
-    one_in: 8,
-};
+pub const STASH_RAMP: Allowance = Allowance { pages: pages(16 * KIB), one_in: 8 };
 /// How much longer than asked a stashed run may be. In a sparse program, twice as long.
-pub const STASH_FIT: Allowance = Allowance {
-    pages: 1,
-    one_in: 32,
-};
+pub const STASH_FIT: Allowance = Allowance { pages: 1, one_in: 32 };
 /// What a thread, and what all threads together, may keep stashed while the heap faults in more.
-pub const STASH_WHILE_GROWING: Allowance = Allowance {
-    pages: scaled(pages(MIB), 0),
-    one_in: 128,
-};
+pub const STASH_WHILE_GROWING: Allowance = Allowance { pages: scaled(pages(MIB), 0), one_in: 128 };
 
 // The page pool
 
 /// Address space is mapped in steps of this share of what is there, which keeps the calls few and
 /// the excess small under `ulimit -v`, strict overcommit and `mlockall`.
-pub const MAP_STEP: Allowance = Allowance {
-    pages: 2 * FRAME,
-    one_in: 8,
-};
+pub const MAP_STEP: Allowance = Allowance { pages: 2 * FRAME, one_in: 8 };
 /// Pages of address space that hold any one allocation of metadata.
 pub const METADATA_ROOM: usize = FRAME;
 /// Requests up to this many pages are not checked against the machine's size.
 pub const ALWAYS_GRANTED: usize = pages(64 * MIB);
 /// The heap reviews its growth each time it has grown by this much.
-pub const REVIEW_STEP: Allowance = Allowance {
-    pages: scaled(pages(MIB), 64),
-    one_in: 64,
-};
+pub const REVIEW_STEP: Allowance = Allowance { pages: scaled(pages(MIB), 64), one_in: 64 };
 /// How far the heap may outgrow the most that was ever in use before it moves idle pages rather
 /// than faulting. The slack lets a loop settle into making no moves.
-pub const MOVE_SLACK: Allowance = Allowance {
-    pages: scaled(pages(4 * MIB), 0),
-    one_in: 64,
-};
+pub const MOVE_SLACK: Allowance = Allowance { pages: scaled(pages(4 * MIB), 0), one_in: 64 };
 /// The same, before it purges idle pages that it cannot move. Faulting them in again costs ten
 /// times a move or more, so this is only a backstop.
-pub const PURGE_SLACK: Allowance = Allowance {
-    pages: pages(16 * MIB),
-    one_in: 4,
-};
+pub const PURGE_SLACK: Allowance = Allowance { pages: pages(16 * MIB), one_in: 4 };
 /// Threads that may move pages at once. The kernel runs moves one at a time, so any more fault
 /// instead, within [`PURGE_SLACK`].
 pub const MOVERS: usize = 2;
@@ -150,16 +129,10 @@ pub const VOTES_FOR_SPARSE: usize = 16;
 pub const HUGE_HEAP: usize = pages(4 * MIB);
 /// Huge pages are still asked for this far past the last proof that the program writes, if nothing
 /// speaks against them. Programs often allocate a whole set of tensors before they fill any.
-pub const HUGE_CREDIT: Allowance = Allowance {
-    pages: pages(256 * MIB),
-    one_in: 2,
-};
+pub const HUGE_CREDIT: Allowance = Allowance { pages: pages(256 * MIB), one_in: 2 };
 /// Under huge pages, one touch makes a short run look written. So after this much of those, the
 /// program has to prove itself on small pages again, and this bounds what it can waste.
-pub const BLIND_CREDIT: Allowance = Allowance {
-    pages: pages(32 * MIB),
-    one_in: 4,
-};
+pub const BLIND_CREDIT: Allowance = Allowance { pages: pages(32 * MIB), one_in: 4 };
 /// Until the samples say otherwise, a request of this many pages is assumed to be written.
 pub const HUGE_BLOCK: usize = pages(4 * MIB);
 

@@ -47,26 +47,15 @@ struct State {
 
 impl State {
     fn take_excess(&mut self) -> Option<Block> {
-        if self.idle.bytes() > self.budget {
-            self.idle.take_oldest()
-        } else {
-            None
-        }
+        if self.idle.bytes() > self.budget { self.idle.take_oldest() } else { None }
     }
 }
 
 impl<A: Allocator> Cache<A> {
     /// An empty cache that will hold at most `budget` bytes of `inner`'s blocks.
     pub fn new(inner: A, budget: usize) -> Arc<Self> {
-        let state = State {
-            idle: Lru::default(),
-            budget,
-            on_streams: HashSet::new(),
-        };
-        let cache = Arc::new(Self {
-            inner,
-            state: Mutex::new(state),
-        });
+        let state = State { idle: Lru::default(), budget, on_streams: HashSet::new() };
+        let cache = Arc::new(Self { inner, state: Mutex::new(state) });
         out_of_memory::watch(Arc::<Self>::downgrade(&cache));
         cache
     }
@@ -98,8 +87,7 @@ impl<A: Allocator> Cache<A> {
         });
         // The lists can be larger than the small blocks that were on them.
         drop(
-            self.state
-                .with(|state| (state.idle.bytes() == 0).then(|| mem::take(&mut state.idle))),
+            self.state.with(|state| (state.idle.bytes() == 0).then(|| mem::take(&mut state.idle))),
         );
         freed
     }
@@ -128,8 +116,7 @@ unsafe impl<A: Allocator> Allocator for Cache<A> {
     forward!(self => self.inner; device, fill, copy, synchronize);
 
     fn allocate(&self, layout: Layout, _: &Stream) -> Result<Block, Error> {
-        self.take(layout)?
-            .map_or_else(|| self.inner.allocate(layout, STREAM), Ok)
+        self.take(layout)?.map_or_else(|| self.inner.allocate(layout, STREAM), Ok)
     }
 
     fn allocate_zeroed(&self, layout: Layout, _: &Stream) -> Result<Block, Error> {

@@ -44,15 +44,9 @@ impl Lru {
         let Some(index) = self.vacant.pop().or_else(|| self.grow()) else {
             return Err(block);
         };
-        let older = [
-            self.newest.replace(index),
-            self.newest_alike.insert(block.layout(), index),
-        ];
+        let older = [self.newest.replace(index), self.newest_alike.insert(block.layout(), index)];
         for list in [ALL, ALIKE] {
-            self.slots[index].links[list] = Links {
-                older: older[list],
-                newer: None,
-            };
+            self.slots[index].links[list] = Links { older: older[list], newer: None };
             if let Some(older) = older[list] {
                 self.slots[older].links[list].newer = Some(index);
             }
@@ -75,10 +69,7 @@ impl Lru {
     fn grow(&mut self) -> Option<usize> {
         self.slots.try_reserve(1).ok()?;
         self.vacant.try_reserve(self.slots.len() + 1).ok()?;
-        self.slots.push(Slot {
-            block: None,
-            links: Default::default(),
-        });
+        self.slots.push(Slot { block: None, links: Default::default() });
         Some(self.slots.len() - 1)
     }
 
@@ -102,9 +93,9 @@ impl Lru {
         }
         match links[ALIKE] {
             Links { newer: Some(_), .. } => {}
-            Links {
-                older: Some(older), ..
-            } => *self.newest_alike.get_mut(&block.layout())? = older,
+            Links { older: Some(older), .. } => {
+                *self.newest_alike.get_mut(&block.layout())? = older
+            }
             _ => _ = self.newest_alike.remove(&block.layout()),
         }
         self.vacant.push(index);

@@ -48,11 +48,7 @@ impl Numa {
     fn tried(node: Option<u32>) -> Result<Self, Error> {
         // SAFETY: `sysconf` has no preconditions.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let numa = Self {
-            node,
-            page,
-            mapped: AtomicUsize::new(0),
-        };
+        let numa = Self { node, page, mapped: AtomicUsize::new(0) };
         let block = numa.allocate(Layout::new::<u8>(), &Stream::DEFAULT)?;
         // SAFETY: just allocated.
         unsafe { numa.deallocate(block, &Stream::DEFAULT) };
@@ -65,24 +61,12 @@ impl Numa {
 
     /// Zeroed pages for `layout`.
     fn map(&self, layout: Layout) -> io::Result<NonNull<u8>> {
-        let (len, slack) = (
-            self.mapped_len(layout),
-            layout.align().saturating_sub(self.page),
-        );
-        let (protection, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
+        let (len, slack) = (self.mapped_len(layout), layout.align().saturating_sub(self.page));
+        let (protection, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new mapping, wherever the kernel likes.
         let base = unsafe {
-            libc::mmap(
-                ptr::null_mut(),
-                len.saturating_add(slack),
-                protection,
-                flags,
-                -1,
-                0,
-            )
+            libc::mmap(ptr::null_mut(), len.saturating_add(slack), protection, flags, -1, 0)
         };
         let Some(base) = NonNull::new(base.cast::<u8>()).filter(|_| base != libc::MAP_FAILED)
         else {
@@ -123,23 +107,13 @@ fn current_node() -> io::Result<u32> {
 
 fn bind(start: NonNull<u8>, len: usize, node: u32) -> io::Result<()> {
     let mut nodes: [c_ulong; MAX_NODES / WORD_BITS] = [0; MAX_NODES / WORD_BITS];
-    let word = nodes
-        .get_mut(node as usize / WORD_BITS)
-        .ok_or(io::ErrorKind::InvalidInput)?;
+    let word = nodes.get_mut(node as usize / WORD_BITS).ok_or(io::ErrorKind::InvalidInput)?;
     *word = 1 << (node as usize % WORD_BITS);
     // The kernel reads one bit fewer than it is told.
     let (policy, bits): (c_int, _) = (libc::MPOL_BIND, MAX_NODES + 1);
     // SAFETY: `nodes` holds the bits that are read, and a policy changes no contents.
     match unsafe {
-        libc::syscall(
-            libc::SYS_mbind,
-            start.as_ptr(),
-            len,
-            policy,
-            nodes.as_ptr(),
-            bits,
-            0usize,
-        )
+        libc::syscall(libc::SYS_mbind, start.as_ptr(), len, policy, nodes.as_ptr(), bits, 0usize)
     } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
@@ -175,11 +149,7 @@ unsafe impl Allocator for Numa {
         if let Err(cause) = bind(start, len, node) {
             // SAFETY: just mapped.
             unsafe { unmap(start, len) };
-            return Err(explain(
-                cause,
-                format_args!("bind memory to NUMA node {node}"),
-                layout,
-            ));
+            return Err(explain(cause, format_args!("bind memory to NUMA node {node}"), layout));
         }
         self.mapped.fetch_add(len, Relaxed);
         Ok(Block::new(start, layout))

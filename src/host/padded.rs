@@ -48,27 +48,19 @@ impl<A: Allocator> Padded<A> {
 
     /// Pads with `before` bytes in front and `after` bytes behind.
     pub fn with_padding(inner: A, before: usize, after: usize) -> Self {
-        Self {
-            inner,
-            before,
-            after,
-            first_damage: Mutex::new(None),
-        }
+        Self { inner, before, after, first_damage: Mutex::new(None) }
     }
 
     /// Checks the guards around the block of `storage`. This must be the very allocator that the
     /// storage was made with, not one inside another wrapper.
     pub fn check(&self, storage: &Storage) -> Result<(), GuardError> {
-        let maker = storage
-            .allocator()
-            .and_then(|maker| (maker as &dyn Any).downcast_ref::<Self>());
+        let maker =
+            storage.allocator().and_then(|maker| (maker as &dyn Any).downcast_ref::<Self>());
         if !maker.is_some_and(|maker| ptr::eq(maker, self)) {
             return Err(GuardError::NotPadded);
         }
         // SAFETY: we made the block, and the storage keeps it alive.
-        storage
-            .block()
-            .map_or(Ok(()), |block| unsafe { self.check_block(block) })
+        storage.block().map_or(Ok(()), |block| unsafe { self.check_block(block) })
     }
 
     /// Reports the first damage that was found in a freed block since the last call.
@@ -78,13 +70,8 @@ impl<A: Allocator> Padded<A> {
 
     /// The padded layout, and how far into it the block starts.
     fn pad(&self, layout: Layout) -> Result<(Layout, usize), Error> {
-        let lead = self
-            .before
-            .checked_next_multiple_of(layout.align())
-            .unwrap_or(usize::MAX);
-        let size = lead
-            .saturating_add(layout.size())
-            .saturating_add(self.after);
+        let lead = self.before.checked_next_multiple_of(layout.align()).unwrap_or(usize::MAX);
+        let size = lead.saturating_add(layout.size()).saturating_add(self.after);
         Ok((block::layout(size, layout.align())?, lead))
     }
 
@@ -114,9 +101,7 @@ impl<A: Allocator> Padded<A> {
     ///
     /// We made `block`.
     unsafe fn outer(&self, block: &Block) -> Block {
-        let (padded, lead) = self
-            .pad(block.layout())
-            .expect("it was padded once already");
+        let (padded, lead) = self.pad(block.layout()).expect("it was padded once already");
         // SAFETY: undoes the step in `allocate_with`.
         Block::new(unsafe { block.start().sub(lead) }, padded).with_context(block.context())
     }
@@ -126,19 +111,14 @@ impl<A: Allocator> Padded<A> {
     /// We made `block`.
     unsafe fn check_block(&self, block: &Block) -> Result<(), GuardError> {
         let (start, size) = (block.start(), block.size());
-        for (from, len) in [
-            (size.cast_signed(), self.after),
-            (-self.before.cast_signed(), self.before),
-        ] {
+        for (from, len) in
+            [(size.cast_signed(), self.after), (-self.before.cast_signed(), self.before)]
+        {
             // SAFETY: `allocate_with` wrote these bytes, and no slice of a storage covers them.
             let guard = unsafe { slice::from_raw_parts(start.offset(from).as_ptr(), len) };
             if let Some(index) = guard.iter().position(|&byte| byte != GUARD) {
                 let offset = from + index.cast_signed();
-                return Err(GuardError::Overwritten {
-                    address: start.addr().get(),
-                    size,
-                    offset,
-                });
+                return Err(GuardError::Overwritten { address: start.addr().get(), size, offset });
             }
         }
         Ok(())
@@ -161,8 +141,7 @@ unsafe impl<A: Allocator> Allocator for Padded<A> {
         // SAFETY: the caller's contract.
         unsafe {
             if let Err(damage) = self.check_block(&block) {
-                self.first_damage
-                    .with(|first| *first = first.or(Some(damage)));
+                self.first_damage.with(|first| *first = first.or(Some(damage)));
             }
             self.inner.deallocate(self.outer(&block), stream);
         }
@@ -204,11 +183,7 @@ pub enum GuardError {
 impl fmt::Display for GuardError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Overwritten {
-                address,
-                size,
-                offset,
-            } => write!(
+            Self::Overwritten { address, size, offset } => write!(
                 f,
                 "something wrote at offset {offset} of the {size}-byte block at {address:#x}"
             ),

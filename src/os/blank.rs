@@ -38,14 +38,7 @@ macro_rules! blank_by_default {
     )+};
 }
 blank_by_default!(u8, u32, u64, usize);
-blank_by_default!(
-    AtomicBool,
-    AtomicU8,
-    AtomicU32,
-    AtomicU64,
-    AtomicUsize,
-    AtomicIsize
-);
+blank_by_default!(AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, AtomicIsize);
 
 // SAFETY: null is zero.
 unsafe impl<T> Blank for AtomicPtr<T> {

@@ -31,10 +31,7 @@ unsafe fn mmap(addr: usize, len: usize, flags: libc::c_int) -> Option<Extent> {
     let access = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: the caller's contract.
     let mapped = unsafe { libc::mmap(pointer(addr).cast(), len, access, flags, -1, 0) };
-    (mapped != libc::MAP_FAILED).then(|| Extent {
-        addr: mapped.expose_provenance(),
-        len,
-    })
+    (mapped != libc::MAP_FAILED).then(|| Extent { addr: mapped.expose_provenance(), len })
 }
 
 /// A mapping that is unmapped again unless it is kept.
@@ -59,14 +56,8 @@ impl Mapping {
         let end = self.0.addr + self.0.len;
         let start = self.keep();
         let addr = start.next_multiple_of(align);
-        drop(Self(Extent {
-            addr: start,
-            len: addr - start,
-        }));
-        drop(Self(Extent {
-            addr: addr + len,
-            len: end - (addr + len),
-        }));
+        drop(Self(Extent { addr: start, len: addr - start }));
+        drop(Self(Extent { addr: addr + len, len: end - (addr + len) }));
         addr
     }
 }
@@ -100,12 +91,7 @@ unsafe impl Os for Kernel {
 
     unsafe fn destroy<T>(&self, metadata: NonNull<T>) {
         // SAFETY: the caller's contract.
-        unsafe {
-            self.unmap(Extent {
-                addr: metadata.addr().get(),
-                len: size_of::<T>(),
-            })
-        }
+        unsafe { self.unmap(Extent { addr: metadata.addr().get(), len: size_of::<T>() }) }
     }
 
     fn grants(&self, bytes: usize) -> bool {

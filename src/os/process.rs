@@ -28,10 +28,7 @@ pub fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
 }
 
 fn clock(id: libc::clockid_t) -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is writable, and stays zero if the call fails.
     unsafe { libc::clock_gettime(id, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
@@ -80,10 +77,7 @@ pub fn pin_module() {
                 return;
             }
         }
-        libc::dlopen(
-            module.dli_fname,
-            libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
-        );
+        libc::dlopen(module.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
     }
 }
 

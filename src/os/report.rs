@@ -21,19 +21,10 @@ impl Write for Line {
 /// Writes `message` to standard error, in one system call.
 #[cold]
 pub fn warn(message: fmt::Arguments<'_>) {
-    let mut line = Line {
-        bytes: [b'\n'; 256],
-        len: 0,
-    };
+    let mut line = Line { bytes: [b'\n'; 256], len: 0 };
     let _ = write!(line, "tensalloc: {message}");
     // SAFETY: the buffer holds the text and a newline after it.
-    unsafe {
-        libc::write(
-            libc::STDERR_FILENO,
-            line.bytes.as_ptr().cast(),
-            line.len + 1,
-        )
-    };
+    unsafe { libc::write(libc::STDERR_FILENO, line.bytes.as_ptr().cast(), line.len + 1) };
 }
 
 /// Ends the process because the program misused the heap at `addr`.

@@ -28,14 +28,7 @@ pub struct Event {
 impl Event {
     /// An event with no details, for a [`Writer`](super::trace::Writer).
     pub fn new(action: Action) -> Self {
-        Self {
-            action,
-            time: None,
-            tag: None,
-            address: None,
-            live: 0,
-            reserved: None,
-        }
+        Self { action, time: None, tag: None, address: None, live: 0, reserved: None }
     }
 }
 
@@ -80,12 +73,6 @@ pub struct Block {
 impl Block {
     /// A block on the host's default stream, for a [`Writer`](super::trace::Writer).
     pub fn new(id: u64, bytes: u64) -> Self {
-        Self {
-            id,
-            bytes,
-            stream: 0,
-            device: Device::Host,
-            slot: 0,
-        }
+        Self { id, bytes, stream: 0, device: Device::Host, slot: 0 }
     }
 }

@@ -41,19 +41,13 @@ impl<T> Inbox<T> {
     /// A closed inbox.
     #[cfg(not(tensalloc_loom))]
     pub const fn new() -> Self {
-        Self {
-            head: AtomicPtr::new(ptr::null_mut()),
-            items: PhantomData,
-        }
+        Self { head: AtomicPtr::new(ptr::null_mut()), items: PhantomData }
     }
 
     /// A closed inbox.
     #[cfg(tensalloc_loom)]
     pub fn new() -> Self {
-        Self {
-            head: AtomicPtr::new(ptr::null_mut()),
-            items: PhantomData,
-        }
+        Self { head: AtomicPtr::new(ptr::null_mut()), items: PhantomData }
     }
 
     /// Whether a push would be kept.
@@ -64,9 +58,7 @@ impl<T> Inbox<T> {
 
     /// Opens the inbox, or returns `false` if it is open already.
     pub fn open(&self) -> bool {
-        self.head
-            .compare_exchange(ptr::null_mut(), Self::EMPTY, Relaxed, Relaxed)
-            .is_ok()
+        self.head.compare_exchange(ptr::null_mut(), Self::EMPTY, Relaxed, Relaxed).is_ok()
     }
 
     /// Adds `item`, or drops it if the inbox is closed.
@@ -78,12 +70,7 @@ impl<T> Inbox<T> {
             return Err(NoMemory);
         }
         // SAFETY: `node` is a new allocation with a node's layout.
-        unsafe {
-            node.write(Node {
-                item,
-                next: Self::EMPTY,
-            })
-        };
+        unsafe { node.write(Node { item, next: Self::EMPTY }) };
         // Release: pairs with the Acquire in `detach`. Later pushes continue the release sequence.
         let linked = self.head.fetch_update(Release, Relaxed, |head| {
             // SAFETY: the node is this thread's until the exchange succeeds.
@@ -117,9 +104,7 @@ impl<T> Inbox<T> {
         // Acquire: pairs with the Release in `push`.
         let mut newest = self
             .head
-            .fetch_update(Acquire, Relaxed, |head| {
-                (!head.is_null()).then_some(replacement)
-            })
+            .fetch_update(Acquire, Relaxed, |head| (!head.is_null()).then_some(replacement))
             .unwrap_or(Self::EMPTY);
         let mut oldest = Self::EMPTY;
         while newest != Self::EMPTY {

@@ -41,74 +41,37 @@ pub struct Ledger {
 impl Ledger {
     /// Enters `block`, and returns it with its slot.
     pub fn alloc(&mut self, block: Block) -> Result<Block, Refusal> {
-        let Block {
-            id,
-            bytes,
-            stream,
-            device,
-            ..
-        } = block;
-        let record = Record {
-            id,
-            bytes,
-            stream,
-            device,
-        };
+        let Block { id, bytes, stream, device, .. } = block;
+        let record = Record { id, bytes, stream, device };
         if self.vacant_slots.is_empty() {
             self.add_slot(record).ok_or(Refusal::NoMemory)?;
         }
         let id_in = |&slot: &u32| self.records[slot as usize].id;
         let rehash = |slot: &u32| self.hasher.hash_one(id_in(slot));
-        self.live_slots
-            .try_reserve(1, rehash)
-            .map_err(|_| Refusal::NoMemory)?;
+        self.live_slots.try_reserve(1, rehash).map_err(|_| Refusal::NoMemory)?;
         let hash = self.hasher.hash_one(id);
-        let Entry::Vacant(entry) = self
-            .live_slots
-            .entry(hash, |slot| id_in(slot) == id, rehash)
+        let Entry::Vacant(entry) = self.live_slots.entry(hash, |slot| id_in(slot) == id, rehash)
         else {
             return Err(Refusal::IdIsLive);
         };
-        self.total = self
-            .total
-            .checked_add(bytes)
-            .ok_or(Refusal::TotalOverflows)?;
+        self.total = self.total.checked_add(bytes).ok_or(Refusal::TotalOverflows)?;
         *self.by_device.entry(device).or_default() += bytes;
-        let slot = self
-            .vacant_slots
-            .pop()
-            .expect("a slot was added if there was none");
+        let slot = self.vacant_slots.pop().expect("a slot was added if there was none");
         entry.insert(slot);
         self.records[slot as usize] = record;
-        Ok(Block {
-            slot: slot as usize,
-            ..block
-        })
+        Ok(Block { slot: slot as usize, ..block })
     }
 
     /// Removes the block, if it is live.
     pub fn free(&mut self, id: u64) -> Option<Block> {
         let matches = |&slot: &u32| self.records[slot as usize].id == id;
-        let entry = self
-            .live_slots
-            .find_entry(self.hasher.hash_one(id), matches);
+        let entry = self.live_slots.find_entry(self.hasher.hash_one(id), matches);
         let (slot, _) = entry.ok()?.remove();
-        let Record {
-            id,
-            bytes,
-            stream,
-            device,
-        } = self.records[slot as usize];
+        let Record { id, bytes, stream, device } = self.records[slot as usize];
         self.total -= bytes;
         *self.by_device.entry(device).or_default() -= bytes;
         self.vacant_slots.push(slot);
-        Some(Block {
-            id,
-            bytes,
-            stream,
-            device,
-            slot: slot as usize,
-        })
+        Some(Block { id, bytes, stream, device, slot: slot as usize })
     }
 
     /// Adds the only vacant slot, unless there is no memory for it.

@@ -40,13 +40,7 @@ impl Profiler {
         }
         PENDING.lost.store(0, Relaxed);
         let owner = Some(process::id());
-        Ok(Self {
-            owner,
-            started,
-            ledger: Ledger::default(),
-            ids: HashMap::new(),
-            next_id: 0,
-        })
+        Ok(Self { owner, started, ledger: Ledger::default(), ids: HashMap::new(), next_id: 0 })
     }
 
     /// Takes the events since the last call, and goes on profiling. Ids and totals carry on too, so
@@ -60,9 +54,7 @@ impl Profiler {
 
     /// Stops profiling, and returns the events not yet drained.
     pub fn stop(mut self) -> Profile {
-        self.close()
-            .map(|reports| self.collect(reports))
-            .unwrap_or_default()
+        self.close().map(|reports| self.collect(reports)).unwrap_or_default()
     }
 
     fn close(&mut self) -> Option<Items<Report>> {
@@ -70,17 +62,8 @@ impl Profiler {
     }
 
     fn collect(&mut self, reports: Items<Report>) -> Profile {
-        let mut profile = Profile {
-            events: Vec::new(),
-            lost: PENDING.lost.swap(0, Relaxed),
-        };
-        for Report {
-            call,
-            at,
-            tag,
-            reserved,
-        } in reports
-        {
+        let mut profile = Profile { events: Vec::new(), lost: PENDING.lost.swap(0, Relaxed) };
+        for Report { call, at, tag, reserved } in reports {
             if profile.events.try_reserve(1).is_err() {
                 profile.lost += 1;
                 // Or the block would count as live for the rest of the run.
@@ -96,18 +79,9 @@ impl Profiler {
                     (block.map(Action::Alloc), Some(extent.address))
                 }
                 Call::Free(extent) => (self.free(extent).map(Action::Free), Some(extent.address)),
-                Call::OutOfMemory {
-                    device,
-                    stream,
-                    bytes,
-                } => (
-                    Some(Action::OutOfMemory {
-                        bytes: bytes as u64,
-                        stream,
-                        device,
-                    }),
-                    None,
-                ),
+                Call::OutOfMemory { device, stream, bytes } => {
+                    (Some(Action::OutOfMemory { bytes: bytes as u64, stream, device }), None)
+                }
                 Call::Step => (Some(Action::Step), None),
             };
             profile.events.extend(action.map(|action| Event {
@@ -128,14 +102,7 @@ impl Profiler {
         let ids = self.ids.entry(extent).or_default();
         ids.try_reserve_exact(1).ok()?;
         let block = Block::new(self.next_id, extent.bytes as u64);
-        let block = self
-            .ledger
-            .alloc(Block {
-                stream,
-                device: extent.device,
-                ..block
-            })
-            .ok()?;
+        let block = self.ledger.alloc(Block { stream, device: extent.device, ..block }).ok()?;
         ids.push(block.id);
         self.next_id += 1;
         Some(block)
@@ -196,9 +163,7 @@ impl Profile {
     /// Writes the events to a file as a trace, which `tensalloc replay` reads.
     pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let mut writer = Writer::new(File::create(path)?)?;
-        self.events
-            .iter()
-            .try_for_each(|event| writer.write(event))?;
+        self.events.iter().try_for_each(|event| writer.write(event))?;
         writer.finish().map(drop)
     }
 }

@@ -16,10 +16,7 @@ pub struct Pending {
 }
 
 #[cfg(not(tensalloc_loom))]
-pub static PENDING: Pending = Pending {
-    reports: Inbox::new(),
-    lost: AtomicU64::new(0),
-};
+pub static PENDING: Pending = Pending { reports: Inbox::new(), lost: AtomicU64::new(0) };
 #[cfg(tensalloc_loom)]
 loom::lazy_static! {
     pub static ref PENDING: Pending = Pending { reports: Inbox::new(), lost: AtomicU64::new(0) };
@@ -34,16 +31,9 @@ pub struct Report {
 }
 
 pub enum Call {
-    Alloc {
-        extent: Extent,
-        stream: u64,
-    },
+    Alloc { extent: Extent, stream: u64 },
     Free(Extent),
-    OutOfMemory {
-        device: Device,
-        stream: u64,
-        bytes: usize,
-    },
+    OutOfMemory { device: Device, stream: u64, bytes: usize },
     Step,
 }
 
@@ -72,17 +62,7 @@ pub fn report_alloc(
     reserved: impl FnOnce() -> Option<usize>,
 ) {
     if is_on() {
-        send(
-            Call::Alloc {
-                extent: Extent {
-                    device,
-                    address,
-                    bytes,
-                },
-                stream,
-            },
-            reserved(),
-        );
+        send(Call::Alloc { extent: Extent { device, address, bytes }, stream }, reserved());
     }
 }
 
@@ -95,14 +75,7 @@ pub fn report_free(
     reserved: impl FnOnce() -> Option<usize>,
 ) {
     if is_on() {
-        send(
-            Call::Free(Extent {
-                device,
-                address,
-                bytes,
-            }),
-            reserved(),
-        );
+        send(Call::Free(Extent { device, address, bytes }), reserved());
     }
 }
 
@@ -115,14 +88,7 @@ pub fn report_out_of_memory(
     reserved: impl FnOnce() -> Option<usize>,
 ) {
     if is_on() {
-        send(
-            Call::OutOfMemory {
-                device,
-                stream,
-                bytes,
-            },
-            reserved(),
-        );
+        send(Call::OutOfMemory { device, stream, bytes }, reserved());
     }
 }
 
@@ -135,12 +101,7 @@ pub fn report_step() {
 
 #[cold]
 fn send(call: Call, reserved: Option<usize>) {
-    let report = Report {
-        call,
-        at: Instant::now(),
-        tag: scope::current_tag(),
-        reserved,
-    };
+    let report = Report { call, at: Instant::now(), tag: scope::current_tag(), reserved };
     if PENDING.reports.push(report).is_err() {
         PENDING.lost.fetch_add(1, Relaxed);
     }

@@ -28,10 +28,7 @@ thread_local! {
 /// ```
 #[inline]
 pub fn scope(name: &str) -> Scope {
-    Scope {
-        tag: if report::is_on() { open(name) } else { None },
-        thread_bound: PhantomData,
-    }
+    Scope { tag: if report::is_on() { open(name) } else { None }, thread_bound: PhantomData }
 }
 
 /// An open [`scope`].

@@ -67,11 +67,7 @@ struct Peeked {
 impl Channel {
     /// A channel over a connected stream, which may be non-blocking or have timeouts.
     pub fn new(stream: UnixStream) -> Self {
-        Self {
-            stream,
-            lent: None,
-            kept: None,
-        }
+        Self { stream, lent: None, kept: None }
     }
 
     /// Two connected ends.
@@ -96,13 +92,7 @@ impl Channel {
         let keep = attached && has_neighbours(&segment, extent.len);
         let descriptor = attached.then(|| segment.file().as_fd());
         let weight = Weight::draw()?;
-        let message = Message {
-            attached,
-            keep,
-            id: identity.id(),
-            extent,
-            weight,
-        };
+        let message = Message { attached, keep, id: identity.id(), extent, weight };
         hold::retain(&segment, extent, weight)?;
         self.write(message, descriptor.as_slice())
             .inspect_err(|_| hold::release(&segment, extent, weight))?;
@@ -125,9 +115,7 @@ impl Channel {
         }
         let result = self.accept(peeked);
         if matches!(result, Ok(_) | Err(Error::Refused(_))) {
-            self.stream
-                .read_exact(&mut [0; MESSAGE_LEN][..len])
-                .context(RECEIVE)?;
+            self.stream.read_exact(&mut [0; MESSAGE_LEN][..len]).context(RECEIVE)?;
         }
         result.map(Some)
     }
@@ -161,12 +149,7 @@ impl Channel {
             _ => None,
         });
         let withheld = received.flags.contains(ReturnFlags::CTRUNC);
-        Ok(Peeked {
-            bytes,
-            len: received.bytes,
-            descriptor,
-            withheld,
-        })
+        Ok(Peeked { bytes, len: received.bytes, descriptor, withheld })
     }
 
     fn accept(&mut self, peeked: Peeked) -> Result<Storage, Error> {

@@ -32,11 +32,7 @@ impl Descriptor {
             Some(located) => located,
             None => (Segment::anonymous(Layout::whole(0))?, Extent::default()),
         };
-        let fd = segment
-            .file()
-            .try_clone()
-            .context("duplicate a segment's descriptor")?
-            .into();
+        let fd = segment.file().try_clone().context("duplicate a segment's descriptor")?.into();
         // Never taken off, since a descriptor can be copied and opened any number of times.
         hold::retain(&segment, Extent { offset, len }, Weight::HOLDER)?;
         Ok(Self { fd, offset, len })
@@ -44,15 +40,8 @@ impl Descriptor {
 
     /// Checks the descriptor and the range, and returns the storage.
     pub fn open(&self) -> Result<Storage, Error> {
-        let file = self
-            .fd
-            .try_clone()
-            .context("duplicate a segment's descriptor")?
-            .into();
-        let extent = Extent {
-            offset: self.offset,
-            len: self.len,
-        };
+        let file = self.fd.try_clone().context("duplicate a segment's descriptor")?.into();
+        let extent = Extent { offset: self.offset, len: self.len };
         Hold::join(Segment::from_descriptor(file)?, extent)?.into_storage()
     }
 }

@@ -112,17 +112,11 @@ impl fmt::Display for Error {
                 "no segment at {path:?}: it is not made yet, or its holders and tickets are gone"
             ),
             Self::AlreadyExists(path) => {
-                write!(
-                    f,
-                    "{path:?} is in use: open it, unlink it, or choose another name"
-                )
+                write!(f, "{path:?} is in use: open it, unlink it, or choose another name")
             }
             Self::Busy(path) => write!(f, "another process keeps {path:?} locked: try again later"),
             Self::InvalidName(name) => {
-                write!(
-                    f,
-                    "{name:?} is not a name: use 1 to {MAX_NAME_LEN} of A-Z a-z 0-9 . _ -"
-                )
+                write!(f, "{name:?} is not a name: use 1 to {MAX_NAME_LEN} of A-Z a-z 0-9 . _ -")
             }
             Self::NotShared => {
                 f.write_str("the storage is not in a segment: copy it into a `Pool`")
@@ -161,15 +155,8 @@ impl fmt::Display for Refusal {
                 f,
                 "the segment belongs to user {uid}: to share across users, set `Namespace::mode`"
             ),
-            Self::OutOfBounds {
-                offset,
-                len,
-                capacity,
-            } => {
-                write!(
-                    f,
-                    "{len} bytes at offset {offset} do not fit a segment of {capacity}"
-                )
+            Self::OutOfBounds { offset, len, capacity } => {
+                write!(f, "{len} bytes at offset {offset} do not fit a segment of {capacity}")
             }
             Self::Malformed => f.write_str("not a tensalloc message or ticket"),
             Self::UnknownSegment => f.write_str(
@@ -207,9 +194,6 @@ pub trait Context<T> {
 
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn context(self, action: &'static str) -> Result<T, Error> {
-        self.map_err(|source| Error::Io {
-            action,
-            source: source.into(),
-        })
+        self.map_err(|source| Error::Io { action, source: source.into() })
     }
 }

@@ -48,10 +48,7 @@ pub fn map_file(
         return Err(invalid("it is not a regular file"));
     }
     // Checked first, or a file that `mmap` refuses would already have been extended.
-    match (
-        fcntl_getfl(file).context("examine the file")? & OFlags::RWMODE,
-        sharing,
-    ) {
+    match (fcntl_getfl(file).context("examine the file")? & OFlags::RWMODE, sharing) {
         (OFlags::RDWR, _) | (OFlags::RDONLY, Sharing::Private) => {}
         (_, Sharing::Private) => return Err(invalid("it must be open for reading")),
         (_, Sharing::Shared) => return Err(invalid("it must be open for reading and writing")),
@@ -66,27 +63,17 @@ pub fn map_file(
         Bound::Included(&last) => last.saturating_add(1),
         Bound::Excluded(&end) => end,
         Bound::Unbounded if start > actual => {
-            return Err(Refusal::Truncated {
-                expected: start,
-                actual,
-            }
-            .into());
+            return Err(Refusal::Truncated { expected: start, actual }.into());
         }
         Bound::Unbounded => actual,
     };
-    let len = end
-        .checked_sub(start)
-        .ok_or_else(|| invalid("the range ends before it starts"))?;
+    let len = end.checked_sub(start).ok_or_else(|| invalid("the range ends before it starts"))?;
     if len == 0 {
         return mapping::empty();
     }
     let flags = match sharing {
         Sharing::Private if end > actual => {
-            return Err(Refusal::Truncated {
-                expected: end,
-                actual,
-            }
-            .into());
+            return Err(Refusal::Truncated { expected: end, actual }.into());
         }
         // Weights may be larger than memory, and few of their pages are ever written.
         Sharing::Private => MapFlags::PRIVATE | MapFlags::NORESERVE,
@@ -107,10 +94,7 @@ fn extend(file: &File, start: u64, end: u64, actual: u64) -> Result<(), Error> {
         mapping::check_length_limit(end)?;
     }
     // A disk keeps what a failed `fallocate` took, so do not start one that is bound to fail.
-    let (asked, available) = (
-        end.saturating_sub(start.max(actual)),
-        mapping::available(file),
-    );
+    let (asked, available) = (end.saturating_sub(start.max(actual)), mapping::available(file));
     if asked > available {
         return Err(Error::NoSpace { asked, available });
     }
@@ -128,8 +112,5 @@ fn extend(file: &File, start: u64, end: u64, actual: u64) -> Result<(), Error> {
 
 fn invalid(why: &'static str) -> Error {
     let source = std::io::Error::new(std::io::ErrorKind::InvalidInput, why);
-    Error::Io {
-        action: "map the file",
-        source,
-    }
+    Error::Io { action: "map the file", source }
 }

@@ -49,26 +49,16 @@ pub struct Layout {
 impl Layout {
     /// For one storage.
     pub fn whole(capacity: u64) -> Self {
-        Self {
-            capacity,
-            chunked: false,
-        }
+        Self { capacity, chunked: false }
     }
 
     /// For many storages.
     pub fn chunked(capacity: u64) -> Self {
-        Self {
-            capacity,
-            chunked: true,
-        }
+        Self { capacity, chunked: true }
     }
 
     pub fn file_len(self) -> u64 {
-        if self.chunked {
-            self.count_at(self.data_end().div_ceil(CHUNK))
-        } else {
-            self.data_end()
-        }
+        if self.chunked { self.count_at(self.data_end().div_ceil(CHUNK)) } else { self.data_end() }
     }
 
     pub fn data_end(self) -> u64 {
@@ -83,11 +73,7 @@ impl Layout {
     pub fn check(self, Extent { offset, len }: Extent) -> Result<(), Refusal> {
         match offset.checked_add(len) {
             Some(end) if end <= self.capacity => Ok(()),
-            _ => Err(Refusal::OutOfBounds {
-                offset,
-                len,
-                capacity: self.capacity,
-            }),
+            _ => Err(Refusal::OutOfBounds { offset, len, capacity: self.capacity }),
         }
     }
 
@@ -138,15 +124,9 @@ impl Header {
         };
         let number = |at| u64::from_ne_bytes(field(&bytes, at));
         Ok(Self {
-            layout: Layout {
-                capacity: number(CAPACITY_AT),
-                chunked,
-            },
+            layout: Layout { capacity: number(CAPACITY_AT), chunked },
             id: number(ID_AT),
-            tickets: Tickets {
-                count: number(TRANSIT_AT),
-                deadline: number(DEADLINE_AT),
-            },
+            tickets: Tickets { count: number(TRANSIT_AT), deadline: number(DEADLINE_AT) },
         })
     }
 
@@ -159,17 +139,12 @@ impl Header {
         put(&mut bytes, FLAGS_AT, flags.to_ne_bytes());
         put(&mut bytes, CAPACITY_AT, layout.capacity.to_ne_bytes());
         put(&mut bytes, ID_AT, id.to_ne_bytes());
-        file.write_all_at(&bytes, 0)
-            .context("write a segment's header")
+        file.write_all_at(&bytes, 0).context("write a segment's header")
     }
 }
 
 pub fn check_version(found: u32) -> Result<(), Refusal> {
-    if found == VERSION {
-        Ok(())
-    } else {
-        Err(Refusal::Version { found })
-    }
+    if found == VERSION { Ok(()) } else { Err(Refusal::Version { found }) }
 }
 
 pub fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {

@@ -25,22 +25,14 @@ impl Hold {
         for chunk in segment.layout().chunks(extent) {
             segment.count(chunk).start();
         }
-        Self {
-            segment,
-            extent,
-            since: now,
-        }
+        Self { segment, extent, since: now }
     }
 
     /// For an `extent` that something else refers to, as a peer claims.
     pub fn join(segment: Arc<Segment>, extent: Extent) -> Result<Self, Refusal> {
         let since = Moment::now();
         retain(&segment, extent, Weight::HOLDER)?;
-        Ok(Self {
-            segment,
-            extent,
-            since,
-        })
+        Ok(Self { segment, extent, since })
     }
 
     pub fn into_storage(self) -> Result<Storage, Error> {

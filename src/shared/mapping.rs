@@ -28,17 +28,12 @@ impl Mapping {
     /// Maps `len` bytes from `offset`, which is a multiple of the page size.
     pub fn new(file: &File, offset: u64, len: u64, flags: MapFlags) -> Result<Self, Error> {
         const ACTION: &str = "map shared memory";
-        let len = isize::try_from(len)
-            .map_err(|_| Errno::NOMEM)
-            .context(ACTION)? as usize;
+        let len = isize::try_from(len).map_err(|_| Errno::NOMEM).context(ACTION)? as usize;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so nothing is mapped over.
         let start = unsafe { mmap(ptr::null_mut(), len, access, flags, file, offset) };
         let start = start.and_then(|start| NonNull::new(start.cast()).ok_or(Errno::NOMEM));
-        Ok(Self {
-            start: start.context(ACTION)?,
-            len,
-        })
+        Ok(Self { start: start.context(ACTION)?, len })
     }
 
     /// The address `offset` bytes in, which may be the end.
@@ -86,10 +81,9 @@ pub fn commit(file: &File, offset: u64, len: u64) -> Result<(), Error> {
         return Ok(());
     }
     match retry_on_intr(|| fallocate(file, FallocateFlags::KEEP_SIZE, offset, len)) {
-        Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM | Errno::FBIG) => Err(Error::NoSpace {
-            asked: len,
-            available: available(file),
-        }),
+        Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM | Errno::FBIG) => {
+            Err(Error::NoSpace { asked: len, available: available(file) })
+        }
         // Some file systems, such as ramfs, have no way to set room aside.
         Err(Errno::OPNOTSUPP) => Ok(()),
         result => result.context("set room aside for shared memory"),

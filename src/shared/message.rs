@@ -58,10 +58,7 @@ impl Message {
             attached: flags & ATTACHED != 0,
             keep: flags & KEEP != 0,
             id: number(ID_AT),
-            extent: Extent {
-                offset: number(OFFSET_AT),
-                len: number(LEN_AT),
-            },
+            extent: Extent { offset: number(OFFSET_AT), len: number(LEN_AT) },
             weight: Weight(number(WEIGHT_AT)),
         })
     }

@@ -64,17 +64,10 @@ impl Drop for Name {
 /// Makes a held file in `directory` that has no name yet, and so cannot be left behind.
 pub fn create_unlinked(directory: &Path, mode: u32) -> Result<File, Error> {
     let mut options = OpenOptions::new();
-    options
-        .read(true)
-        .write(true)
-        .mode(mode)
-        .custom_flags(libc::O_TMPFILE);
-    let file = options
-        .open(directory)
-        .context("create a file in the namespace's directory")?;
+    options.read(true).write(true).mode(mode).custom_flags(libc::O_TMPFILE);
+    let file = options.open(directory).context("create a file in the namespace's directory")?;
     // The mode is meant exactly, whatever the umask.
-    file.set_permissions(Permissions::from_mode(mode))
-        .context("set a segment's mode")?;
+    file.set_permissions(Permissions::from_mode(mode)).context("set a segment's mode")?;
     lock_as_holder(&file).context("lock a new segment")?;
     Ok(file)
 }
@@ -176,12 +169,7 @@ pub fn leads_to(path: &Path, file: &File) -> bool {
 /// Anyone can put anything in `/dev/shm`, so this follows no link and waits for no pipe.
 fn open(path: &Path) -> Result<File, Error> {
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = match OpenOptions::new()
-        .read(true)
-        .write(true)
-        .custom_flags(flags)
-        .open(path)
-    {
+    let file = match OpenOptions::new().read(true).write(true).custom_flags(flags).open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::NotFound(path.to_owned())),
         Err(error) if matches!(error.raw_os_error(), Some(libc::ELOOP | libc::EISDIR)) => {
             Err(Refusal::Foreign.into())

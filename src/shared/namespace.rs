@@ -67,10 +67,7 @@ impl Namespace {
     /// as `0o660`, also makes this namespace accept segments that other users made.
     #[must_use]
     pub fn mode(self, mode: u32) -> Self {
-        Self {
-            mode: mode & 0o666 | 0o600,
-            ..self
-        }
+        Self { mode: mode & 0o666 | 0o600, ..self }
     }
 
     /// Makes a segment of `len` zero bytes, or fails with [`Error::AlreadyExists`].
@@ -83,10 +80,7 @@ impl Namespace {
     /// Opens the whole of a segment, or fails with [`Error::NotFound`].
     pub fn open(&self, name: &str) -> Result<Storage, Error> {
         let segment = self.attach(self.path(name)?)?;
-        let extent = Extent {
-            offset: 0,
-            len: segment.layout().capacity,
-        };
+        let extent = Extent { offset: 0, len: segment.layout().capacity };
         segment.verify(extent)?;
         Hold::join(segment, extent)?.into_storage()
     }
@@ -118,10 +112,7 @@ impl Namespace {
         let (mut kept, mut removed) = (0, 0);
         for entry in fs::read_dir(&self.directory).context(ACTION)? {
             let entry = entry.context(ACTION)?;
-            let ours = entry
-                .file_name()
-                .as_encoded_bytes()
-                .starts_with(PREFIX.as_bytes());
+            let ours = entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
             if ours && name::sweep(&entry.path()) {
                 removed += 1;
             } else {
@@ -182,11 +173,7 @@ impl Namespace {
             }
         }
         let segment = self.attach(path.clone())?;
-        if segment.identity().id() == id {
-            Ok(segment)
-        } else {
-            Err(Error::NotFound(path))
-        }
+        if segment.identity().id() == id { Ok(segment) } else { Err(Error::NotFound(path)) }
     }
 
     fn attach(&self, path: PathBuf) -> Result<Arc<Segment>, Error> {

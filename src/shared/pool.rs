@@ -94,9 +94,7 @@ impl Cursor {
             segment: Arc::clone(&self.segment),
             hold: hold(offset, len),
             uncommitted,
-            _passed: has_moved_on
-                .then(|| self.tail.replace(hold(end - 1, 1)))
-                .flatten(),
+            _passed: has_moved_on.then(|| self.tail.replace(hold(end - 1, 1))).flatten(),
         })
     }
 }
@@ -106,24 +104,14 @@ impl Pool {
     /// [`Descriptor`](super::Descriptor). It does not use `/dev/shm`, and cannot leave anything
     /// behind.
     pub fn anonymous() -> Self {
-        Self {
-            namespace: None,
-            max_segment: MAX_SEGMENT,
-            current: Mutex::new(None),
-        }
+        Self { namespace: None, max_segment: MAX_SEGMENT, current: Mutex::new(None) }
     }
 
     /// A pool whose storages travel by [`Ticket`](super::Ticket).
     pub fn named(namespace: Namespace) -> Self {
-        let share = namespace
-            .size()
-            .map_or(u64::MAX, |size| size / SEGMENTS_PER_FILE_SYSTEM);
+        let share = namespace.size().map_or(u64::MAX, |size| size / SEGMENTS_PER_FILE_SYSTEM);
         let max_segment = share.min(MAX_SEGMENT);
-        Self {
-            namespace: Some(namespace),
-            max_segment,
-            current: Mutex::new(None),
-        }
+        Self { namespace: Some(namespace), max_segment, current: Mutex::new(None) }
     }
 
     /// Lowers the size of the segments that storages share, from 64 MiB. Many storages then take
@@ -157,11 +145,7 @@ impl Pool {
         // SAFETY: the storage is new and as long as `bytes`, and nothing has been told of it. A
         // peer that strays out of its own storages can change only these plain bytes, which no
         // reference covers.
-        unsafe {
-            storage
-                .as_ptr()
-                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        };
+        unsafe { storage.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(storage)
     }
 
@@ -169,18 +153,11 @@ impl Pool {
         if self.namespace.is_some() {
             self.leave_if_cut_short();
         }
-        let Claim {
-            segment,
-            hold,
-            uncommitted,
-            _passed,
-        } = self.claim(len)?;
+        let Claim { segment, hold, uncommitted, _passed } = self.claim(len)?;
         if let Some(extent) = uncommitted {
             segment.commit(extent)?;
             self.current.with(|cursor| {
-                let same = cursor
-                    .as_mut()
-                    .filter(|cursor| Arc::ptr_eq(&cursor.segment, &segment));
+                let same = cursor.as_mut().filter(|cursor| Arc::ptr_eq(&cursor.segment, &segment));
                 if let Some(cursor) = same {
                     cursor.committed = cursor.committed.max(extent.offset + extent.len);
                 }
@@ -190,9 +167,7 @@ impl Pool {
     }
 
     fn leave_if_cut_short(&self) {
-        let segment = self
-            .current
-            .with(|cursor| Some(Arc::clone(&cursor.as_ref()?.segment)));
+        let segment = self.current.with(|cursor| Some(Arc::clone(&cursor.as_ref()?.segment)));
         if segment.is_some_and(|segment| segment.verify_length().is_err()) {
             drop(self.current.with(Option::take));
         }
@@ -211,21 +186,14 @@ impl Pool {
                 let Some(segment) = spare.take() else {
                     return (None, None);
                 };
-                let mut new = Cursor {
-                    segment,
-                    next: 0,
-                    committed: 0,
-                    tail: None,
-                    owner: now.process,
-                };
+                let mut new =
+                    Cursor { segment, next: 0, committed: 0, tail: None, owner: now.process };
                 (new.claim(len, now), cursor.replace(new))
             });
             if let Some(claim) = claim {
                 return Ok(claim);
             }
-            let capacity = (len * STORAGES_PER_SEGMENT)
-                .max(MIN_SEGMENT)
-                .min(self.max_segment);
+            let capacity = (len * STORAGES_PER_SEGMENT).max(MIN_SEGMENT).min(self.max_segment);
             spare = Some(self.create(Layout::chunked(capacity))?);
         }
     }

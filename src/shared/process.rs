@@ -31,10 +31,7 @@ impl Moment {
         // Unmodelled SeqCst: what is made next must not be in the copy of a fork seen to have ended.
         let forks_ended = ENDED.load(SeqCst);
         Self {
-            process: Process {
-                id: std::process::id(),
-                generation: GENERATION.load(Relaxed),
-            },
+            process: Process { id: std::process::id(), generation: GENERATION.load(Relaxed) },
             forks_ended,
         }
     }

@@ -30,11 +30,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn new(metadata: &Metadata, id: u64) -> Self {
-        Self {
-            device: metadata.dev(),
-            inode: metadata.ino(),
-            id,
-        }
+        Self { device: metadata.dev(), inode: metadata.ino(), id }
     }
 
     pub fn id(self) -> u64 {
@@ -104,13 +100,7 @@ impl Segment {
     fn map(file: File, layout: Layout, id: u64) -> Result<Self, Error> {
         let identity = Identity::new(&file.metadata().context("examine a segment")?, id);
         let mapping = Mapping::new(&file, 0, layout.file_len(), MapFlags::SHARED)?;
-        Ok(Self {
-            mapping,
-            file,
-            name: None,
-            identity,
-            layout,
-        })
+        Ok(Self { mapping, file, name: None, identity, layout })
     }
 
     fn publish(mut self, name: Option<Name>) -> Arc<Self> {
@@ -128,15 +118,8 @@ impl Segment {
         let address = storage.as_ptr().addr();
         let located = table::at_or_below(address).and_then(|segment| {
             let offset = address.checked_sub(segment.data(0).addr().get())?;
-            let extent = Extent {
-                offset: offset as u64,
-                len: storage.len() as u64,
-            };
-            segment
-                .layout
-                .check(extent)
-                .ok()
-                .map(|()| (segment, extent))
+            let extent = Extent { offset: offset as u64, len: storage.len() as u64 };
+            segment.layout.check(extent).ok().map(|()| (segment, extent))
         });
         located.ok_or(Error::NotShared).map(Some)
     }
@@ -163,11 +146,7 @@ impl Segment {
         let metadata = self.file.metadata().context("examine a segment")?;
         check_length(&metadata, self.layout)?;
         let has_holes = metadata.blocks().saturating_mul(512) < metadata.len();
-        if has_holes {
-            self.commit(extent)
-        } else {
-            Ok(self.layout.check(extent)?)
-        }
+        if has_holes { self.commit(extent) } else { Ok(self.layout.check(extent)?) }
     }
 
     /// The header's count of tickets.
@@ -257,9 +236,5 @@ fn is_dependable(file: &File) -> bool {
 
 fn check_length(metadata: &Metadata, layout: Layout) -> Result<(), Refusal> {
     let (expected, actual) = (layout.file_len(), metadata.len());
-    if actual < expected {
-        Err(Refusal::Truncated { expected, actual })
-    } else {
-        Ok(())
-    }
+    if actual < expected { Err(Refusal::Truncated { expected, actual }) } else { Ok(()) }
 }

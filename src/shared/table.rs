@@ -21,12 +21,8 @@ crate::sync::shared_static! {
 
 pub fn insert(segment: &Arc<Segment>) {
     TABLE.with(|table| {
-        table
-            .by_address
-            .insert(segment.address(), Arc::downgrade(segment));
-        table
-            .by_identity
-            .insert(segment.identity(), Arc::downgrade(segment));
+        table.by_address.insert(segment.address(), Arc::downgrade(segment));
+        table.by_identity.insert(segment.identity(), Arc::downgrade(segment));
     });
 }
 

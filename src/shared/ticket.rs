@@ -55,12 +55,7 @@ impl Ticket {
         }
         let Some((segment, extent)) = Segment::locate(storage)? else {
             let (name, extent) = ("empty".to_owned(), Extent::default());
-            return Ok(Self {
-                name,
-                id: 0,
-                weight: Weight::default(),
-                extent,
-            });
+            return Ok(Self { name, id: 0, weight: Weight::default(), extent });
         };
         let name = segment
             .path()
@@ -72,12 +67,7 @@ impl Ticket {
         let weight = Weight::draw()?;
         hold::retain(&segment, extent, weight)?;
         segment.transit().issue(weight, name::now(), lapse);
-        Ok(Self {
-            name,
-            id: segment.identity().id(),
-            weight,
-            extent,
-        })
+        Ok(Self { name, id: segment.identity().id(), weight, extent })
     }
 
     /// Trades the ticket for its storage. A lapsed ticket still works while something else keeps
@@ -97,16 +87,8 @@ impl Ticket {
 
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            name,
-            id,
-            weight: Weight(weight),
-            extent: Extent { offset, len },
-        } = self;
-        write!(
-            f,
-            "{SCHEME}:{VERSION}:{name}:{offset}:{len}:{id:016x}:{weight:016x}"
-        )
+        let Self { name, id, weight: Weight(weight), extent: Extent { offset, len } } = self;
+        write!(f, "{SCHEME}:{VERSION}:{name}:{offset}:{len}:{id:016x}:{weight:016x}")
     }
 }
 
@@ -137,10 +119,7 @@ impl FromStr for Ticket {
             name: name.to_owned(),
             id: word(id)?,
             weight: Weight(word(weight)?),
-            extent: Extent {
-                offset: number(offset)?,
-                len: number(len)?,
-            },
+            extent: Extent { offset: number(offset)?, len: number(len)? },
         })
     }
 }

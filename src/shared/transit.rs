@@ -64,10 +64,7 @@ impl Transit {
 
     /// The present value.
     pub fn load(&self) -> Tickets {
-        Tickets {
-            count: self.count.load(Relaxed),
-            deadline: self.deadline.load(Relaxed),
-        }
+        Tickets { count: self.count.load(Relaxed), deadline: self.deadline.load(Relaxed) }
     }
 }
 
@@ -89,10 +86,7 @@ mod tests {
 
     #[test]
     fn garbage_counts_as_lapsed() {
-        let transit = Transit {
-            count: u64::MAX.into(),
-            deadline: u64::MAX.into(),
-        };
+        let transit = Transit { count: u64::MAX.into(), deadline: u64::MAX.into() };
         assert!(!transit.load().are_live(second(1)));
         transit.issue(Weight(7), second(1), second(1));
         assert!(transit.load().are_live(second(1)));

@@ -57,12 +57,7 @@ impl Allocation {
         stream: Stream,
     ) -> Result<Self, Error> {
         let block = allocate(supplier.get(), layout, init, &stream)?;
-        Ok(Self {
-            block,
-            supplier,
-            stream,
-            embedded: false,
-        })
+        Ok(Self { block, supplier, stream, embedded: false })
     }
 
     /// Gives the block `size` bytes, of which the first `keep` survive and the others become zero.
@@ -74,27 +69,15 @@ impl Allocation {
     pub unsafe fn resize(&mut self, keep: usize, size: usize) -> Result<(), Error> {
         let layout = block::layout(size, self.block.layout().align())?;
         if keep == 0 || size == 0 || self.embedded {
-            let new = Self::new(
-                self.supplier.clone(),
-                layout,
-                Init::Zeros,
-                self.stream.clone(),
-            )?;
+            let new = Self::new(self.supplier.clone(), layout, Init::Zeros, self.stream.clone())?;
             // SAFETY: both blocks hold these bytes. Unless there are none, both are on the host.
             unsafe {
-                new.block
-                    .start()
-                    .copy_from_nonoverlapping(self.block.start(), keep.min(size))
+                new.block.start().copy_from_nonoverlapping(self.block.start(), keep.min(size))
             };
             *self = new;
             return Ok(());
         }
-        let Self {
-            block,
-            supplier,
-            stream,
-            ..
-        } = self;
+        let Self { block, supplier, stream, .. } = self;
         let allocator = supplier.get();
         // SAFETY: the block is the allocator's, made on this stream, and ours alone. Once resized,
         // it covers `keep..size`.
@@ -141,13 +124,7 @@ fn allocate(
 fn report_alloc(allocator: &dyn Allocator, block: &Block, stream: &Stream) {
     if profile::is_on() {
         let (address, reserved) = (block.start().addr().get(), || allocator.usage().reserved());
-        profile::report_alloc(
-            allocator.device(),
-            stream.id(),
-            address,
-            block.size(),
-            reserved,
-        );
+        profile::report_alloc(allocator.device(), stream.id(), address, block.size(), reserved);
     }
 }
 

@@ -175,11 +175,7 @@ pub struct Usage {
 impl Usage {
     /// A usage whose `free` is not known.
     pub fn new(live: usize, cached: usize) -> Self {
-        Self {
-            live,
-            cached,
-            free: None,
-        }
+        Self { live, cached, free: None }
     }
 
     /// All that is held, if the allocator counts.

@@ -22,11 +22,7 @@ impl Block {
     /// A block at `start`, with a null context.
     #[inline]
     pub const fn new(start: NonNull<u8>, layout: Layout) -> Self {
-        Self {
-            start,
-            layout,
-            context: ptr::null_mut(),
-        }
+        Self { start, layout, context: ptr::null_mut() }
     }
 
     /// Stands for a request of no bytes: aligned as `layout` says, with no memory behind it.

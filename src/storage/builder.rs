@@ -51,20 +51,12 @@ impl Default for Builder {
 impl Builder {
     /// Uses the [current](registry::current) allocator of `device`. The default is the host.
     pub fn device(self, device: Device) -> Self {
-        Self {
-            device,
-            supplier: None,
-            ..self
-        }
+        Self { device, supplier: None, ..self }
     }
 
     /// Uses `allocator`, and so its device. Each storage keeps it alive.
     pub fn allocator(self, allocator: Arc<dyn Allocator>) -> Self {
-        Self {
-            device: allocator.device(),
-            supplier: Some(Supplier::Counted(allocator)),
-            ..self
-        }
+        Self { device: allocator.device(), supplier: Some(Supplier::Counted(allocator)), ..self }
     }
 
     /// Allocates, fills, resizes and frees on `stream`.
@@ -75,20 +67,13 @@ impl Builder {
     /// Aligns to `align` bytes, a power of two, or to [`ALIGN`] if that is more.
     pub fn align(self, align: usize) -> Self {
         // A bad value is kept, to be reported with the size when a storage is made.
-        let align = if align.is_power_of_two() {
-            align.max(ALIGN)
-        } else {
-            align
-        };
+        let align = if align.is_power_of_two() { align.max(ALIGN) } else { align };
         Self { align, ..self }
     }
 
     /// Makes storages that refuse [`Storage::resize`].
     pub fn fixed_size(self) -> Self {
-        Self {
-            resizable: false,
-            ..self
-        }
+        Self { resizable: false, ..self }
     }
 
     /// `len` zero bytes.
@@ -122,10 +107,7 @@ impl Builder {
         mut element: impl FnMut(usize) -> T,
     ) -> Result<Storage, Error> {
         let len = count.saturating_mul(size_of::<T>());
-        let storage = self
-            .clone()
-            .aligned_for::<T>()
-            .allocate(len, Init::Anything)?;
+        let storage = self.clone().aligned_for::<T>().allocate(len, Init::Anything)?;
         let first = storage.elements::<T>()?.cast::<T>();
         for index in 0..count {
             // SAFETY: the block holds `count` aligned elements, and nobody else has it yet.
@@ -146,10 +128,7 @@ impl Builder {
     pub fn copy_of_slice<T: Pod>(&self, elements: &[T]) -> Result<Storage, Error> {
         let (start, len) = (NonNull::from(elements).cast(), size_of_val(elements));
         let memory = &Self::default().foreign_memory(start, len, Access::ReadOnly, Owner::new(())?);
-        let storage = self
-            .clone()
-            .aligned_for::<T>()
-            .allocate(len, Init::Anything)?;
+        let storage = self.clone().aligned_for::<T>().allocate(len, Init::Anything)?;
         // SAFETY: the storage is new, and a copy from the host is over before the borrow is.
         unsafe { storage.region().copy_from(Region { memory, start, len })? };
         Ok(storage)
@@ -217,9 +196,7 @@ impl Builder {
 
     /// The options for a private copy of `memory`.
     pub(super) fn like(memory: &Memory) -> Self {
-        let builder = Self::default()
-            .device(memory.device)
-            .stream(memory.stream().clone());
+        let builder = Self::default().device(memory.device).stream(memory.stream().clone());
         match &memory.source {
             Source::Allocated(allocation) => Self {
                 supplier: Some(allocation.supplier.clone()),
@@ -227,10 +204,7 @@ impl Builder {
                 resizable: memory.resizable,
                 ..builder
             },
-            Source::Foreign(foreign) => Self {
-                supplier: foreign.supplier.clone(),
-                ..builder
-            },
+            Source::Foreign(foreign) => Self { supplier: foreign.supplier.clone(), ..builder },
         }
     }
 

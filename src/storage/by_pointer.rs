@@ -124,11 +124,7 @@ fn with_entry<R>(
 /// As for [`Storage::export_mut_unchecked`]: no slice of the memory is in use.
 #[inline]
 pub unsafe fn adopt(storage: Storage) -> Result<NonNull<u8>, Error> {
-    let pointer = if storage.is_empty() {
-        storage.header.cast()
-    } else {
-        storage.start
-    };
+    let pointer = if storage.is_empty() { storage.header.cast() } else { storage.start };
     let address = pointer.addr().get();
     // SAFETY: the caller's contract.
     let mut export = Some(unsafe { Export::widest(storage) });
@@ -143,8 +139,7 @@ pub unsafe fn adopt(storage: Storage) -> Result<NonNull<u8>, Error> {
 #[inline]
 fn add_count(map: &mut Map, address: usize, export: &mut Option<Export>) -> Result<(), Error> {
     const KEPT: &str = "only a success takes the export";
-    map.try_reserve(1)
-        .map_err(|_| OutOfMemory::new(Device::Host, size_of::<Counted>()))?;
+    map.try_reserve(1).map_err(|_| OutOfMemory::new(Device::Host, size_of::<Counted>()))?;
     match map.entry(address) {
         Entry::Vacant(entry) => {
             let export = export.take().expect(KEPT);
@@ -152,10 +147,7 @@ fn add_count(map: &mut Map, address: usize, export: &mut Option<Export>) -> Resu
         }
         Entry::Occupied(entry) => {
             let counted = entry.into_mut();
-            let (old, new) = (
-                counted.export.storage(),
-                export.as_ref().expect(KEPT).storage(),
-            );
+            let (old, new) = (counted.export.storage(), export.as_ref().expect(KEPT).storage());
             if !old.shares_memory_with(new) || old.len() != new.len() {
                 return Err(Error::PointerTaken(address));
             }

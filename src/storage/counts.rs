@@ -99,11 +99,7 @@ impl Counts {
         }
         // Acquire pairs with the subtraction above and the one in `drop_weak`.
         fence(Acquire);
-        if before.is_unique() {
-            Left::Nothing
-        } else {
-            Left::Weak
-        }
+        if before.is_unique() { Left::Nothing } else { Left::Weak }
     }
 
     /// Takes back a `drop_strong` that left nothing.

@@ -62,19 +62,12 @@ impl DropQueue {
             destroy: |link| drop(unsafe { Box::from_raw(link.cast::<Node<T>>()) }),
         };
         let node = NonNull::from(Box::leak(Box::new(Node { link, value })));
-        Deferred {
-            node,
-            queue: self,
-            _exactly: PhantomData,
-        }
+        Deferred { node, queue: self, _exactly: PhantomData }
     }
 
     /// Drops, on this thread, what is in the queue and what those drops add to it. Says how many.
     pub fn drain(&self) -> usize {
-        let mut taken = Taken {
-            queue: self,
-            first: ptr::null_mut(),
-        };
+        let mut taken = Taken { queue: self, first: ptr::null_mut() };
         let mut dropped = 0;
         loop {
             if taken.first.is_null() {

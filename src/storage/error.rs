@@ -87,20 +87,13 @@ impl fmt::Display for Error {
                  two, and the size at most isize::MAX"
             ),
             Self::OutOfBounds { start, end, len } => {
-                write!(
-                    f,
-                    "{start}..{end} is not a range within a storage of {len} bytes"
-                )
+                write!(f, "{start}..{end} is not a range within a storage of {len} bytes")
             }
             Self::LengthMismatch { from, to } => write!(
                 f,
                 "cannot copy {from} bytes into a storage of {to}: take views of equal length"
             ),
-            Self::ElementMismatch {
-                element,
-                address,
-                len,
-            } => write!(
+            Self::ElementMismatch { element, address, len } => write!(
                 f,
                 "{len} bytes at {address:#x} are not a whole number of aligned `{element}`"
             ),
@@ -117,15 +110,11 @@ impl fmt::Display for Error {
             Self::NotResizable => f.write_str(
                 "the storage is a view, foreign or of fixed size: copy it with `Builder::copy_of`",
             ),
-            Self::NotOnHost(device) => write!(
-                f,
-                "the memory is on {device}: copy it to the host with `Builder::copy_of`"
-            ),
+            Self::NotOnHost(device) => {
+                write!(f, "the memory is on {device}: copy it to the host with `Builder::copy_of`")
+            }
             Self::NoAllocator(device) => {
-                write!(
-                    f,
-                    "{device} has no allocator: register one, or name one in the builder"
-                )
+                write!(f, "{device} has no allocator: register one, or name one in the builder")
             }
             Self::Outranked { offered, current } => write!(
                 f,
@@ -169,11 +158,7 @@ pub struct OutOfMemory {
 impl OutOfMemory {
     /// What an [`Allocator`](super::Allocator) returns. The storage that asked fills in the usage.
     pub fn new(device: Device, requested: usize) -> Self {
-        Self {
-            device,
-            requested,
-            usage: Usage::default(),
-        }
+        Self { device, requested, usage: Usage::default() }
     }
 }
 

@@ -29,10 +29,7 @@ pub struct Export {
 impl Storage {
     /// Pins the storage for code that will only read it.
     pub fn export(&self) -> Export {
-        Export {
-            storage: self.clone(),
-            writable: false,
-        }
+        Export { storage: self.clone(), writable: false }
     }
 
     /// Pins the storage for code that may write it.

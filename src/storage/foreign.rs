@@ -120,17 +120,13 @@ impl Storage {
     /// tensalloc::Storage::from_owner(&table[..]).unwrap();
     /// ```
     pub fn from_owner<T: Pod, O: AsRef<[T]> + Send + 'static>(owner: O) -> Result<Self, Error> {
-        Self::lent_by(owner, Access::ReadOnly, |owner| {
-            NonNull::from(O::as_ref(owner))
-        })
+        Self::lent_by(owner, Access::ReadOnly, |owner| NonNull::from(O::as_ref(owner)))
     }
 
     /// A writable storage for the elements of `owner`, such as a `Vec`, without a copy. It has the
     /// owner's alignment, and cannot be resized.
     pub fn from_owner_mut<T: Pod, O: AsMut<[T]> + Send + 'static>(owner: O) -> Result<Self, Error> {
-        Self::lent_by(owner, Access::Exclusive, |owner| {
-            NonNull::from(O::as_mut(owner))
-        })
+        Self::lent_by(owner, Access::Exclusive, |owner| NonNull::from(O::as_mut(owner)))
     }
 
     fn lent_by<T, O: Any + Send>(

@@ -65,9 +65,7 @@ impl Storage {
     pub fn zeroed(len: usize) -> Result<Self, Error> {
         let on_heap = registry::is_heap(Device::Host);
         let plain = on_heap.then(|| plain::create(len, ALIGN, Init::Zeros, true));
-        plain::or_else(plain.flatten(), || {
-            Self::builder().allocate_any(len, Init::Zeros)
-        })
+        plain::or_else(plain.flatten(), || Self::builder().allocate_any(len, Init::Zeros))
     }
 
     /// A copy of `elements`, from the host's current allocator.
@@ -96,11 +94,7 @@ impl Storage {
             Bound::Unbounded => self.len,
         };
         if start > end || end > self.len {
-            return Err(Error::OutOfBounds {
-                start,
-                end,
-                len: self.len,
-            });
+            return Err(Error::OutOfBounds { start, end, len: self.len });
         }
         let mut view = self.clone();
         view.start = block::advance(self.start, start);
@@ -199,11 +193,7 @@ impl Storage {
     }
 
     pub(super) fn region(&self) -> Region<'_> {
-        Region {
-            memory: self.memory(),
-            start: self.start,
-            len: self.len,
-        }
+        Region { memory: self.memory(), start: self.start, len: self.len }
     }
 }
 

@@ -62,10 +62,7 @@ impl Header {
         // running profiler.
         unsafe {
             if left == Left::Nothing
-                && header
-                    .as_ref()
-                    .memory
-                    .with(|memory| (*memory).is_embedded())
+                && header.as_ref().memory.with(|memory| (*memory).is_embedded())
             {
                 Self::free(header);
             } else {

@@ -120,10 +120,7 @@ mod nesting {
 
     impl Only {
         pub fn enter() -> Self {
-            assert!(
-                !INSIDE.replace(true),
-                "a critical section took a second mutex"
-            );
+            assert!(!INSIDE.replace(true), "a critical section took a second mutex");
             Self
         }
     }

@@ -47,8 +47,7 @@ impl Memory {
 
     #[inline]
     pub fn is_embedded(&self) -> bool {
-        self.allocation()
-            .is_some_and(|allocation| allocation.embedded)
+        self.allocation().is_some_and(|allocation| allocation.embedded)
     }
 
     /// The allocator that fills and copies this memory.
@@ -57,23 +56,18 @@ impl Memory {
             Source::Allocated(allocation) => Some(&allocation.supplier),
             Source::Foreign(foreign) => foreign.supplier.as_ref(),
         };
-        named.map_or_else(
-            || registry::supplier(self.device),
-            |named| Ok(named.clone()),
-        )
+        named.map_or_else(|| registry::supplier(self.device), |named| Ok(named.clone()))
     }
 
     pub fn record_use(&self, stream: &Stream) -> Result<(), Error> {
         match self.allocation() {
-            Some(Allocation {
-                block, supplier, ..
-            }) if block.size() != 0 => {
+            Some(Allocation { block, supplier, .. }) if block.size() != 0 => {
                 // SAFETY: that allocator made the block.
                 unsafe { supplier.get().record_use(block, stream) }
             }
-            None if self.device != Device::Host => Err(Error::Unsupported(
-                "recording a use of foreign device memory",
-            )),
+            None if self.device != Device::Host => {
+                Err(Error::Unsupported("recording a use of foreign device memory"))
+            }
             _ => Ok(()),
         }
     }
@@ -138,17 +132,10 @@ impl Region<'_> {
             return Ok(());
         }
         let ends = [from.memory, self.memory];
-        let worker = if self.memory.device == Device::Host {
-            from.memory
-        } else {
-            self.memory
-        };
+        let worker = if self.memory.device == Device::Host { from.memory } else { self.memory };
         let (supplier, stream) = (worker.supplier()?, worker.stream());
         ends.iter().try_for_each(|end| end.prepare(worker))?;
-        let (from, to) = (
-            (from.memory.device, from.start),
-            (self.memory.device, self.start),
-        );
+        let (from, to) = ((from.memory.device, from.start), (self.memory.device, self.start));
         // SAFETY: both ranges are the caller's, and their allocators or the wait below keep them so.
         unsafe { supplier.get().copy(from, to, self.len, stream)? };
         if worker.device != Device::Host && !ends.iter().all(|end| end.is_ordered_with(worker)) {

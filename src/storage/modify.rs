@@ -31,10 +31,7 @@ impl Storage {
     /// else reads these bytes, writes them or holds a slice of them.
     pub unsafe fn copy_from_unchecked(&mut self, source: &Self) -> Result<(), Error> {
         if source.len != self.len {
-            return Err(Error::LengthMismatch {
-                from: source.len,
-                to: self.len,
-            });
+            return Err(Error::LengthMismatch { from: source.len, to: self.len });
         }
         self.check_writable()?;
         // SAFETY: the caller's contract.
@@ -63,14 +60,8 @@ impl Storage {
         impl Drop for Refresh<'_> {
             fn drop(&mut self) {
                 // SAFETY: as below.
-                let memory = self
-                    .0
-                    .header()
-                    .memory
-                    .with_mut(|memory| unsafe { &mut *memory });
-                let room = memory
-                    .allocation()
-                    .map_or(0, |allocation| allocation.block.size());
+                let memory = self.0.header().memory.with_mut(|memory| unsafe { &mut *memory });
+                let room = memory.allocation().map_or(0, |allocation| allocation.block.size());
                 memory.len = memory.len.min(room);
                 (self.0.start, self.0.len) = (memory.start(), memory.len);
             }
@@ -120,9 +111,7 @@ impl Storage {
     pub fn make_mut<T: Pod>(&mut self) -> Result<&mut [T], Error> {
         self.elements::<T>()?;
         if self.check_exclusive().is_err() {
-            *self = Builder::like(self.memory())
-                .aligned_for::<T>()
-                .copy_of(self)?;
+            *self = Builder::like(self.memory()).aligned_for::<T>().copy_of(self)?;
         }
         self.as_mut_slice()
     }

@@ -79,9 +79,7 @@ pub fn retrying<T>(
 #[inline]
 pub fn heap_block(layout: Layout) -> Result<Block, Error> {
     let stream = &Stream::DEFAULT;
-    retrying(&Tensalloc, layout.size(), stream, || {
-        Tensalloc.allocate(layout, stream)
-    })
+    retrying(&Tensalloc, layout.size(), stream, || Tensalloc.allocate(layout, stream))
 }
 
 #[cold]
@@ -103,13 +101,7 @@ fn recover<T>(
         }
     };
     attempt()
-        .or_else(|shortage| {
-            if call_hook(&shortage) {
-                attempt()
-            } else {
-                Err(shortage)
-            }
-        })
+        .or_else(|shortage| if call_hook(&shortage) { attempt() } else { Err(shortage) })
         .unwrap_or_else(|shortage| {
             profile::report_out_of_memory(shortage.device, stream.id(), size, || {
                 shortage.usage.reserved()

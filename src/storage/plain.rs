@@ -39,11 +39,7 @@ pub fn create(len: usize, align: usize, init: Init, resizable: bool) -> Option<S
         return None;
     }
     let embedded = len <= MAX_EMBEDDED && align <= align_of::<Header>();
-    let tail = if embedded {
-        len.next_multiple_of(ALIGN) as u16
-    } else {
-        0
-    };
+    let tail = if embedded { len.next_multiple_of(ALIGN) as u16 } else { 0 };
     // SAFETY: no size is zero; an embedded block is the header's tail; and the header is freed only
     // if nothing has been put in it.
     unsafe {
@@ -97,13 +93,7 @@ pub fn or_else(
 /// If so, `memory` is neither used nor dropped afterwards.
 #[inline]
 pub unsafe fn release(memory: &Memory) -> bool {
-    let Some(Allocation {
-        block,
-        supplier,
-        stream,
-        embedded: false,
-    }) = memory.allocation()
-    else {
+    let Some(Allocation { block, supplier, stream, embedded: false }) = memory.allocation() else {
         return false;
     };
     let on_heap = matches!(supplier, Supplier::Heap) && block.size() != 0;

@@ -76,19 +76,12 @@ pub fn register(allocator: Arc<dyn Allocator>, priority: u8) -> Result<(), Error
     // Whichever allocator loses is dropped with `other`, outside the lock.
     SLOTS.with(|slots| {
         let slot = slots.entry(device).or_insert_with(|| Slot {
-            default: if device == Device::Host {
-                Supplier::Heap
-            } else {
-                other.clone()
-            },
+            default: if device == Device::Host { Supplier::Heap } else { other.clone() },
             current: Supplier::Heap,
             priority,
         });
         if priority < slot.priority {
-            return Err(Error::Outranked {
-                offered: priority,
-                current: slot.priority,
-            });
+            return Err(Error::Outranked { offered: priority, current: slot.priority });
         }
         slot.priority = priority;
         core::mem::swap(&mut slot.current, &mut other);
@@ -121,9 +114,7 @@ pub fn default(device: Device) -> Result<Arc<dyn Allocator>, Error> {
             .get()
             .and_then(|collector| Some(published(device, &pin(collector))?.default.clone())),
     };
-    default
-        .map(Supplier::into_arc)
-        .ok_or(Error::NoAllocator(device))
+    default.map(Supplier::into_arc).ok_or(Error::NoAllocator(device))
 }
 
 /// [`current`], without counting the heap.
@@ -132,10 +123,8 @@ pub(super) fn supplier(device: Device) -> Result<Supplier, Error> {
     if is_heap(device) {
         return Ok(Supplier::Heap);
     }
-    scope::innermost(device).map_or_else(
-        || registered(device),
-        |scoped| Ok(Supplier::Counted(scoped)),
-    )
+    scope::innermost(device)
+        .map_or_else(|| registered(device), |scoped| Ok(Supplier::Counted(scoped)))
 }
 
 /// Whether the current allocator of `device` is the heap.
@@ -190,10 +179,7 @@ fn publish(slots: &BTreeMap<Device, Slot>) {
     // Not `pin`: a thread's first use of its handle can wait for the dynamic loader's lock.
     let guard = EPOCHS.get_or_init(Collector::new).register().pin();
     // Release pairs with `published`. The old snapshot was made under the lock that we hold.
-    let old = SNAPSHOT.swap(
-        Box::into_raw(Box::new(Snapshot(UnsafeCell::new(entries)))),
-        Release,
-    );
+    let old = SNAPSHOT.swap(Box::into_raw(Box::new(Snapshot(UnsafeCell::new(entries)))), Release);
     HOST_REPLACED.store(host_replaced, Relaxed);
     if !old.is_null() {
         // SAFETY: no reader that pins from now on can find the old box, and its contents are `Send`.

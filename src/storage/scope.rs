@@ -56,16 +56,9 @@ impl Scope {
     /// are gone, this has no effect.
     pub fn enter(allocator: Arc<dyn Allocator>) -> Self {
         let id = NEXT_ID.replace(NEXT_ID.get() + 1);
-        let entry = Entry {
-            id,
-            device: allocator.device(),
-            allocator,
-        };
+        let entry = Entry { id, device: allocator.device(), allocator };
         ANY_OPEN.set(OPEN.try_with(|open| open.borrow_mut().push(entry)).is_ok());
-        Self {
-            id,
-            _this_thread: PhantomData,
-        }
+        Self { id, _this_thread: PhantomData }
     }
 }
 

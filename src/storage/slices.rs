@@ -92,20 +92,11 @@ impl Storage {
 
     #[inline]
     pub(super) fn elements<T>(&self) -> Result<NonNull<[T]>, Error> {
-        const {
-            assert!(
-                size_of::<T>() != 0,
-                "bytes cannot be counted in elements of size 0"
-            )
-        };
+        const { assert!(size_of::<T>() != 0, "bytes cannot be counted in elements of size 0") };
         if self.device() != Device::Host {
             return Err(Error::NotOnHost(self.device()));
         }
-        let start = if self.is_empty() {
-            NonNull::dangling()
-        } else {
-            self.start.cast::<T>()
-        };
+        let start = if self.is_empty() { NonNull::dangling() } else { self.start.cast::<T>() };
         if !start.is_aligned() || !self.len.is_multiple_of(size_of::<T>()) {
             return Err(Error::ElementMismatch {
                 element: core::any::type_name::<T>(),
@@ -113,29 +104,18 @@ impl Storage {
                 len: self.len,
             });
         }
-        Ok(NonNull::slice_from_raw_parts(
-            start,
-            self.len / size_of::<T>(),
-        ))
+        Ok(NonNull::slice_from_raw_parts(start, self.len / size_of::<T>()))
     }
 
     /// Succeeds if nothing can write the bytes while `self` is borrowed.
     #[inline]
     pub(super) fn check_stable(&self) -> Result<(), Error> {
-        if self.access().others_may_write() {
-            Err(Error::OthersMayWrite)
-        } else {
-            Ok(())
-        }
+        if self.access().others_may_write() { Err(Error::OthersMayWrite) } else { Ok(()) }
     }
 
     #[inline]
     pub(super) fn check_writable(&self) -> Result<(), Error> {
-        if self.memory().access.is_writable() {
-            Ok(())
-        } else {
-            Err(Error::ReadOnly)
-        }
+        if self.memory().access.is_writable() { Ok(()) } else { Err(Error::ReadOnly) }
     }
 
     /// Takes `&mut self`, or a clone could be made before the answer is used.
@@ -143,10 +123,7 @@ impl Storage {
     pub(super) fn check_unique(&mut self) -> Result<(), Error> {
         match self.header().counts.load() {
             counts if counts.is_unique() => Ok(()),
-            counts => Err(Error::NotUnique {
-                others: counts.strong() - 1,
-                weak: counts.weak(),
-            }),
+            counts => Err(Error::NotUnique { others: counts.strong() - 1, weak: counts.weak() }),
         }
     }
 

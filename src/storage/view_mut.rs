@@ -60,10 +60,7 @@ impl Storage {
     /// [`as_mut_slice`](Self::as_mut_slice) would fail, the storage comes back with the reason.
     pub fn into_view_mut<T: Pod>(mut self) -> Result<ViewMut<T>, (Self, Error)> {
         match self.check_exclusive().and_then(|()| self.elements()) {
-            Ok(elements) => Ok(ViewMut {
-                whole: self,
-                elements,
-            }),
+            Ok(elements) => Ok(ViewMut { whole: self, elements }),
             Err(error) => Err((self, error)),
         }
     }

@@ -52,9 +52,7 @@ impl WeakStorage {
     /// The storage, unless its release has begun.
     pub fn upgrade(&self) -> Option<Storage> {
         let Self { header, start, len } = *self;
-        self.counts()
-            .upgrade()
-            .then(|| Storage { header, start, len })
+        self.counts().upgrade().then(|| Storage { header, start, len })
     }
 
     /// How many strong references there are; 0 once release has begun.

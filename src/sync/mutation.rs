@@ -27,9 +27,7 @@ pub fn in_force(nth: usize, written: Ordering) -> Ordering {
     }
     let call = Location::caller();
     SEEN.with_borrow_mut(|seen| {
-        *seen
-            .entry((call, nth))
-            .or_insert_with(|| replacement(&format!("{call}:{nth}")))
+        *seen.entry((call, nth)).or_insert_with(|| replacement(&format!("{call}:{nth}")))
     })
     .unwrap_or(written)
 }
@@ -40,7 +38,5 @@ fn replacement(site: &str) -> Option<Ordering> {
     }
     let setting = env::var("LOOM_WEAKEN").ok()?;
     let name = setting.strip_prefix(site)?.strip_prefix('=')?;
-    [Relaxed, Acquire, Release, AcqRel]
-        .into_iter()
-        .find(|order| format!("{order:?}") == name)
+    [Relaxed, Acquire, Release, AcqRel].into_iter().find(|order| format!("{order:?}") == name)
 }

@@ -5,13 +5,8 @@ use tensalloc::storage::Error;
 #[test]
 fn bytes_pin_the_storage_until_their_last_slice_goes() {
     let mut storage = Storage::from_slice(b"header:body").unwrap();
-    let body = Bytes::try_from(&storage.view(1..).unwrap())
-        .unwrap()
-        .slice(6..);
-    assert_eq!(
-        (&body[..], body.as_ptr().addr()),
-        (&b"body"[..], storage.as_ptr().addr() + 7)
-    );
+    let body = Bytes::try_from(&storage.view(1..).unwrap()).unwrap().slice(6..);
+    assert_eq!((&body[..], body.as_ptr().addr()), (&b"body"[..], storage.as_ptr().addr() + 7));
     assert!(matches!(storage.resize(1), Err(Error::NotUnique { .. })));
     assert!(matches!(storage.export_mut(), Err(Error::NotUnique { .. })));
 
@@ -26,10 +21,7 @@ fn bytes_pin_the_storage_until_their_last_slice_goes() {
 fn memory_that_others_may_write_does_not_become_bytes() {
     let mut storage = Storage::zeroed(8).unwrap();
     let _writer = storage.export_mut().unwrap();
-    assert!(matches!(
-        Bytes::try_from(&storage),
-        Err(Error::OthersMayWrite)
-    ));
+    assert!(matches!(Bytes::try_from(&storage), Err(Error::OthersMayWrite)));
 }
 
 #[test]
@@ -44,9 +36,6 @@ fn bytes_become_a_read_only_storage_and_bytes_mut_a_writable_one() {
     let mut head = BytesMut::from(&b"headtail"[..]);
     let mut tail = Storage::try_from(head.split_off(4)).unwrap();
     tail.fill(b'x').unwrap();
-    assert_eq!(
-        (&head[..], tail.as_slice().unwrap()),
-        (&b"head"[..], &b"xxxx"[..])
-    );
+    assert_eq!((&head[..], tail.as_slice().unwrap()), (&b"head"[..], &b"xxxx"[..]));
     assert_eq!(tail.as_ptr().addr(), head.as_ptr().addr() + 4);
 }

@@ -27,11 +27,7 @@ struct Producer {
 
 impl Producer {
     fn new(shape: &[i64], strides: &[i64]) -> Arc<Self> {
-        Arc::new(Self {
-            data: six(),
-            shape: shape.to_vec(),
-            strides: strides.to_vec(),
-        })
+        Arc::new(Self { data: six(), shape: shape.to_vec(), strides: strides.to_vec() })
     }
 
     fn produce<M: ManagedTensorBase>(self: &Arc<Self>, edit: impl FnOnce(&mut M)) -> Managed<M> {
@@ -71,19 +67,14 @@ impl Producer {
 #[test]
 fn a_read_only_export_pins_the_storage_and_outlives_the_tensor() {
     let mut storage = six();
-    let managed = Tensor::strided(storage.clone(), I32, &[2, 2], &[2, 1], 8)
-        .unwrap()
-        .export();
+    let managed = Tensor::strided(storage.clone(), I32, &[2, 2], &[2, 1], 8).unwrap().export();
     assert_eq!(managed.flags(), DlpackFlags::READ_ONLY);
     assert!(storage.as_slice::<i32>().is_ok() && storage.resize(0).is_err());
 
     let weak = storage.downgrade();
     drop(storage);
     let seen = managed.validate_export().unwrap();
-    assert_eq!(
-        (seen.shape(), seen.strides()),
-        (&[2, 2][..], Some(&[2, 1][..]))
-    );
+    assert_eq!((seen.shape(), seen.strides()), (&[2, 2][..], Some(&[2, 1][..])));
     assert_eq!((seen.device(), seen.byte_offset()), (DLDevice::CPU, 0));
     // SAFETY: the export keeps the memory, and nothing writes it.
     assert_eq!(unsafe { seen.cpu_slice::<i32>() }.unwrap(), [2, 3, 4, 5]);
@@ -100,23 +91,11 @@ fn a_writable_export_shuts_safe_code_out_until_its_deleter_runs() {
         drop(other);
 
         let mut managed = tensor.export_mut::<M>().unwrap();
-        assert!(matches!(
-            tensor.storage().as_slice::<i32>(),
-            Err(storage::Error::OthersMayWrite)
-        ));
+        assert!(matches!(tensor.storage().as_slice::<i32>(), Err(storage::Error::OthersMayWrite)));
         // SAFETY: the export is writable, and nothing else uses the memory.
-        unsafe {
-            managed
-                .validate_mut()
-                .unwrap()
-                .cpu_slice_mut::<i32>()
-                .unwrap()[5] = 9
-        };
+        unsafe { managed.validate_mut().unwrap().cpu_slice_mut::<i32>().unwrap()[5] = 9 };
         drop(managed);
-        assert_eq!(
-            tensor.storage().as_slice::<i32>().unwrap(),
-            [0, 1, 2, 3, 4, 9]
-        );
+        assert_eq!(tensor.storage().as_slice::<i32>().unwrap(), [0, 1, 2, 3, 4, 9]);
     }
     check::<Legacy>();
     check::<Versioned>();
@@ -129,18 +108,9 @@ fn a_tensor_must_lie_within_its_storage() {
     };
     assert!(strided(&[6], &[-1], 20).is_ok() && strided(&[1000, 6], &[0, 1], 0).is_ok());
     assert!(strided(&[], &[], 20).is_ok());
-    assert!(matches!(
-        strided(&[], &[], 21),
-        Err(Error::OutOfBounds { end: 25, .. })
-    ));
-    assert!(matches!(
-        strided(&[6], &[-1], 16),
-        Err(Error::OutOfBounds { start: -4, .. })
-    ));
-    assert!(matches!(
-        strided(&[1], &[1], usize::MAX),
-        Err(Error::OutOfBounds { .. })
-    ));
+    assert!(matches!(strided(&[], &[], 21), Err(Error::OutOfBounds { end: 25, .. })));
+    assert!(matches!(strided(&[6], &[-1], 16), Err(Error::OutOfBounds { start: -4, .. })));
+    assert!(matches!(strided(&[1], &[1], usize::MAX), Err(Error::OutOfBounds { .. })));
     let invalid: [(&[i64], &[i64]); 5] = [
         (&[-1], &[1]),
         (&[2], &[]),
@@ -149,10 +119,7 @@ fn a_tensor_must_lie_within_its_storage() {
         (&[i64::MAX, 2], &[0, 0]),
     ];
     for (shape, strides) in invalid {
-        assert!(matches!(
-            strided(shape, strides, 0),
-            Err(Error::InvalidLayout { .. })
-        ));
+        assert!(matches!(strided(shape, strides, 0), Err(Error::InvalidLayout { .. })));
     }
 
     let fp4 = DLDataType::scalar(DLDataTypeCode::FLOAT4_E2M1FN, 4);
@@ -171,14 +138,8 @@ fn an_import_calls_the_deleter_with_its_last_view() {
             (I32, &[2, 3][..], &[3, 1][..])
         );
         let view = tensor.into_storage().view(4..).unwrap();
-        assert_eq!(
-            (view.as_ptr().addr(), view.len()),
-            (producer.data.as_ptr().addr() + 4, 20)
-        );
-        assert_eq!(
-            (view.access(), Arc::strong_count(&producer)),
-            (Access::Shared, 2)
-        );
+        assert_eq!((view.as_ptr().addr(), view.len()), (producer.data.as_ptr().addr() + 4, 20));
+        assert_eq!((view.access(), Arc::strong_count(&producer)), (Access::Shared, 2));
         drop(view);
         assert_eq!(Arc::strong_count(&producer), 1);
     }
@@ -189,9 +150,7 @@ fn an_import_calls_the_deleter_with_its_last_view() {
 #[test]
 fn an_import_spans_what_negative_strides_reach() {
     let producer = Producer::new(&[2, 2], &[-3, 1]);
-    let tensor = producer
-        .import(|m: &mut Legacy| m.dl_tensor.byte_offset = 16)
-        .unwrap();
+    let tensor = producer.import(|m: &mut Legacy| m.dl_tensor.byte_offset = 16).unwrap();
     // SAFETY: nothing writes the memory.
     let span = unsafe { tensor.storage().as_slice_unchecked::<i32>() };
     assert_eq!(span.unwrap(), [1, 2, 3, 4, 5]);
@@ -203,22 +162,17 @@ fn an_import_spans_what_negative_strides_reach() {
 #[test]
 fn an_import_keeps_its_read_only_flag_and_its_device() {
     let producer = Producer::new(&[6], &[1]);
-    let mut read_only = producer
-        .import(|m: &mut Versioned| m.flags = DlpackFlags::READ_ONLY)
-        .unwrap();
+    let mut read_only =
+        producer.import(|m: &mut Versioned| m.flags = DlpackFlags::READ_ONLY).unwrap();
     assert!(matches!(
         read_only.export_mut::<Legacy>(),
         Err(Error::Storage(storage::Error::ReadOnly))
     ));
 
-    let on_gpu = producer
-        .import(|m: &mut Versioned| m.dl_tensor.device = DLDevice::cuda(3))
-        .unwrap();
+    let on_gpu =
+        producer.import(|m: &mut Versioned| m.dl_tensor.device = DLDevice::cuda(3)).unwrap();
     assert_eq!(on_gpu.storage().device(), Device::Cuda(3));
-    assert_eq!(
-        on_gpu.export().validate().unwrap().device(),
-        DLDevice::cuda(3)
-    );
+    assert_eq!(on_gpu.export().validate().unwrap().device(), DLDevice::cuda(3));
 
     let empty = Producer::new(&[0, 4], &[])
         .import(|m: &mut Legacy| m.dl_tensor.data = std::ptr::null_mut());

@@ -20,30 +20,18 @@ fn idle_frames_move_under_blocks_that_no_hole_fits() {
     let heap = heap_on(Machine::default());
     let (live, moves) = fragment_and_refill(&heap, 64);
     let usage = heap.usage();
-    assert!(
-        moves >= 48 && usage.peak < usage.live + usage.live / 10,
-        "{moves} moves, {usage:?}"
-    );
+    assert!(moves >= 48 && usage.peak < usage.live + usage.live / 10, "{moves} moves, {usage:?}");
     check(&heap, &live);
 }
 
 #[test]
 fn moves_stop_within_the_mapping_budget_and_resume_once_mappings_are_mended() {
     let budget = 2500;
-    let heap = heap_on(Machine {
-        mappings: budget,
-        ..Machine::default()
-    });
-    let (caller, mappings) = (Caller::uncached(&heap), || {
-        heap.os().state().ledger.mappings()
-    });
+    let heap = heap_on(Machine { mappings: budget, ..Machine::default() });
+    let (caller, mappings) = (Caller::uncached(&heap), || heap.os().state().ledger.mappings());
     let (live, moves) = fragment_and_refill(&heap, 1400);
     assert!((100..1200).contains(&moves), "{moves} moves");
-    assert!(
-        (moves..budget).contains(&mappings()),
-        "{} mappings",
-        mappings()
-    );
+    assert!((moves..budget).contains(&mappings()), "{} mappings", mappings());
     let (more, moves) = fragment_and_refill(&heap, 16);
     assert_eq!(moves, 0);
 
@@ -61,10 +49,7 @@ fn a_relocation_that_fails_at_any_piece_keeps_the_contents() {
     for error in [MoveError::Split, MoveError::Refused, MoveError::Broken] {
         for moved_first in 0..=PIECES {
             // With no room behind it, the block cannot grow in place.
-            let heap = heap_on(Machine {
-                packed: true,
-                ..Machine::default()
-            });
+            let heap = heap_on(Machine { packed: true, ..Machine::default() });
             let (os, caller) = (heap.os(), Caller::cached(&heap));
             let size = (PIECES + 1) * FRAME_BYTES - 100 * KIB;
             let mut live = caller.take(1, bytes(size));
@@ -76,15 +61,8 @@ fn a_relocation_that_fails_at_any_piece_keeps_the_contents() {
             assert!(caller.realloc(&mut live[0], 3 * size));
             let (counts, failed) = (os.counts(), moved_first < whole);
             assert!(counts.moves >= moved_first.min(whole));
-            assert_eq!(
-                counts.copied_bytes >= size,
-                failed,
-                "{error:?} after {moved_first}"
-            );
-            assert_eq!(
-                counts.losses,
-                usize::from(failed && error == MoveError::Broken)
-            );
+            assert_eq!(counts.copied_bytes >= size, failed, "{error:?} after {moved_first}");
+            assert_eq!(counts.losses, usize::from(failed && error == MoveError::Broken));
             check(&heap, &live);
 
             // Whatever the failure left behind is reused, or left alone if it is lost.

@@ -8,14 +8,8 @@ use crate::model::caller::Caller;
 use crate::model::fake::{FakeOs, GIB, KIB, MIB, Machine};
 use crate::support::{bytes, check, heap_on};
 
-const ROOMY: Room = Room {
-    limit: GIB,
-    left: GIB / 2,
-};
-const TIGHT: Room = Room {
-    limit: GIB,
-    left: MIB,
-};
+const ROOMY: Room = Room { limit: GIB, left: GIB / 2 };
+const TIGHT: Room = Room { limit: GIB, left: MIB };
 
 /// The reclaimer thread, on a clock that the test turns.
 struct Reclaimer<'a> {
@@ -28,20 +22,9 @@ struct Reclaimer<'a> {
 
 impl<'a> Reclaimer<'a> {
     fn start(heap: &'a Heap<FakeOs>) -> Self {
-        assert!(
-            heap.reclaimer.take_start(),
-            "a large heap asked for no reclaimer"
-        );
-        let clocks = Clocks {
-            now: Duration::ZERO,
-            cpu: Duration::ZERO,
-        };
-        Self {
-            heap,
-            watch: heap.watch(clocks),
-            clocks,
-            wakes: Some(clocks.now),
-        }
+        assert!(heap.reclaimer.take_start(), "a large heap asked for no reclaimer");
+        let clocks = Clocks { now: Duration::ZERO, cpu: Duration::ZERO };
+        Self { heap, watch: heap.watch(clocks), clocks, wakes: Some(clocks.now) }
     }
 
     /// Lets time pass in which the program makes no calls, and computes if it is `busy`.
@@ -52,10 +35,7 @@ impl<'a> Reclaimer<'a> {
             self.clocks.cpu += (next - self.clocks.now) * u32::from(busy);
             self.clocks.now = next;
             if self.wakes == Some(next) {
-                self.wakes = self
-                    .heap
-                    .tick(&mut self.watch, self.clocks)
-                    .map(|pause| next + pause);
+                self.wakes = self.heap.tick(&mut self.watch, self.clocks).map(|pause| next + pause);
             }
         }
     }
@@ -80,10 +60,7 @@ fn an_idle_program_returns_everything_within_ten_seconds() {
 
         reclaimer.wait(10, false);
         assert_eq!(heap.usage().resident, 0);
-        assert_eq!(
-            reclaimer.wakes, None,
-            "the thread stayed with nothing to do"
-        );
+        assert_eq!(reclaimer.wakes, None, "the thread stayed with nothing to do");
         check(&heap, &[]);
     }
 }
@@ -112,16 +89,9 @@ fn one_step_a_minute_stays_warm_while_the_rest_goes_within_minutes() {
     for minute in 0..30 {
         let resident = heap.usage().resident;
         step();
-        assert_eq!(
-            heap.usage().resident,
-            resident,
-            "the step of minute {minute} faulted"
-        );
+        assert_eq!(heap.usage().resident, resident, "the step of minute {minute} faulted");
         assert!(minute > 0 || resident >= 512 * MIB);
-        assert!(
-            minute < 5 || resident < 72 * MIB,
-            "{resident} bytes after {minute} minutes"
-        );
+        assert!(minute < 5 || resident < 72 * MIB, "{resident} bytes after {minute} minutes");
         reclaimer.wait(60, true);
     }
     check(&heap, &[]);
@@ -130,10 +100,7 @@ fn one_step_a_minute_stays_warm_while_the_rest_goes_within_minutes() {
 #[test]
 fn near_a_cgroups_limit_a_growing_heap_gives_up_idle_pages() {
     let [roomy, tight] = [ROOMY, TIGHT].map(|room| {
-        let heap = heap_on(Machine {
-            room: Some(room),
-            ..Machine::default()
-        });
+        let heap = heap_on(Machine { room: Some(room), ..Machine::default() });
         let caller = Caller::uncached(&heap);
         // The holes are too short to hold the next block, or to move.
         let mut live = caller.free_some(caller.take(64, bytes(MIB)), |index| index % 8 == 4);
@@ -141,18 +108,12 @@ fn near_a_cgroups_limit_a_growing_heap_gives_up_idle_pages() {
         check(&heap, &live);
         heap.usage().resident - heap.usage().live
     });
-    assert!(
-        roomy >= 8 * MIB && tight <= 2 * MIB,
-        "{roomy} and {tight} bytes were left idle"
-    );
+    assert!(roomy >= 8 * MIB && tight <= 2 * MIB, "{roomy} and {tight} bytes were left idle");
 }
 
 #[test]
 fn near_a_cgroups_limit_a_tick_gives_up_a_busy_programs_idle_pages() {
-    let heap = heap_on(Machine {
-        room: Some(ROOMY),
-        ..Machine::default()
-    });
+    let heap = heap_on(Machine { room: Some(ROOMY), ..Machine::default() });
     let caller = Caller::cached(&heap);
     caller.free_all(caller.take(64, bytes(MIB)));
     let mut reclaimer = Reclaimer::start(&heap);
@@ -179,10 +140,7 @@ fn a_trim_returns_everything_whatever_the_kernels_page_size() {
         check(&heap, &rest);
         caller.free_all(rest);
         let resident = heap.usage().resident;
-        assert_eq!(
-            (heap.trim(caller.local), heap.usage().resident),
-            (resident, 0)
-        );
+        assert_eq!((heap.trim(caller.local), heap.usage().resident), (resident, 0));
         check(&heap, &[]);
     }
 }

@@ -13,10 +13,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 
 /// Seeded, unless `PROPTEST_RNG_SEED` names another seed.
 fn config() -> ProptestConfig {
-    let mut config = ProptestConfig {
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    };
+    let mut config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(0);
     }

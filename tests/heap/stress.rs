@@ -37,32 +37,20 @@ fn work(heap: &Heap<FakeOs>, shared: &Mutex<Vec<Block>>, mut rng: Rng) {
             Some(block) => caller.free(block),
             None => {
                 let layout = Layout::from_size_align(size(&mut rng), 1 << rng.u8(..14)).unwrap();
-                let count = if layout.size() < 16 * KIB {
-                    rng.usize(1..12)
-                } else {
-                    1
-                };
+                let count = if layout.size() < 16 * KIB { rng.usize(1..12) } else { 1 };
                 made.extend((0..count).filter_map(|_| caller.alloc(layout, rng.bool())));
-                made.drain(made.len().min(1)..)
-                    .for_each(|block| caller.free(block));
+                made.drain(made.len().min(1)..).for_each(|block| caller.free(block));
             }
         }
         shared.lock().unwrap().extend(made);
         match rng.u8(..) {
             0 => _ = heap.trim(caller.local),
             1 | 2 => heap.decay(),
-            3 => heap.set_limit(
-                caller.local,
-                (rng.u8(..4) == 0).then(|| rng.usize(..400 * MIB)),
-            ),
+            3 => heap.set_limit(caller.local, (rng.u8(..4) == 0).then(|| rng.usize(..400 * MIB))),
             4 => {
                 // SAFETY: it is replaced at once.
                 unsafe { caller.exit() };
-                caller = if rng.bool() {
-                    Caller::cached(heap)
-                } else {
-                    Caller::uncached(heap)
-                };
+                caller = if rng.bool() { Caller::cached(heap) } else { Caller::uncached(heap) };
             }
             _ => {}
         }
@@ -75,11 +63,8 @@ fn work(heap: &Heap<FakeOs>, shared: &Mutex<Vec<Block>>, mut rng: Rng) {
 fn threads_leave_a_whole_heap_when_system_calls_fail_at_random() {
     let (mut moves, mut losses) = (0, 0);
     for seed in 0..12 {
-        let machine = Machine {
-            failures: [0, 2, 16][seed % 3],
-            yields: true,
-            ..Machine::default()
-        };
+        let machine =
+            Machine { failures: [0, 2, 16][seed % 3], yields: true, ..Machine::default() };
         let page_size = if seed % 4 == 3 { 64 * KIB } else { PAGE };
         let heap = Heap::new(FakeOs::new(seed as u64, page_size, machine));
         let (shared, mut rng) = (Mutex::default(), Rng::with_seed(seed as u64));
@@ -103,8 +88,5 @@ fn threads_leave_a_whole_heap_when_system_calls_fail_at_random() {
         moves += heap.os().counts().moves;
         losses += heap.os().counts().losses;
     }
-    assert!(
-        moves > 0 && losses > 0,
-        "{moves} moves and {losses} lost ranges"
-    );
+    assert!(moves > 0 && losses > 0, "{moves} moves and {losses} lost ranges");
 }

@@ -27,9 +27,7 @@ pub fn bytes(size: usize) -> Layout {
 
 impl Caller<'_> {
     pub fn take(self, count: usize, layout: Layout) -> Vec<Block> {
-        (0..count)
-            .map(|_| self.alloc(layout, false).expect("a request was refused"))
-            .collect()
+        (0..count).map(|_| self.alloc(layout, false).expect("a request was refused")).collect()
     }
 
     pub fn free_all(self, blocks: impl IntoIterator<Item = Block>) {
@@ -38,10 +36,8 @@ impl Caller<'_> {
 
     /// Frees the blocks whose index `pick` chooses, and returns the rest.
     pub fn free_some(self, blocks: Vec<Block>, pick: impl Fn(usize) -> bool) -> Vec<Block> {
-        let (freed, kept): (Vec<_>, Vec<_>) = blocks
-            .into_iter()
-            .enumerate()
-            .partition(|(index, _)| pick(*index));
+        let (freed, kept): (Vec<_>, Vec<_>) =
+            blocks.into_iter().enumerate().partition(|(index, _)| pick(*index));
         self.free_all(freed.into_iter().map(|(_, block)| block));
         kept.into_iter().map(|(_, block)| block).collect()
     }

@@ -43,26 +43,11 @@ fn events_have_totals_by_device_and_survive_a_file() {
     let profile = profiler.stop();
 
     let events = &profile.events;
-    assert_eq!(
-        (totals(events), profile.lost),
-        (vec![10, 300, 310, 300, 0], 0)
-    );
-    let Action::Alloc(block) = events[1].action else {
-        panic!("{events:?}")
-    };
-    assert_eq!(
-        (block.id, block.bytes, block.stream, block.device),
-        (1, 300, 7, Cuda(1))
-    );
-    assert_eq!(
-        (events[1].address, events[1].reserved),
-        (Some(0x200), Some(2048))
-    );
-    let failure = Action::OutOfMemory {
-        bytes: 1 << 30,
-        stream: 7,
-        device: Cuda(1),
-    };
+    assert_eq!((totals(events), profile.lost), (vec![10, 300, 310, 300, 0], 0));
+    let Action::Alloc(block) = events[1].action else { panic!("{events:?}") };
+    assert_eq!((block.id, block.bytes, block.stream, block.device), (1, 300, 7, Cuda(1)));
+    assert_eq!((events[1].address, events[1].reserved), (Some(0x200), Some(2048)));
+    let failure = Action::OutOfMemory { bytes: 1 << 30, stream: 7, device: Cuda(1) };
     assert_eq!(events[3].action, failure);
     assert!(events.is_sorted_by_key(|event| event.time.unwrap()));
 
@@ -110,12 +95,8 @@ fn nothing_is_computed_or_kept_while_off() {
 fn a_block_may_share_its_address_with_the_arena_around_it() {
     let _turn = turn();
     let profiler = Profiler::start().unwrap();
-    [64, 16, 64]
-        .into_iter()
-        .for_each(|bytes| alloc(Host, 0x100, bytes));
-    [64, 16, 64]
-        .into_iter()
-        .for_each(|bytes| free(Host, 0x100, bytes));
+    [64, 16, 64].into_iter().for_each(|bytes| alloc(Host, 0x100, bytes));
+    [64, 16, 64].into_iter().for_each(|bytes| free(Host, 0x100, bytes));
     assert_eq!(totals(&profiler.stop().events), [64, 80, 144, 80, 64, 0]);
 }
 
@@ -186,11 +167,7 @@ fn an_address_that_threads_reuse_stays_in_order_across_drains() {
         let mut last = false;
         while !last {
             last = running.load(Acquire) == 0;
-            profiler
-                .drain()
-                .events
-                .iter()
-                .for_each(|event| writer.write(event).unwrap());
+            profiler.drain().events.iter().for_each(|event| writer.write(event).unwrap());
         }
     });
     let trace = writer.finish().unwrap();

@@ -27,22 +27,17 @@ fn marks(trace: impl AsRef<Path>) -> String {
         let mark = bytes.checked_sub(MARK as u64).filter(|&mark| mark < 100)?;
         Some(format!("{sign}{mark}"))
     };
-    let words = Reader::open(trace)
-        .unwrap()
-        .filter_map(|event| match event.unwrap().action {
-            Action::Alloc(block) => mark('+', block.bytes),
-            Action::Free(block) => mark('-', block.bytes),
-            Action::Step => Some("step".into()),
-            _ => Some("failed".into()),
-        });
+    let words = Reader::open(trace).unwrap().filter_map(|event| match event.unwrap().action {
+        Action::Alloc(block) => mark('+', block.bytes),
+        Action::Free(block) => mark('-', block.bytes),
+        Action::Step => Some("step".into()),
+        _ => Some("failed".into()),
+    });
     words.collect::<Vec<_>>().join(" ")
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
-    let mut files: Vec<_> = fs::read_dir(folder)
-        .unwrap()
-        .map(|it| it.unwrap().path())
-        .collect();
+    let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()).collect();
     files.sort();
     files
 }
@@ -65,10 +60,7 @@ fn alone(body: impl FnOnce()) -> String {
 }
 
 fn set_limit(resource: libc::c_int, bytes: u64) {
-    let limit = libc::rlimit {
-        rlim_cur: bytes,
-        rlim_max: bytes,
-    };
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
     // SAFETY: the call only reads `limit`.
     assert_eq!(unsafe { libc::setrlimit(resource as _, &limit) }, 0);
 }
@@ -109,10 +101,7 @@ fn calls_between_start_and_stop_are_recorded() {
         fs::write("trace", "an older file").unwrap();
         let older = block(1);
         start_recording("trace").unwrap();
-        assert_eq!(
-            start_recording("trace").unwrap_err().kind(),
-            ErrorKind::ResourceBusy
-        );
+        assert_eq!(start_recording("trace").unwrap_err().kind(), ErrorKind::ResourceBusy);
         drop(older);
         let mut grown = block(2);
         profile::step();
@@ -120,10 +109,7 @@ fn calls_between_start_and_stop_are_recorded() {
         // SAFETY: the size is not zero.
         let huge = unsafe { alloc::alloc(Layout::from_size_align(1 << 60, 1).unwrap()) };
         assert!(black_box(huge).is_null());
-        assert_eq!(
-            stop_recording().unwrap(),
-            Some(fs::canonicalize("trace").unwrap())
-        );
+        assert_eq!(stop_recording().unwrap(), Some(fs::canonicalize("trace").unwrap()));
         drop((grown, block(4)));
         assert_eq!(marks("trace"), "+2 step -2 +3 failed");
         let text = fs::read_to_string("trace").unwrap();
@@ -189,11 +175,7 @@ fn a_bad_path_is_an_error_and_harms_nothing() {
         fs::create_dir("folder").unwrap();
         for path in ["absent/trace", "folder", "", "nul\0", &"long/".repeat(1000)] {
             let error = start_recording(path).unwrap_err();
-            assert!(
-                error
-                    .to_string()
-                    .starts_with(&format!("cannot record to {path}: "))
-            );
+            assert!(error.to_string().starts_with(&format!("cannot record to {path}: ")));
         }
         assert_eq!(files(Path::new(".")), [Path::new("./folder")]);
         start_recording("trace").unwrap();
@@ -213,16 +195,10 @@ fn the_variable_records_each_process_and_replaces_nothing() {
     }
     assert_eq!(succeed(command.env("TENSALLOC_RECORD", "")), "");
     let message = succeed(command.env("TENSALLOC_RECORD", "absent/trace"));
-    assert!(
-        message.starts_with("tensalloc: TENSALLOC_RECORD=absent/trace: "),
-        "{message}"
-    );
+    assert!(message.starts_with("tensalloc: TENSALLOC_RECORD=absent/trace: "), "{message}");
 
     let traces = files(folder.path());
-    assert_eq!(
-        traces.iter().map(marks).collect::<Vec<_>>(),
-        ["+1 -1 +2 -2"; 2]
-    );
+    assert_eq!(traces.iter().map(marks).collect::<Vec<_>>(), ["+1 -1 +2 -2"; 2]);
     assert!(traces[0].ends_with("trace") && !fs::read(&traces[0]).unwrap().contains(&0));
 }
 
@@ -288,20 +264,11 @@ fn the_trace_is_whole_however_the_process_ends() {
         }
     });
     let (killed, aborted) = (Some(libc::SIGKILL), Some(libc::SIGABRT));
-    let endings = [
-        ("exit", None),
-        ("_exit", None),
-        ("exec", None),
-        ("kill", killed),
-        ("abort", aborted),
-    ];
+    let endings =
+        [("exit", None), ("_exit", None), ("exec", None), ("kill", killed), ("abort", aborted)];
     for (ending, signal) in endings {
         let status = command.env("ENDING", ending).output().unwrap().status;
-        assert_eq!(
-            (status.signal(), status.success()),
-            (signal, signal.is_none()),
-            "{ending}"
-        );
+        assert_eq!((status.signal(), status.success()), (signal, signal.is_none()), "{ending}");
         assert_eq!(marks(folder.path().join(ending)), "+1", "{ending}");
     }
 }
@@ -314,32 +281,19 @@ fn running_out_of_room_is_one_message_and_an_error() {
         let _first = block(1);
         File::open("absent").unwrap_err();
         churn(10_000);
-        assert_eq!(
-            io::Error::last_os_error().kind(),
-            ErrorKind::NotFound,
-            "errno changed"
-        );
-        assert_eq!(
-            stop_recording().unwrap_err().kind(),
-            ErrorKind::FileTooLarge
-        );
+        assert_eq!(io::Error::last_os_error().kind(), ErrorKind::NotFound, "errno changed");
+        assert_eq!(stop_recording().unwrap_err().kind(), ErrorKind::FileTooLarge);
         assert_eq!(marks("trace"), "+1");
         start_recording("next").unwrap();
         wait_for(start_trading(), 50_000);
         stop_recording().unwrap_err();
         assert!(Reader::open("next").unwrap().map(Result::unwrap).count() > 1000);
         set_limit(libc::RLIMIT_FSIZE as _, 0);
-        assert_eq!(
-            start_recording("last").unwrap_err().kind(),
-            ErrorKind::FileTooLarge
-        );
+        assert_eq!(start_recording("last").unwrap_err().kind(), ErrorKind::FileTooLarge);
         assert!(!Path::new("last").exists());
     });
     let expected = "tensalloc: the heap recording ends early: file too large";
-    assert!(
-        messages.lines().all(|line| line.starts_with(expected)),
-        "{messages}"
-    );
+    assert!(messages.lines().all(|line| line.starts_with(expected)), "{messages}");
     assert_eq!(messages.lines().count(), 2, "{messages}");
 }
 
@@ -356,10 +310,7 @@ fn the_programs_own_files_are_never_written() {
         fs::rename("own", "trace").unwrap();
         churn(20_000);
         assert_eq!(stop_recording().unwrap_err().kind(), ErrorKind::NotFound);
-        assert_eq!(
-            (own.metadata().unwrap().len(), &*marks("moved")),
-            (0, "+1 -1")
-        );
+        assert_eq!((own.metadata().unwrap().len(), &*marks("moved")), (0, "+1 -1"));
     });
     assert_eq!(messages.lines().count(), 1, "{messages}");
 }
@@ -369,12 +320,7 @@ fn the_programs_own_files_are_never_written() {
 fn the_trace_does_not_count_as_the_programs_memory() {
     let resident = || {
         let status = fs::read_to_string("/proc/self/status").unwrap();
-        let kibibytes = status
-            .split_once("VmRSS:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next();
+        let kibibytes = status.split_once("VmRSS:").unwrap().1.split_whitespace().next();
         kibibytes.unwrap().parse::<u64>().unwrap() << 10
     };
     alone(|| {

@@ -31,17 +31,10 @@ fn totals(events: &[Event]) -> Vec<u64> {
 fn version_1_opens() {
     let events = read(VERSION_1).unwrap();
     let base = 1 << 20;
-    let above = [
-        0, 0, 4096, 266_240, 262_144, 262_244, 100, 0, 0, 0, 3_000_000, 3_000_000, 0,
-    ];
+    let above = [0, 0, 4096, 266_240, 262_144, 262_244, 100, 0, 0, 0, 3_000_000, 3_000_000, 0];
     assert_eq!(totals(&events), above.map(|bytes| base + bytes));
-    let Action::Free(block) = events[6].action else {
-        panic!("{:?}", events[6])
-    };
-    assert_eq!(
-        (block.id, block.bytes, block.stream, block.device),
-        (2, 262_144, 1, Device::Host)
-    );
+    let Action::Free(block) = events[6].action else { panic!("{:?}", events[6]) };
+    assert_eq!((block.id, block.bytes, block.stream, block.device), (2, 262_144, 1, Device::Host));
     assert_eq!(read(write(&events)).unwrap(), events);
 }
 
@@ -50,16 +43,9 @@ fn version_2_opens_and_is_written_back_unchanged() {
     let events = read(VERSION_2).unwrap();
     assert_eq!(totals(&events), [1 << 20, 1 << 20, 4096, 4096, 0, 0]);
     assert_eq!(events[0].time, Some(Duration::from_nanos(100)));
-    assert_eq!(
-        (events[0].address, events[0].reserved),
-        (Some(4096), Some(2 << 20))
-    );
+    assert_eq!((events[0].address, events[0].reserved), (Some(4096), Some(2 << 20)));
     assert_eq!(events[2].tag.as_deref(), Some("forward/layer #1 é"));
-    let failure = Action::OutOfMemory {
-        bytes: 1 << 40,
-        stream: 7,
-        device: Device::Cuda(1),
-    };
+    let failure = Action::OutOfMemory { bytes: 1 << 40, stream: 7, device: Device::Cuda(1) };
     assert_eq!(events[3].action, failure);
     assert!(write(&events).lines().eq(VERSION_2.lines().skip(1)));
 }
@@ -79,11 +65,7 @@ fn the_way_a_trace_was_saved_makes_no_difference() {
             format!("\u{feff}{}", trace.split_once('\n').unwrap().1),
             format!("#{}\n{trace}", "long ".repeat(20_000)),
         ] {
-            assert_eq!(
-                read(&variant).unwrap(),
-                read(&trace).unwrap(),
-                "{variant:?}"
-            );
+            assert_eq!(read(&variant).unwrap(), read(&trace).unwrap(), "{variant:?}");
         }
     }
     assert_eq!(read(b"# Latin-1: \xE9\ns\n").unwrap().len(), 1);
@@ -93,52 +75,25 @@ fn the_way_a_trace_was_saved_makes_no_difference() {
 #[test]
 fn a_malformed_trace_gets_its_line_and_cause() {
     let cases: &[(&[u8], &str)] = &[
-        (
-            b"a 1 8 0\r\n\r\nf 1\r\nf 1\r\n",
-            "line 4: double free: id 1",
-        ),
+        (b"a 1 8 0\r\n\r\nf 1\r\nf 1\r\n", "line 4: double free: id 1"),
         (b"a 1 8 0\na 3 8 0\nf 2", "line 3: unknown id: 2"),
         (b"a 1 8 0\n#\na 1 8 0", "line 3: id 1 is allocated again"),
         (b"a 1 18446744073709551616 0", "line 1: BYTES overflows"),
-        (
-            b"a 1 18446744073709551615 0\na 2 1 0",
-            "line 2: the total of live bytes overflows",
-        ),
+        (b"a 1 18446744073709551615 0\na 2 1 0", "line 2: the total of live bytes overflows"),
         (b"# new\nv 3 anything", "line 2: the trace has version 3"),
         (b"v 0", "line 1: unexpected \"0\": versions start at 1"),
         (b"v 1 heap", "line 1: unexpected \"heap\""),
-        (
-            b"s\nv 2",
-            "line 2: unexpected \"v\": the version comes once",
-        ),
-        (
-            b"a 1 8",
-            "line 1: STREAM is missing: write `a ID BYTES STREAM`",
-        ),
+        (b"s\nv 2", "line 2: unexpected \"v\": the version comes once"),
+        (b"a 1 8", "line 1: STREAM is missing: write `a ID BYTES STREAM`"),
         (b"a 1 -8 0", "line 1: BYTES is \"-8\": write a whole number"),
-        (
-            b"a 1 8 0 0",
-            "line 1: unexpected \"0\": write `a ID BYTES STREAM`",
-        ),
-        (
-            b"a,1,8,0",
-            "line 1: unexpected \"a,1,8,0\": a line starts with",
-        ),
+        (b"a 1 8 0 0", "line 1: unexpected \"0\": write `a ID BYTES STREAM`"),
+        (b"a,1,8,0", "line 1: unexpected \"a,1,8,0\": a line starts with"),
         (b"\x1b[2J", "line 1: unexpected \"\\u{1b}[2J\""),
         (b"s t=1", "line 1: unexpected \"t=1\": this needs `v 2`"),
         (b"o 8 0", "line 1: unexpected \"o\": this needs `v 2`"),
-        (
-            b"v 2\ns time=1",
-            "line 2: unexpected \"time=1\": the keys are",
-        ),
-        (
-            b"v 2\ns t=1 t=2",
-            "line 2: unexpected \"t=2\": the line already has",
-        ),
-        (
-            b"v 2\na 1 8 0 device=gpu",
-            "line 2: unexpected \"gpu\": a device is",
-        ),
+        (b"v 2\ns time=1", "line 2: unexpected \"time=1\": the keys are"),
+        (b"v 2\ns t=1 t=2", "line 2: unexpected \"t=2\": the line already has"),
+        (b"v 2\na 1 8 0 device=gpu", "line 2: unexpected \"gpu\": a device is"),
         (b"v 2\ns tag=100%", "line 2: unexpected \"100%\": in a tag"),
         (b"v 2\ns tag=%FF", "line 2: unexpected \"%FF\": in a tag"),
         (b"\xFF\xFEs\0\n\0", "line 1: this is UTF-16,"),
@@ -148,10 +103,7 @@ fn a_malformed_trace_gets_its_line_and_cause() {
     ];
     for (trace, expected) in cases {
         let message = read(trace).unwrap_err().to_string();
-        assert!(
-            message.starts_with(expected),
-            "{message:?} should start with {expected:?}"
-        );
+        assert!(message.starts_with(expected), "{message:?} should start with {expected:?}");
     }
 }
 
@@ -159,22 +111,13 @@ fn a_malformed_trace_gets_its_line_and_cause() {
 fn an_endless_line_is_refused_and_ends_the_events() {
     let mut reader = Reader::new(BufReader::new(b"s\n".chain(io::repeat(b'1'))));
     assert_eq!(reader.next().unwrap().unwrap().action, Action::Step);
-    assert!(matches!(
-        reader.next(),
-        Some(Err(Error {
-            line: 2,
-            cause: Cause::LineTooLong,
-            ..
-        }))
-    ));
+    assert!(matches!(reader.next(), Some(Err(Error { line: 2, cause: Cause::LineTooLong, .. }))));
     assert!(reader.next().is_none());
 }
 
 #[test]
 fn scattered_ids_are_never_given_the_wrong_cause() {
-    let trace: String = (0..10_000)
-        .map(|n| format!("a {0} 8 0\nf {0}\n", n * 64))
-        .collect();
+    let trace: String = (0..10_000).map(|n| format!("a {0} 8 0\nf {0}\n", n * 64)).collect();
     let cause = |id: u64| read(format!("{trace}f {id}")).unwrap_err().cause;
     assert!(matches!(cause(64), Cause::DoubleFree(64)));
     assert!(matches!(cause(9999 * 64), Cause::NotLive(_)));
@@ -201,21 +144,13 @@ fn a_heap_recording_may_free_older_blocks_and_have_unfinished_lines() {
 #[test]
 fn any_tag_survives_or_is_refused() {
     let mut event = Event::new(Action::Alloc(Block::new(u64::MAX, 0)));
-    for tag in [
-        "",
-        "a=b %41 #",
-        "line\r\nf 1\0\t",
-        "\u{a0}\u{2028}\u{feff}注意",
-    ] {
+    for tag in ["", "a=b %41 #", "line\r\nf 1\0\t", "\u{a0}\u{2028}\u{feff}注意"] {
         event.tag = Some(tag.into());
         assert_eq!(read(write(&[event.clone()])).unwrap(), [event.clone()]);
     }
     event.tag = Some("x".repeat(70_000).into());
     let mut writer = Writer::new(Vec::new()).unwrap();
-    assert_eq!(
-        writer.write(&event).unwrap_err().kind(),
-        io::ErrorKind::InvalidInput
-    );
+    assert_eq!(writer.write(&event).unwrap_err().kind(), io::ErrorKind::InvalidInput);
     assert_eq!(writer.finish().unwrap(), b"v 2\n");
 }
 
@@ -224,8 +159,5 @@ fn a_failed_write_is_reported() {
     let mut room = [0; 5];
     let mut writer = Writer::new(&mut room[..]).unwrap();
     writer.write(&Event::new(Action::Step)).unwrap();
-    assert_eq!(
-        writer.finish().unwrap_err().kind(),
-        io::ErrorKind::WriteZero
-    );
+    assert_eq!(writer.finish().unwrap_err().kind(), io::ErrorKind::WriteZero);
 }

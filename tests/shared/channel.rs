@@ -23,10 +23,7 @@ fn a_write_in_one_process_shows_in_the_other() {
         [b"left ", b"hello", b"right"].map(|b| pool.copy_of_slice(b).unwrap());
     ours.send(&storage).unwrap();
     child.join();
-    assert_eq!(
-        [read(&before), read(&storage), read(&after)],
-        [b"left ", b"!!!!!", b"right"]
-    );
+    assert_eq!([read(&before), read(&storage), read(&after)], [b"left ", b"!!!!!", b"right"]);
     assert_eq!(storage.as_ptr().addr() % 64, 0);
 }
 
@@ -38,9 +35,7 @@ fn storages_in_transit_outlive_their_sender() {
     Child::fork(move || {
         let pool = Pool::anonymous();
         for len in sizes {
-            theirs
-                .send(&pool.copy_of_slice(&vec![len as u8 | 1; len]).unwrap())
-                .unwrap();
+            theirs.send(&pool.copy_of_slice(&vec![len as u8 | 1; len]).unwrap()).unwrap();
         }
     })
     .join();
@@ -64,19 +59,14 @@ fn a_view_of_a_received_storage_can_be_sent_on() {
     ours.send(&storage).unwrap();
     let view = ours.recv().unwrap().unwrap();
     child.join();
-    assert_eq!(
-        (read(&view), view.as_ptr()),
-        (&b"cde"[..], storage.as_ptr().wrapping_add(2))
-    );
+    assert_eq!((read(&view), view.as_ptr()), (&b"cde"[..], storage.as_ptr().wrapping_add(2)));
 }
 
 #[test]
 fn a_large_storage_is_not_kept_by_the_channel() {
     let _scratch = Scratch::new();
     let (mut sender, mut receiver) = Channel::pair().unwrap();
-    sender
-        .send(&Pool::anonymous().zeroed(20 << 20).unwrap())
-        .unwrap();
+    sender.send(&Pool::anonymous().zeroed(20 << 20).unwrap()).unwrap();
     assert!(is_all(&receiver.recv().unwrap().unwrap(), 0));
     assert_eq!(held(), Held::default());
 }
@@ -87,13 +77,8 @@ fn the_users_own_bytes_go_between_storages() {
     let (mut sender, mut receiver) = Channel::pair().unwrap();
     let pools = [Pool::anonymous(), Pool::anonymous()];
     for n in 0..12u8 {
-        sender
-            .stream()
-            .write_all(&vec![n; usize::from(n % 2)])
-            .unwrap();
-        sender
-            .send(&pools[usize::from(n / 3 % 2)].copy_of_slice(&[n]).unwrap())
-            .unwrap();
+        sender.stream().write_all(&vec![n; usize::from(n % 2)]).unwrap();
+        sender.send(&pools[usize::from(n / 3 % 2)].copy_of_slice(&[n]).unwrap()).unwrap();
     }
     for n in 0..12u8 {
         let mut own = vec![0; usize::from(n % 2)];
@@ -180,10 +165,7 @@ fn a_parent_and_its_children_never_get_the_same_bytes() {
             let storage = pool.zeroed(4096).unwrap();
             assert!(is_all(&storage, 0));
             fill(&storage, 1);
-            assert_eq!(
-                read(&Descriptor::of(&inherited).unwrap().open().unwrap()),
-                b"before"
-            );
+            assert_eq!(read(&Descriptor::of(&inherited).unwrap().open().unwrap()), b"before");
         })
         .join();
     }
@@ -193,18 +175,12 @@ fn a_parent_and_its_children_never_get_the_same_bytes() {
 #[test]
 fn a_fork_while_threads_use_a_pool_leaves_the_child_a_working_one() {
     let _scratch = Scratch::new();
-    let (pool, stop) = (
-        Pool::anonymous().max_segment(64 << 10),
-        AtomicBool::new(false),
-    );
+    let (pool, stop) = (Pool::anonymous().max_segment(64 << 10), AtomicBool::new(false));
     let exercise = |mark: u8| {
         let storage = pool.zeroed(512).unwrap();
         assert!(is_all(&storage, 0));
         fill(&storage, mark);
-        assert!(is_all(
-            &Descriptor::of(&storage).unwrap().open().unwrap(),
-            mark
-        ));
+        assert!(is_all(&Descriptor::of(&storage).unwrap().open().unwrap(), mark));
     };
     thread::scope(|scope| {
         for mark in 1..=3 {

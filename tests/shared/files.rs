@@ -40,24 +40,15 @@ fn what_cannot_be_mapped_is_an_error_and_leaves_the_file_alone() {
     let map = |start, end, sharing| map_file(&file, start..end, sharing);
     assert_error!(
         map(0, 101, Sharing::Private),
-        Error::Refused(Refusal::Truncated {
-            expected: 101,
-            actual: 100
-        })
+        Error::Refused(Refusal::Truncated { expected: 101, actual: 100 })
     );
     assert_error!(map_file(&file, 101.., Sharing::Private), Error::Refused(_));
     assert_error!(map(9, 8, Sharing::Private), Error::Io { .. });
     assert_error!(map(0, 200, Sharing::Shared), Error::Io { .. });
     let writable = File::options().read(true).write(true).open(&path).unwrap();
-    assert_error!(
-        map_file(&writable, ..u64::MAX, Sharing::Shared),
-        Error::NoSpace { .. }
-    );
+    assert_error!(map_file(&writable, ..u64::MAX, Sharing::Shared), Error::NoSpace { .. });
     let write_only = File::options().write(true).open(&path).unwrap();
-    assert_error!(
-        map_file(&write_only, ..200, Sharing::Shared),
-        Error::Io { .. }
-    );
+    assert_error!(map_file(&write_only, ..200, Sharing::Shared), Error::Io { .. });
     let directory = File::open(&scratch.path).unwrap();
     assert_error!(map_file(&directory, .., Sharing::Private), Error::Io { .. });
     assert!(map(100, 100, Sharing::Private).unwrap().is_empty());

@@ -16,25 +16,12 @@ use crate::support::*;
 /// Without chunks. `tickets` is their count and deadline.
 fn segment(version: u32, capacity: u64, id: u64, tickets: [u64; 2], data: &[u8]) -> Vec<u8> {
     let words = [capacity, id, tickets[0], tickets[1], 0, 0].map(u64::to_ne_bytes);
-    [
-        &b"TNSALLOC"[..],
-        &version.to_ne_bytes(),
-        &[0; 4],
-        &words.concat(),
-        data,
-    ]
-    .concat()
+    [&b"TNSALLOC"[..], &version.to_ne_bytes(), &[0; 4], &words.concat(), data].concat()
 }
 
 fn weighted(version: u16, flags: u16, words: [u64; 4]) -> Vec<u8> {
     let words = words.map(u64::to_ne_bytes).concat();
-    [
-        &b"TNSM"[..],
-        &version.to_ne_bytes(),
-        &flags.to_ne_bytes(),
-        &words,
-    ]
-    .concat()
+    [&b"TNSM"[..], &version.to_ne_bytes(), &flags.to_ne_bytes(), &words].concat()
 }
 
 fn message(version: u16, flags: u16, id: u64, offset: u64, len: u64) -> Vec<u8> {
@@ -60,13 +47,7 @@ fn send(stream: &UnixStream, bytes: &[u8], files: &[&File]) {
     let mut space = [MaybeUninit::uninit(); 256];
     let mut control = SendAncillaryBuffer::new(&mut space);
     assert!(control.push(SendAncillaryMessage::ScmRights(&descriptors)));
-    sendmsg(
-        stream,
-        &[IoSlice::new(bytes)],
-        &mut control,
-        SendFlags::empty(),
-    )
-    .unwrap();
+    sendmsg(stream, &[IoSlice::new(bytes)], &mut control, SendFlags::empty()).unwrap();
 }
 
 fn in_a_minute() -> u64 {
@@ -81,26 +62,18 @@ fn version_1_is_written() {
     fill(&storage, b'd');
     let file = File::open(scratch.file("x")).unwrap();
     let id = word(&file, 24);
-    assert_eq!(
-        fs::read(scratch.file("x")).unwrap(),
-        segment(1, 5, id, [0; 2], b"ddddd")
-    );
+    assert_eq!(fs::read(scratch.file("x")).unwrap(), segment(1, 5, id, [0; 2], b"ddddd"));
 
     let before = in_a_minute();
     let ticket = Ticket::issue(&storage.view(1..4).unwrap(), MINUTE).unwrap();
     let weight = word(&file, 32);
-    assert_eq!(
-        ticket.to_string(),
-        format!("tensalloc:1:x:1:3:{id:016x}:{weight:016x}")
-    );
+    assert_eq!(ticket.to_string(), format!("tensalloc:1:x:1:3:{id:016x}:{weight:016x}"));
     assert!((before..=in_a_minute()).contains(&word(&file, 40)));
 
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     let (mut channel, pool) = (Channel::new(ours), Pool::anonymous());
     let storages = [10, 20, 0].map(|len| pool.zeroed(len).unwrap());
-    storages
-        .iter()
-        .for_each(|storage| channel.send(storage).unwrap());
+    storages.iter().for_each(|storage| channel.send(storage).unwrap());
     let file = File::from(Descriptor::of(&storages[0]).unwrap().fd);
     let id = word(&file, 24);
     let mut bytes = vec![0; 120];
@@ -115,15 +88,9 @@ fn version_1_is_written() {
 
     // The first chunk is held by two storages, the pool, the descriptor and two messages.
     let counts_at = 64 + (2 << 20);
-    assert_eq!(
-        word(&file, 8).to_ne_bytes()[..],
-        [1u32; 2].map(u32::to_ne_bytes).concat()
-    );
+    assert_eq!(word(&file, 8).to_ne_bytes()[..], [1u32; 2].map(u32::to_ne_bytes).concat());
     assert_eq!(file.metadata().unwrap().len(), counts_at + 33 * 8);
-    assert_eq!(
-        word(&file, counts_at),
-        weights.into_iter().fold(4, u64::wrapping_add)
-    );
+    assert_eq!(word(&file, counts_at), weights.into_iter().fold(4, u64::wrapping_add));
 }
 
 #[test]
@@ -155,25 +122,15 @@ fn a_foreign_file_is_refused_and_never_swept() {
     fs::write(scratch.file("text"), [b'x'; 4096]).unwrap();
     fs::write(scratch.file("stub"), b"TNSALLOC").unwrap();
     fs::write(scratch.file("newer"), segment(2, 1, 0, [0; 2], b"x")).unwrap();
-    fs::write(
-        scratch.path.join("unprefixed"),
-        segment(1, 1, 0, [0; 2], b"x"),
-    )
-    .unwrap();
+    fs::write(scratch.path.join("unprefixed"), segment(1, 1, 0, [0; 2], b"x")).unwrap();
     std::os::unix::fs::symlink("unprefixed", scratch.file("link")).unwrap();
     fs::create_dir(scratch.file("directory")).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, scratch.file("pipe"), 0o600.into()).unwrap();
     for name in ["text", "stub", "link", "directory", "pipe"] {
-        assert_error!(
-            namespace.open_or_create(name, 8),
-            Error::Refused(Refusal::Foreign)
-        );
+        assert_error!(namespace.open_or_create(name, 8), Error::Refused(Refusal::Foreign));
         assert_error!(namespace.create(name, 8), Error::AlreadyExists(_));
     }
-    assert_error!(
-        namespace.open("newer"),
-        Error::Refused(Refusal::Version { found: 2 })
-    );
+    assert_error!(namespace.open("newer"), Error::Refused(Refusal::Version { found: 2 }));
     assert_eq!((namespace.sweep().unwrap(), scratch.entries()), (0, 7));
 }
 
@@ -186,45 +143,23 @@ fn a_segment_that_is_cut_short_under_its_holder_is_refused() {
     file.set_len(5000).unwrap();
     assert_error!(
         scratch.namespace.open("x"),
-        Error::Refused(Refusal::Truncated {
-            expected: 10_064,
-            actual: 5000
-        })
+        Error::Refused(Refusal::Truncated { expected: 10_064, actual: 5000 })
     );
     file.set_len(0).unwrap();
-    assert_error!(
-        Ticket::issue(&storage, MINUTE),
-        Error::Refused(Refusal::Truncated { .. })
-    );
-    assert_error!(
-        ticket.redeem(&scratch.namespace),
-        Error::Refused(Refusal::Truncated { .. })
-    );
+    assert_error!(Ticket::issue(&storage, MINUTE), Error::Refused(Refusal::Truncated { .. }));
+    assert_error!(ticket.redeem(&scratch.namespace), Error::Refused(Refusal::Truncated { .. }));
 }
 
 #[test]
 fn a_rewritten_header_cannot_widen_a_mapping() {
     let scratch = Scratch::new();
     let _held = scratch.namespace.create("x", 100).unwrap();
-    let file = File::options()
-        .read(true)
-        .write(true)
-        .open(scratch.file("x"))
-        .unwrap();
+    let file = File::options().read(true).write(true).open(scratch.file("x")).unwrap();
     let id = word(&file, 24);
-    file.write_all_at(
-        &segment(1, 1 << 20, id, [u64::MAX; 2], &vec![0; 1 << 20]),
-        0,
-    )
-    .unwrap();
+    file.write_all_at(&segment(1, 1 << 20, id, [u64::MAX; 2], &vec![0; 1 << 20]), 0).unwrap();
     assert_eq!(scratch.namespace.open("x").unwrap().len(), 100);
-    let ticket: Ticket = format!("tensalloc:1:x:8192:8:{id:016x}:{id:016x}")
-        .parse()
-        .unwrap();
-    assert_error!(
-        ticket.redeem(&scratch.namespace),
-        Error::Refused(Refusal::OutOfBounds { .. })
-    );
+    let ticket: Ticket = format!("tensalloc:1:x:8192:8:{id:016x}:{id:016x}").parse().unwrap();
+    assert_error!(ticket.redeem(&scratch.namespace), Error::Refused(Refusal::OutOfBounds { .. }));
 }
 
 #[test]
@@ -234,15 +169,8 @@ fn a_bad_message_is_refused_and_the_next_still_arrives() {
     fs::write(scratch.file("plain"), &valid).unwrap();
     let sealed = |contents: &[u8]| Some(memfd(contents, SealFlags::SHRINK));
     let whole = message(1, 1, 9, 0, 4);
-    let outside = |offset, len| Refusal::OutOfBounds {
-        offset,
-        len,
-        capacity: 4,
-    };
-    let truncated = |expected| Refusal::Truncated {
-        expected,
-        actual: 64,
-    };
+    let outside = |offset, len| Refusal::OutOfBounds { offset, len, capacity: 4 };
+    let truncated = |expected| Refusal::Truncated { expected, actual: 64 };
     let frozen = memfd(&valid, SealFlags::SHRINK | SealFlags::WRITE);
     let reopen = |file: File| File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap();
     let cases = [
@@ -252,54 +180,23 @@ fn a_bad_message_is_refused_and_the_next_still_arrives() {
         (whole[..9].to_vec(), sealed(&valid), Refusal::Malformed),
         (whole.clone(), None, Refusal::Malformed),
         (message(1, 5, 9, 0, 4), sealed(&valid), Refusal::Malformed),
-        (
-            message(2, 1, 9, 0, 4),
-            sealed(&valid),
-            Refusal::Version { found: 2 },
-        ),
+        (message(2, 1, 9, 0, 4), sealed(&valid), Refusal::Version { found: 2 }),
         (message(1, 0, 9, 0, 4), None, Refusal::UnknownSegment),
         (message(1, 1, 9, 1, 4), sealed(&valid), outside(1, 4)),
-        (
-            message(1, 1, 9, u64::MAX, 2),
-            sealed(&valid),
-            outside(u64::MAX, 2),
-        ),
-        (
-            whole.clone(),
-            Some(memfd(&valid, SealFlags::GROW)),
-            Refusal::Unsealed,
-        ),
-        (
-            whole.clone(),
-            File::open(scratch.file("plain")).ok(),
-            Refusal::Unsealed,
-        ),
+        (message(1, 1, 9, u64::MAX, 2), sealed(&valid), outside(u64::MAX, 2)),
+        (whole.clone(), Some(memfd(&valid, SealFlags::GROW)), Refusal::Unsealed),
+        (whole.clone(), File::open(scratch.file("plain")).ok(), Refusal::Unsealed),
         (whole.clone(), sealed(&[0; 100]), Refusal::Foreign),
-        (
-            whole.clone(),
-            sealed(&segment(3, 4, 9, [0; 2], b"data")),
-            Refusal::Version { found: 3 },
-        ),
-        (
-            whole.clone(),
-            sealed(&segment(1, 4, 9, [0; 2], b"")),
-            truncated(68),
-        ),
-        (
-            whole.clone(),
-            sealed(&segment(1, u64::MAX, 9, [0; 2], b"")),
-            truncated(u64::MAX),
-        ),
+        (whole.clone(), sealed(&segment(3, 4, 9, [0; 2], b"data")), Refusal::Version { found: 3 }),
+        (whole.clone(), sealed(&segment(1, 4, 9, [0; 2], b"")), truncated(68)),
+        (whole.clone(), sealed(&segment(1, u64::MAX, 9, [0; 2], b"")), truncated(u64::MAX)),
     ];
     let (ours, theirs) = UnixStream::pair().unwrap();
     let mut channel = Channel::new(ours);
     for (bytes, file, refusal) in cases {
         send(&theirs, &bytes, file.as_ref().as_slice());
         let error = channel.recv().unwrap_err();
-        assert!(
-            matches!(error, Error::Refused(found) if found == refusal),
-            "{error}: {refusal}"
-        );
+        assert!(matches!(error, Error::Refused(found) if found == refusal), "{error}: {refusal}");
         // Surplus descriptors must be closed.
         send(&theirs, &whole, &[&sealed(&valid).unwrap(); 20]);
         assert_eq!(read(&channel.recv().unwrap().unwrap()), b"data");
@@ -316,8 +213,5 @@ fn text_that_is_no_ticket_is_refused() {
     for text in cut_short.chain(changed.map(|(old, new)| text.replace(old, new))) {
         assert_error!(text.parse::<Ticket>(), Error::Refused(Refusal::Malformed));
     }
-    assert_error!(
-        "tensalloc:2:x".parse::<Ticket>(),
-        Error::Refused(Refusal::Version { found: 2 })
-    );
+    assert_error!("tensalloc:2:x".parse::<Ticket>(), Error::Refused(Refusal::Version { found: 2 }));
 }

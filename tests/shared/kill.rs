@@ -13,9 +13,7 @@ use tensalloc::shared::{Channel, Descriptor, Error, Namespace, Pool, Ticket};
 use crate::support::*;
 
 fn pause_at_random() {
-    sleep(Duration::from_micros(
-        RandomState::new().hash_one(()) % 4000,
-    ));
+    sleep(Duration::from_micros(RandomState::new().hash_one(()) % 4000));
 }
 
 /// Leaves a segment full of ones, whose only holder was killed.
@@ -41,9 +39,7 @@ fn the_next_user_sweeps_what_killed_holders_left() {
     assert_eq!(scratch.entries(), 0);
 
     // Too crowded to be swept at every use, which must not bring stale bytes back.
-    let _crowd: Vec<_> = (0..200)
-        .map(|n| namespace.create(&n.to_string(), 1).unwrap())
-        .collect();
+    let _crowd: Vec<_> = (0..200).map(|n| namespace.create(&n.to_string(), 1).unwrap()).collect();
     namespace.sweep().unwrap();
     abandon(namespace, "x");
     assert_error!(namespace.open("x"), Error::NotFound(_));
@@ -93,9 +89,7 @@ fn a_producer_killed_at_random_has_sent_only_whole_storages() {
         let producer = Child::fork(move || {
             let pool = Pool::anonymous().max_segment(128 << 10);
             for n in 0..usize::MAX {
-                theirs
-                    .send(&pool.copy_of_slice(&vec![n as u8; len(n)]).unwrap())
-                    .unwrap();
+                theirs.send(&pool.copy_of_slice(&vec![n as u8; len(n)]).unwrap()).unwrap();
             }
         });
         let first = ours.recv().unwrap();

@@ -23,10 +23,7 @@ fn assert_cheap(storages: &[Storage]) {
         assert_eq!(read(storage), n.to_ne_bytes().repeat(1 + n as usize % 256));
     }
     let held = held();
-    assert!(
-        (1..=32).contains(&held.descriptors) && (1..=32).contains(&held.mappings),
-        "{held:?}"
-    );
+    assert!((1..=32).contains(&held.descriptors) && (1..=32).contains(&held.mappings), "{held:?}");
     assert!(held.bytes < 56 << 20, "{held:?} for 49 MiB of data");
 }
 
@@ -38,9 +35,7 @@ fn a_hundred_thousand_storages_cross_a_channel_in_few_segments() {
         set_limit(Resource::Nofile, 64);
         let pool = Pool::anonymous();
         let storages: Vec<_> = (0..MANY).map(|n| numbered(&pool, n)).collect();
-        storages
-            .iter()
-            .for_each(|storage| theirs.send(storage).unwrap());
+        storages.iter().for_each(|storage| theirs.send(storage).unwrap());
         assert_cheap(&storages);
     });
     assert_cheap(&std::iter::from_fn(|| ours.recv().unwrap()).collect::<Vec<_>>());
@@ -55,21 +50,11 @@ fn a_hundred_thousand_tickets_lead_to_few_segments() {
     let producer = Child::fork(move || {
         let storages: Vec<_> = (0..MANY).map(|n| numbered(&pool, n)).collect();
         let line = |storage| format!("{}\n", Ticket::issue(storage, MINUTE).unwrap());
-        theirs
-            .write_all(storages.iter().map(line).collect::<String>().as_bytes())
-            .unwrap();
+        theirs.write_all(storages.iter().map(line).collect::<String>().as_bytes()).unwrap();
         assert_cheap(&storages);
     });
-    let redeem = |line: String| {
-        line.parse::<Ticket>()
-            .unwrap()
-            .redeem(&scratch.namespace)
-            .unwrap()
-    };
-    let storages: Vec<_> = BufReader::new(ours)
-        .lines()
-        .map(|line| redeem(line.unwrap()))
-        .collect();
+    let redeem = |line: String| line.parse::<Ticket>().unwrap().redeem(&scratch.namespace).unwrap();
+    let storages: Vec<_> = BufReader::new(ours).lines().map(|line| redeem(line.unwrap())).collect();
     producer.join();
     assert_cheap(&storages);
     drop(storages);
@@ -84,10 +69,7 @@ fn an_endless_stream_stays_at_flat_memory() {
     let assert_flat = |n: usize| {
         if n.is_multiple_of(64) {
             let held = held();
-            assert!(
-                held.mappings <= 3 && held.bytes <= 32 << 20,
-                "{held:?} after {n}"
-            );
+            assert!(held.mappings <= 3 && held.bytes <= 32 << 20, "{held:?} after {n}");
         }
     };
     let (mut ours, mut theirs) = Channel::pair().unwrap();
@@ -116,9 +98,7 @@ fn running_out_of_descriptors_loses_no_message() {
     let _scratch = Scratch::new();
     Child::fork(|| {
         let (mut sender, mut receiver) = Channel::pair().unwrap();
-        sender
-            .send(&Pool::anonymous().copy_of_slice(b"safe").unwrap())
-            .unwrap();
+        sender.send(&Pool::anonymous().copy_of_slice(b"safe").unwrap()).unwrap();
         set_limit(Resource::Nofile, 0);
         assert_error!(receiver.recv(), Error::Io { .. });
         assert_error!(Pool::anonymous().zeroed(8), Error::Io { .. });
@@ -146,10 +126,7 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
         assert_eq!(Pool::anonymous().zeroed(100).unwrap().len(), 100);
         assert_error!(Pool::anonymous().zeroed(2 << 20), Error::NoSpace { .. });
         let file = File::create_new(scratch.path.join("output")).unwrap();
-        assert_error!(
-            map_file(&file, ..2 << 20, Sharing::Shared),
-            Error::NoSpace { .. }
-        );
+        assert_error!(map_file(&file, ..2 << 20, Sharing::Shared), Error::NoSpace { .. });
     })
     .join();
 }
@@ -173,42 +150,20 @@ fn a_full_tmpfs_is_an_error_and_not_sigbus() {
     // Real too, where the system allows it.
     Child::fork(|| {
         if let Err(error) = mount_private_tmpfs(&scratch.path, c"size=8m") {
-            return writeln!(
-                std::io::stderr(),
-                "simulated only: no private tmpfs: {error}"
-            )
-            .unwrap();
+            return writeln!(std::io::stderr(), "simulated only: no private tmpfs: {error}")
+                .unwrap();
         }
         let namespace = Namespace::at(&scratch.path);
         let pool = Pool::named(namespace.clone());
         let storages: Vec<_> = std::iter::from_fn(|| pool.zeroed(50_000).ok()).collect();
         storages.iter().for_each(|storage| fill(storage, 1));
-        assert!(
-            storages.len() * 50_000 > 7 << 20,
-            "only {} fitted",
-            storages.len()
-        );
-        assert_error!(
-            pool.zeroed(50_000),
-            Error::NoSpace {
-                asked: 50_000,
-                available: ..53_248
-            }
-        );
-        assert_error!(
-            namespace.create("x", 1 << 20),
-            Error::NoSpace {
-                asked: 0x10_0000,
-                ..
-            }
-        );
+        assert!(storages.len() * 50_000 > 7 << 20, "only {} fitted", storages.len());
+        assert_error!(pool.zeroed(50_000), Error::NoSpace { asked: 50_000, available: ..53_248 });
+        assert_error!(namespace.create("x", 1 << 20), Error::NoSpace { asked: 0x10_0000, .. });
 
         let sparse = File::create_new(scratch.path.join("sparse")).unwrap();
         sparse.set_len(1 << 20).unwrap();
-        assert_error!(
-            map_file(&sparse, .., Sharing::Shared),
-            Error::NoSpace { .. }
-        );
+        assert_error!(map_file(&sparse, .., Sharing::Shared), Error::NoSpace { .. });
 
         // Ten times the file system's size flows through it, by ticket.
         drop(storages);

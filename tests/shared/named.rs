@@ -47,10 +47,7 @@ fn a_forked_child_is_a_holder_whichever_side_lets_go_first() {
         theirs.read_exact(&mut [0]).unwrap();
         drop(storage);
     });
-    assert_eq!(
-        (scratch.namespace.sweep().unwrap(), scratch.entries()),
-        (0, 1)
-    );
+    assert_eq!((scratch.namespace.sweep().unwrap(), scratch.entries()), (0, 1));
     ours.write_all(&[0]).unwrap();
     child.join();
     assert_eq!(scratch.entries(), 0);
@@ -61,25 +58,15 @@ fn each_ticket_keeps_the_segment_until_it_is_redeemed() {
     let scratch = Scratch::new();
     let pool = Pool::named(scratch.namespace.clone());
     let contents = [&b""[..], b"first", b"second"];
-    let issue = |bytes| {
-        Ticket::issue(&pool.copy_of_slice(bytes).unwrap(), MINUTE)
-            .unwrap()
-            .to_string()
-    };
+    let issue =
+        |bytes| Ticket::issue(&pool.copy_of_slice(bytes).unwrap(), MINUTE).unwrap().to_string();
     let tickets = contents.map(issue);
     drop(pool);
     assert_eq!(held(), Held::default());
     for (text, bytes) in tickets.iter().zip(contents) {
-        assert_eq!(
-            (scratch.namespace.sweep().unwrap(), scratch.entries()),
-            (0, 1)
-        );
+        assert_eq!((scratch.namespace.sweep().unwrap(), scratch.entries()), (0, 1));
         Child::fork(|| {
-            let storage = text
-                .parse::<Ticket>()
-                .unwrap()
-                .redeem(&scratch.namespace)
-                .unwrap();
+            let storage = text.parse::<Ticket>().unwrap().redeem(&scratch.namespace).unwrap();
             assert_eq!(read(&storage), bytes);
         })
         .join();
@@ -146,10 +133,7 @@ fn a_held_name_always_leads_to_the_holders_segment() {
     let race = || {
         for _ in 0..2000 {
             let storage = scratch.namespace.open_or_create("x", 8).unwrap();
-            assert_eq!(
-                scratch.namespace.open("x").unwrap().as_ptr(),
-                storage.as_ptr()
-            );
+            assert_eq!(scratch.namespace.open("x").unwrap().as_ptr(), storage.as_ptr());
         }
     };
     [race; 4].map(Child::fork).into_iter().for_each(Child::join);
@@ -171,17 +155,11 @@ fn a_stopped_sweeper_is_an_error_and_not_a_hang() {
 fn segments_are_private_unless_a_mode_says_otherwise() {
     let scratch = Scratch::new();
     let group = scratch.namespace.clone().mode(0o660);
-    let _held = (
-        scratch.namespace.create("mine", 8).unwrap(),
-        group.create("ours", 8).unwrap(),
-    );
+    let _held = (scratch.namespace.create("mine", 8).unwrap(), group.create("ours", 8).unwrap());
     let anonymous = Descriptor::of(&Pool::anonymous().zeroed(8).unwrap()).unwrap();
     let mode = |file: fs::File| file.metadata().unwrap().permissions().mode() & 0o7777;
     let [mine, ours] = ["mine", "ours"].map(|name| fs::File::open(scratch.file(name)).unwrap());
-    assert_eq!(
-        [mine, ours, anonymous.fd.into()].map(mode),
-        [0o600, 0o660, 0o600]
-    );
+    assert_eq!([mine, ours, anonymous.fd.into()].map(mode), [0o600, 0o660, 0o600]);
 
     // Only root can give a file away.
     if std::os::unix::fs::chown(scratch.file("ours"), Some(54321), None).is_ok() {
@@ -199,8 +177,5 @@ fn a_name_cannot_leave_the_directory() {
         assert_error!(scratch.namespace.open(name), Error::InvalidName(_));
         assert_error!(scratch.namespace.unlink(name), Error::InvalidName(_));
     }
-    assert_error!(
-        "tensalloc:1:../x:0:0:0:8".parse::<Ticket>(),
-        Error::InvalidName(_)
-    );
+    assert_error!("tensalloc:1:../x:0:0:0:8".parse::<Ticket>(), Error::InvalidName(_));
 }

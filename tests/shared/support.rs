@@ -28,11 +28,7 @@ impl Scratch {
         let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
         let path = PathBuf::from(format!("/dev/shm/tensalloc-test-{}", std::process::id()));
         fs::create_dir(&path).unwrap();
-        Self {
-            namespace: Namespace::at(&path),
-            path,
-            _alone,
-        }
+        Self { namespace: Namespace::at(&path), path, _alone }
     }
 
     pub fn file(&self, segment: &str) -> PathBuf {
@@ -137,10 +133,8 @@ pub struct Held {
 pub fn held() -> Held {
     let is_segment = |name: &str| name.contains("memfd:tensalloc") || name.contains("/dev/shm/");
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let mut held = Held {
-        mappings: maps.lines().filter(|l| is_segment(l)).count(),
-        ..Held::default()
-    };
+    let mut held =
+        Held { mappings: maps.lines().filter(|l| is_segment(l)).count(), ..Held::default() };
     for entry in fs::read_dir("/proc/self/fd").unwrap() {
         let path = entry.unwrap().path();
         if fs::read_link(&path).is_ok_and(|target| is_segment(&target.to_string_lossy())) {
@@ -153,10 +147,7 @@ pub fn held() -> Held {
 
 /// Sets a soft limit. For children only.
 pub fn set_limit(resource: Resource, limit: u64) {
-    let limits = Rlimit {
-        current: Some(limit),
-        ..getrlimit(resource)
-    };
+    let limits = Rlimit { current: Some(limit), ..getrlimit(resource) };
     setrlimit(resource, limits).unwrap();
 }
 
@@ -164,11 +155,7 @@ pub fn set_limit(resource: Resource, limit: u64) {
 /// it. For children only.
 pub fn mount_private_tmpfs(path: &Path, size: &std::ffi::CStr) -> std::io::Result<()> {
     let check = |status| {
-        if status == 0 {
-            Ok(())
-        } else {
-            Err(std::io::Error::last_os_error())
-        }
+        if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
     };
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     // SAFETY: the call takes no pointers.
@@ -184,37 +171,19 @@ pub fn mount_private_tmpfs(path: &Path, size: &std::ffi::CStr) -> std::io::Resul
 
 /// Makes every later `fallocate` fail as on a full file system. For children only.
 pub fn refuse_room() {
-    let step = |code: u32, jf, k| libc::sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf,
-        k,
-    };
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_fallocate as u32),
-        step(
-            libc::BPF_RET,
-            0,
-            libc::SECCOMP_RET_ERRNO | libc::ENOSPC as u32,
-        ),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSPC as u32),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
-    let program = libc::sock_fprog {
-        len: steps.len() as u16,
-        filter: steps.as_mut_ptr(),
-    };
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
     // SAFETY: the calls only read the program, and restrict only this process.
     unsafe {
-        assert_eq!(
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize),
-            0
-        );
-        assert_eq!(
-            libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program),
-            0
-        );
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program), 0);
     }
 }
 

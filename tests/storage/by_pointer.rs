@@ -19,12 +19,9 @@ fn unknown_and_released_pointers_are_errors() {
         let live = adopt(Storage::zeroed(128).unwrap()).unwrap().as_ptr();
         let released = adopt(Storage::zeroed(128).unwrap()).unwrap().as_ptr();
         release(released).unwrap();
-        for pointer in [
-            ptr::null_mut(),
-            ptr::without_provenance_mut(usize::MAX),
-            live.add(64),
-            released,
-        ] {
+        for pointer in
+            [ptr::null_mut(), ptr::without_provenance_mut(usize::MAX), live.add(64), released]
+        {
             refused!(retain(pointer), Error::UnknownPointer(_));
             refused!(release(pointer), Error::UnknownPointer(_));
             refused!(forget(pointer), Error::UnknownPointer(_));
@@ -40,20 +37,14 @@ fn forget_hands_the_storage_back_with_what_was_written() {
     unsafe {
         let pointer = adopt(meter.builder().zeroed(2).unwrap()).unwrap().as_ptr();
         pointer.write(5);
-        refused!(
-            get(pointer).unwrap().as_slice::<u8>(),
-            Error::OthersMayWrite
-        );
+        refused!(get(pointer).unwrap().as_slice::<u8>(), Error::OthersMayWrite);
 
         assert_eq!(adopt(get(pointer).unwrap()).unwrap().as_ptr(), pointer);
         refused!(forget(pointer), Error::NotUnique { others: 1, .. });
         assert_eq!(release(pointer).unwrap(), 1);
 
         let storage = forget(pointer).unwrap();
-        assert_eq!(
-            (bytes(&storage), storage.is_unique(), meter.live()),
-            (&[5, 0][..], true, 2)
-        );
+        assert_eq!((bytes(&storage), storage.is_unique(), meter.live()), (&[5, 0][..], true, 2));
     }
 }
 
@@ -85,14 +76,7 @@ fn an_owner_may_release_other_pointers_as_it_drops() {
             unsafe { release(ptr::without_provenance(address.get())).unwrap() };
         }
     });
-    unsafe {
-        release(
-            adopt(Storage::from_owner_mut(owner).unwrap())
-                .unwrap()
-                .as_ptr(),
-        )
-        .unwrap()
-    };
+    unsafe { release(adopt(Storage::from_owner_mut(owner).unwrap()).unwrap().as_ptr()).unwrap() };
     assert_eq!(meter.live(), 0);
 }
 

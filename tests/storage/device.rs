@@ -31,18 +31,11 @@ fn stream(name: &'static str) -> Stream {
 impl Pool {
     fn new(index: u16) -> Arc<Self> {
         let (log, queued, fails_at) = Default::default();
-        Arc::new(Self {
-            device: Device::Cuda(index),
-            log,
-            queued,
-            fails_at,
-        })
+        Arc::new(Self { device: Device::Cuda(index), log, queued, fails_at })
     }
 
     fn on(self: &Arc<Self>, name: &'static str) -> Builder {
-        Storage::builder()
-            .allocator(self.clone())
-            .stream(stream(name))
+        Storage::builder().allocator(self.clone()).stream(stream(name))
     }
 
     fn call(&self, name: &str, stream: &Stream) -> Result<(), Error> {
@@ -111,11 +104,7 @@ unsafe impl Allocator for Pool {
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<(), Error> {
-        self.queued
-            .lock()
-            .unwrap()
-            .drain(..)
-            .for_each(|work| (work.0)());
+        self.queued.lock().unwrap().drain(..).for_each(|work| (work.0)());
         self.call("wait", stream)
     }
 }
@@ -155,9 +144,7 @@ fn foreign_device_memory_is_waited_for_before_its_owner_can_go() {
     let _scope = Scope::enter(pool.clone());
     let mut owner = vec![4u8, 5];
     let start = NonNull::new(owner.as_mut_ptr()).unwrap();
-    let builder = Storage::builder()
-        .device(pool.device)
-        .stream(stream("theirs"));
+    let builder = Storage::builder().device(pool.device).stream(stream("theirs"));
     // SAFETY: to this pool, a vector is device memory.
     let mut storage = unsafe { builder.foreign(start, 2, Access::Exclusive, owner) }.unwrap();
     refused!(storage.record_use(&stream("b")), Error::Unsupported(_));
@@ -185,10 +172,7 @@ fn foreign_memory_is_served_by_the_allocator_that_its_builder_names() {
 fn device_memory_that_others_may_write_is_copied_by_unsafe_code() {
     let mut storage = Pool::new(6).on("a").zeroed(2).unwrap();
     let _export = storage.export_mut().unwrap();
-    let (ones, mut seen) = (
-        Storage::from_owner([1u8; 2]).unwrap(),
-        Storage::zeroed(2).unwrap(),
-    );
+    let (ones, mut seen) = (Storage::from_owner([1u8; 2]).unwrap(), Storage::zeroed(2).unwrap());
     refused!(seen.copy_from(&storage), Error::OthersMayWrite);
     // SAFETY: nothing writes through the export.
     unsafe {
@@ -204,15 +188,9 @@ fn one_devices_default_stream_is_not_taken_for_anothers() {
     let (from, to) = (Pool::new(7), Pool::new(8));
     let source = from.on("a").filled(2, 9).unwrap();
     from.calls();
-    let copy = Storage::builder()
-        .allocator(to.clone())
-        .copy_of(&source)
-        .unwrap();
+    let copy = Storage::builder().allocator(to.clone()).copy_of(&source).unwrap();
     assert_eq!(from.calls(), "use:a wait:a");
-    assert_eq!(
-        to.calls(),
-        "allocate:default use:default copy:default wait:default"
-    );
+    assert_eq!(to.calls(), "allocate:default use:default copy:default wait:default");
     assert_eq!(download(&copy), [9, 9]);
 
     // A counted stream means the same to both, so the host need not wait.
@@ -260,22 +238,14 @@ fn each_device_has_its_own_slot_and_default() {
     assert!(Arc::ptr_eq(&registry::default(device).unwrap(), &default));
     registry::reset(device);
     builder.zeroed(1).unwrap();
-    assert_eq!(
-        (first.calls().is_empty(), second.calls().is_empty()),
-        (false, true)
-    );
+    assert_eq!((first.calls().is_empty(), second.calls().is_empty()), (false, true));
 }
 
 #[test]
 fn wrappers_that_touch_the_bytes_refuse_a_device() {
-    let wrappers: [Arc<dyn Allocator>; 2] = [
-        Cache::new(Pool::new(4), 64),
-        Arc::new(Padded::new(Pool::new(4))),
-    ];
+    let wrappers: [Arc<dyn Allocator>; 2] =
+        [Cache::new(Pool::new(4), 64), Arc::new(Padded::new(Pool::new(4)))];
     for wrapper in wrappers {
-        refused!(
-            Storage::builder().allocator(wrapper).zeroed(1),
-            Error::Unsupported(_)
-        );
+        refused!(Storage::builder().allocator(wrapper).zeroed(1), Error::Unsupported(_));
     }
 }

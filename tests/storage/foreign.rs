@@ -22,11 +22,7 @@ fn wrap(mut owner: Vec<u8>, access: Access) -> Storage {
 fn a_weak_reference_is_dead_before_the_owner_drops() {
     let (weak, (sender, upgrades)) = (Arc::new(Mutex::new(None::<WeakStorage>)), mpsc::channel());
     let seen = weak.clone();
-    let report = move || {
-        sender
-            .send(seen.lock().unwrap().take().unwrap().upgrade())
-            .unwrap()
-    };
+    let report = move || sender.send(seen.lock().unwrap().take().unwrap().upgrade()).unwrap();
     let storage = Storage::from_owner_mut(OnDrop(vec![1], report)).unwrap();
     *weak.lock().unwrap() = Some(storage.downgrade());
     drop(storage);
@@ -59,12 +55,7 @@ fn a_refused_owner_is_dropped() {
     let owner = Arc::new(());
     // SAFETY: the length is refused before anything relies on it.
     let result = unsafe {
-        Storage::builder().foreign(
-            NonNull::dangling(),
-            usize::MAX,
-            Access::ReadOnly,
-            owner.clone(),
-        )
+        Storage::builder().foreign(NonNull::dangling(), usize::MAX, Access::ReadOnly, owner.clone())
     };
     refused!(result, Error::InvalidLayout { .. });
     assert_eq!(Arc::strong_count(&owner), 1);
@@ -91,22 +82,14 @@ fn read_only_memory_is_never_written() {
 fn safe_code_cannot_touch_memory_that_others_may_write() {
     let mut exported = Storage::from_slice(&[1u8, 2]).unwrap();
     let _export = exported.export_mut().unwrap();
-    for mut storage in [
-        wrap(vec![1, 2], Access::Shared),
-        wrap(vec![1, 2], Access::SharedReadOnly),
-        exported,
-    ] {
+    for mut storage in
+        [wrap(vec![1, 2], Access::Shared), wrap(vec![1, 2], Access::SharedReadOnly), exported]
+    {
         refused!(storage.as_slice::<u8>(), Error::OthersMayWrite);
-        refused!(
-            storage.view(1..).unwrap().as_slice::<u8>(),
-            Error::OthersMayWrite
-        );
+        refused!(storage.view(1..).unwrap().as_slice::<u8>(), Error::OthersMayWrite);
         refused!(storage.make_unique(), Error::OthersMayWrite);
         refused!(Storage::builder().copy_of(&storage), Error::OthersMayWrite);
-        refused!(
-            Storage::zeroed(2).unwrap().copy_from(&storage),
-            Error::OthersMayWrite
-        );
+        refused!(Storage::zeroed(2).unwrap().copy_from(&storage), Error::OthersMayWrite);
         assert!(storage.as_mut_slice::<u8>().is_err() && storage.fill(0).is_err());
         // SAFETY: nothing does write the bytes.
         let bytes = unsafe { storage.as_slice_unchecked::<u8>() };
@@ -131,19 +114,14 @@ fn deferred_owners_drop_on_the_thread_that_drains() {
     thread::scope(|scope| {
         for _ in 0..4 {
             let sender = sender.clone();
-            let owner = OnDrop(vec![1], move || {
-                sender.send(thread::current().id()).unwrap()
-            });
+            let owner = OnDrop(vec![1], move || sender.send(thread::current().id()).unwrap());
             let storage = Storage::from_owner_mut(QUEUE.defer(QUEUE.defer(owner))).unwrap();
             scope.spawn(move || assert_eq!(bytes(&storage), [1]));
         }
     });
     assert_eq!((dropped_on.try_iter().count(), WAKES.load(SeqCst)), (0, 1));
     assert_eq!(QUEUE.drain(), 8);
-    assert_eq!(
-        dropped_on.try_iter().collect::<Vec<_>>(),
-        [thread::current().id(); 4]
-    );
+    assert_eq!(dropped_on.try_iter().collect::<Vec<_>>(), [thread::current().id(); 4]);
 }
 
 #[test]

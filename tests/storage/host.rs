@@ -13,10 +13,7 @@ use crate::support::{Meter, alone, bytes};
 
 #[test]
 fn fill_covers_only_what_was_not_asked_for_zeroed() {
-    for (fill, byte) in [
-        (Fill::zeros(Meter::new()), 0),
-        (Fill::junk(Meter::new()), 0xff),
-    ] {
+    for (fill, byte) in [(Fill::zeros(Meter::new()), 0), (Fill::junk(Meter::new()), 0xff)] {
         let builder = Storage::builder().allocator(Arc::new(fill));
         // SAFETY: the allocator writes every byte.
         let mut storage = unsafe { builder.uninit(2) }.unwrap();
@@ -32,30 +29,17 @@ fn a_write_to_any_guard_byte_is_found_live_and_once_freed() {
     let padded = Arc::new(Padded::with_padding(meter.clone(), 70, 16));
     for align in [64, 4096] {
         for offset in (-70..0).chain(33..33 + 16) {
-            let mut storage = Storage::builder()
-                .allocator(padded.clone())
-                .align(align)
-                .zeroed(5)
-                .unwrap();
+            let mut storage =
+                Storage::builder().allocator(padded.clone()).align(align).zeroed(5).unwrap();
             storage.resize(33).unwrap();
             storage.fill(1).unwrap();
-            assert_eq!(
-                (padded.check(&storage), padded.check_freed()),
-                (Ok(()), Ok(()))
-            );
+            assert_eq!((padded.check(&storage), padded.check_freed()), (Ok(()), Ok(())));
 
             // SAFETY: the padding is allocated.
             unsafe { storage.as_ptr().offset(offset).write(0) };
             let address = storage.as_ptr().addr();
-            let damage = Err(GuardError::Overwritten {
-                address,
-                size: 33,
-                offset,
-            });
-            assert_eq!(
-                (address % align, padded.check(&storage.view(3..4).unwrap())),
-                (0, damage)
-            );
+            let damage = Err(GuardError::Overwritten { address, size: 33, offset });
+            assert_eq!((address % align, padded.check(&storage.view(3..4).unwrap())), (0, damage));
             drop(storage);
             assert_eq!(padded.check_freed(), damage);
         }
@@ -67,10 +51,7 @@ fn a_write_to_any_guard_byte_is_found_live_and_once_freed() {
 fn padding_refuses_what_it_cannot_check_or_lay_out() {
     let [padded, other] =
         [usize::MAX, 1].map(|before| Arc::new(Padded::with_padding(Meter::new(), before, 1)));
-    refused!(
-        Storage::builder().allocator(padded.clone()).zeroed(1),
-        Error::InvalidLayout { .. }
-    );
+    refused!(Storage::builder().allocator(padded.clone()).zeroed(1), Error::InvalidLayout { .. });
     for storage in [
         Storage::zeroed(1),
         Storage::from_owner([0u8]),
@@ -84,10 +65,7 @@ fn padding_refuses_what_it_cannot_check_or_lay_out() {
 fn a_block_that_a_stream_has_used_is_not_cached() {
     let meter = Meter::new();
     let cache = Cache::new(meter.clone(), 100);
-    let mut storage = Storage::builder()
-        .allocator(cache.clone())
-        .zeroed(10)
-        .unwrap();
+    let mut storage = Storage::builder().allocator(cache.clone()).zeroed(10).unwrap();
     storage.record_use(&Stream::DEFAULT).unwrap();
     storage.resize(20).unwrap();
     storage.record_use(&Stream::DEFAULT).unwrap();
@@ -100,11 +78,7 @@ fn a_cleared_cache_keeps_no_memory_for_its_lists() {
     alone(|| {
         let cache = Cache::new(Meter::new(), usize::MAX);
         let (builder, before) = (Storage::builder().allocator(cache.clone()), HELD.get());
-        drop(
-            (1..=1000)
-                .map(|len| builder.zeroed(len).unwrap())
-                .collect::<Vec<_>>(),
-        );
+        drop((1..=1000).map(|len| builder.zeroed(len).unwrap()).collect::<Vec<_>>());
         assert!(HELD.get() > before);
         cache.clear();
         assert_eq!(HELD.get(), before);
@@ -184,23 +158,14 @@ fn numa_blocks_are_bound_or_the_kernels_refusal_is_passed_on() {
     };
     let numa = Arc::new(Numa::local().unwrap());
     for align in [64, 4 << 20] {
-        let mut storage = Storage::builder()
-            .allocator(numa.clone())
-            .align(align)
-            .filled(10, 3)
-            .unwrap();
+        let mut storage =
+            Storage::builder().allocator(numa.clone()).align(align).filled(10, 3).unwrap();
         storage.resize(100_000).unwrap();
-        assert_eq!(
-            (&bytes(&storage)[9..11], storage.as_ptr().addr() % align),
-            (&[3, 0][..], 0)
-        );
+        assert_eq!((&bytes(&storage)[9..11], storage.as_ptr().addr() % align), (&[3, 0][..], 0));
         for byte in [&bytes(&storage)[0], &bytes(&storage)[99_999]] {
             assert_eq!(policy(byte), Some(libc::MPOL_BIND));
         }
         assert!(numa.usage().live >= 100_000);
     }
-    assert_eq!(
-        (numa.usage().live, policy(heap.as_ptr())),
-        (0, Some(unbound))
-    );
+    assert_eq!((numa.usage().live, policy(heap.as_ptr())), (0, Some(unbound)));
 }

@@ -20,12 +20,7 @@ fn every_cache_is_emptied_before_the_hook_is_troubled() {
         set_out_of_memory_hook(|_| panic!("the caches were enough"));
         let meter = Meter::with_capacity(100);
         let cache = Cache::new(meter.clone(), 100);
-        drop(
-            Storage::builder()
-                .allocator(cache.clone())
-                .zeroed(80)
-                .unwrap(),
-        );
+        drop(Storage::builder().allocator(cache.clone()).zeroed(80).unwrap());
         let _storage = meter.builder().zeroed(50).unwrap();
         assert_eq!((cache.held(), meter.live()), (0, 50));
     });
@@ -38,9 +33,7 @@ fn what_the_hook_drops_serves_the_request() {
         let spare = Mutex::new(builder.zeroed(80).ok());
         let (sender, seen) = mpsc::channel();
         set_out_of_memory_hook(move |shortage| {
-            sender
-                .send((shortage.requested, shortage.usage.live))
-                .unwrap();
+            sender.send((shortage.requested, shortage.usage.live)).unwrap();
             spare.lock().unwrap().take();
         });
         builder.zeroed(50).unwrap();
@@ -71,18 +64,12 @@ fn a_hook_that_runs_out_itself_is_not_called_again() {
 fn the_error_gives_the_figures_and_nothing_is_lost() {
     alone(|| {
         let mut storage = Meter::with_capacity(100).builder().filled(60, 7).unwrap();
-        let Err(Error::OutOfMemory(error)) = storage.resize(90) else {
-            panic!()
-        };
+        let Err(Error::OutOfMemory(error)) = storage.resize(90) else { panic!() };
         assert_eq!(
             (error.device, error.requested, error.usage),
             (Device::Host, 90, Usage::new(60, 0))
         );
-        assert!(
-            error
-                .to_string()
-                .contains("asked for 90 bytes with 60 live and 0 cached")
-        );
+        assert!(error.to_string().contains("asked for 90 bytes with 60 live and 0 cached"));
 
         let mut twin = storage.clone();
         refused!(twin.make_unique(), Error::OutOfMemory(_));
@@ -143,32 +130,22 @@ fn the_profiler_sees_each_block_and_each_failure_once() {
     alone(|| {
         let profiler = Profiler::start().unwrap();
         let mut storage = Storage::zeroed(10).unwrap();
-        drop((
-            storage.view(1..),
-            Storage::zeroed(0),
-            Storage::from_owner([1u8]),
-        ));
+        drop((storage.view(1..), Storage::zeroed(0), Storage::from_owner([1u8])));
         storage.resize(30).unwrap();
         let meter = Meter::with_capacity(40);
         storage.move_to(&meter.builder()).unwrap();
         meter.builder().zeroed(20).unwrap_err();
         drop(storage);
 
-        let events = profiler
-            .stop()
-            .events
-            .into_iter()
-            .map(|event| match event.action {
-                Action::Alloc(block) => format!("+{}={}", block.bytes, event.live),
-                Action::Free(block) => format!("-{}={}", block.bytes, event.live),
-                Action::OutOfMemory { bytes, .. } => {
-                    format!("!{bytes}={}", event.reserved.unwrap())
-                }
-                other => panic!("{other:?}"),
-            });
-        let expected = [
-            "+10=10", "-10=0", "+30=30", "+30=60", "-30=30", "!20=30", "-30=0",
-        ];
+        let events = profiler.stop().events.into_iter().map(|event| match event.action {
+            Action::Alloc(block) => format!("+{}={}", block.bytes, event.live),
+            Action::Free(block) => format!("-{}={}", block.bytes, event.live),
+            Action::OutOfMemory { bytes, .. } => {
+                format!("!{bytes}={}", event.reserved.unwrap())
+            }
+            other => panic!("{other:?}"),
+        });
+        let expected = ["+10=10", "-10=0", "+30=30", "+30=60", "-30=30", "!20=30", "-30=0"];
         assert_eq!(events.collect::<Vec<_>>(), expected);
     });
 }

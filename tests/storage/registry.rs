@@ -21,19 +21,10 @@ fn equal_or_higher_priority_replaces_and_the_default_stays_reachable() {
     alone(|| {
         let [a, b] = [Meter::new(), Meter::new()];
         registry::register(a.clone(), 3).unwrap();
-        refused!(
-            registry::register(b.clone(), 2),
-            Error::Outranked {
-                offered: 2,
-                current: 3
-            }
-        );
+        refused!(registry::register(b.clone(), 2), Error::Outranked { offered: 2, current: 3 });
         assert_eq!(served([&a, &b]), [1, 0]);
         registry::register(b.clone(), 3).unwrap();
-        assert_eq!(
-            thread::scope(|scope| scope.spawn(|| served([&a, &b])).join().unwrap()),
-            [0, 1]
-        );
+        assert_eq!(thread::scope(|scope| scope.spawn(|| served([&a, &b])).join().unwrap()), [0, 1]);
 
         let default = Scope::enter(registry::default(Device::Host).unwrap());
         assert_eq!(served([&a, &b]), [0, 0]);
@@ -66,23 +57,14 @@ fn allocation_goes_on_while_allocators_are_swapped() {
         registry::register(meters[0].clone(), 0).unwrap();
         let made = thread::scope(|scope| {
             let swapper = scope.spawn(|| {
-                meters
-                    .iter()
-                    .for_each(|meter| registry::register(meter.clone(), 0).unwrap());
+                meters.iter().for_each(|meter| registry::register(meter.clone(), 0).unwrap());
             });
             let work = std::iter::repeat_with(|| Storage::zeroed(8).unwrap());
             work.take_while(|_| !swapper.is_finished()).count() + 1
         });
         registry::reset(Device::Host);
-        assert_eq!(
-            meters.iter().map(|meter| meter.calls()).sum::<usize>(),
-            made
-        );
-        assert!(
-            meters
-                .iter()
-                .all(|meter| meter.live() == 0 && Arc::strong_count(meter) == 1)
-        );
+        assert_eq!(meters.iter().map(|meter| meter.calls()).sum::<usize>(), made);
+        assert!(meters.iter().all(|meter| meter.live() == 0 && Arc::strong_count(meter) == 1));
     });
 }
 
@@ -92,10 +74,7 @@ fn scopes_nest_end_in_any_order_and_stay_on_their_thread() {
     let serving = || served([&a, &b, &c]);
     let [outer, middle, inner] = [&a, &b, &c].map(|meter| Scope::enter(meter.clone()));
     assert_eq!(serving(), [0, 0, 1]);
-    assert_eq!(
-        thread::scope(|scope| scope.spawn(serving).join().unwrap()),
-        [0, 0, 0]
-    );
+    assert_eq!(thread::scope(|scope| scope.spawn(serving).join().unwrap()), [0, 0, 0]);
     drop(middle);
     assert_eq!(serving(), [0, 0, 1]);
     drop(inner);

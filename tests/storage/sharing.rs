@@ -48,10 +48,7 @@ fn impossible_requests_are_errors() {
             Error::InvalidLayout { .. }
         );
     }
-    refused!(
-        Storage::builder().generate(usize::MAX / 2, |_| 0u32),
-        Error::InvalidLayout { .. }
-    );
+    refused!(Storage::builder().generate(usize::MAX / 2, |_| 0u32), Error::InvalidLayout { .. });
 
     let mut storage = Storage::from_slice(&[1u8; 8]).unwrap();
     refused!(storage.resize(usize::MAX), Error::InvalidLayout { .. });
@@ -61,14 +58,8 @@ fn impossible_requests_are_errors() {
         storage.view((Bound::Excluded(usize::MAX), Bound::Unbounded)),
         Error::OutOfBounds { .. }
     );
-    refused!(
-        storage.view(1..5).unwrap().as_slice::<u32>(),
-        Error::ElementMismatch { .. }
-    );
-    refused!(
-        storage.view(..6).unwrap().as_slice::<u32>(),
-        Error::ElementMismatch { len: 6, .. }
-    );
+    refused!(storage.view(1..5).unwrap().as_slice::<u32>(), Error::ElementMismatch { .. });
+    refused!(storage.view(..6).unwrap().as_slice::<u32>(), Error::ElementMismatch { len: 6, .. });
     refused!(
         storage.copy_from(&Storage::zeroed(7).unwrap()),
         Error::LengthMismatch { from: 7, to: 8 }
@@ -82,10 +73,7 @@ fn a_view_holds_its_parent() {
     let parent = meter.builder().generate(100, |index| index as u8).unwrap();
     let mut view = parent.view(10..50).unwrap().view(5..=7).unwrap();
     drop(parent);
-    assert_eq!(
-        (bytes(&view), view.offset(), meter.live()),
-        (&[15, 16, 17][..], 15, 100)
-    );
+    assert_eq!((bytes(&view), view.offset(), meter.live()), (&[15, 16, 17][..], 15, 100));
     view.fill(1).unwrap();
     refused!(view.resize(4), Error::NotResizable);
     drop(view);
@@ -143,10 +131,7 @@ fn resizing_keeps_the_start_and_zeroes_the_rest() {
             storage.resize(len).unwrap();
             assert!(bytes(&storage) == expected && storage.as_ptr().addr() % 256 == 0);
         }
-        refused!(
-            builder.fixed_size().zeroed(8).unwrap().resize(9),
-            Error::NotResizable
-        );
+        refused!(builder.fixed_size().zeroed(8).unwrap().resize(9), Error::NotResizable);
     }
 }
 
@@ -169,16 +154,12 @@ fn a_panic_in_the_middle_of_a_resize_leaves_the_storage_within_its_block() {
     }
 
     for len in [0, 10, 200] {
-        let mut storage = Storage::builder()
-            .allocator(Arc::new(PanicsOnFree))
-            .filled(100, 3)
-            .unwrap();
+        let mut storage =
+            Storage::builder().allocator(Arc::new(PanicsOnFree)).filled(100, 3).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| storage.resize(len))).is_err());
         assert_eq!(bytes(&storage), vec![3; len.min(100)]);
         assert_eq!(storage.offset(), 0);
-        storage
-            .resize(storage.len())
-            .expect("it covers the whole of its memory");
+        storage.resize(storage.len()).expect("it covers the whole of its memory");
     }
 }
 
@@ -198,10 +179,7 @@ fn copy_on_write_copies_once_from_the_same_allocator() {
 fn a_weak_reference_holds_neither_the_block_nor_the_allocator() {
     let meter = Meter::new();
     let weak = meter.builder().zeroed(64).unwrap().downgrade();
-    assert_eq!(
-        (meter.live(), Arc::strong_count(&meter), weak.strong_count()),
-        (0, 1, 0)
-    );
+    assert_eq!((meter.live(), Arc::strong_count(&meter), weak.strong_count()), (0, 1, 0));
     assert!(weak.clone().upgrade().is_none());
 }
 
@@ -209,11 +187,7 @@ fn a_weak_reference_holds_neither_the_block_nor_the_allocator() {
 fn threads_write_disjoint_parts() {
     const COUNT: u32 = 100_003;
     let storage = Storage::zeroed(4 * COUNT as usize).unwrap();
-    let parts: Vec<_> = storage
-        .into_view_mut::<u32>()
-        .unwrap()
-        .into_chunks(1000)
-        .collect();
+    let parts: Vec<_> = storage.into_view_mut::<u32>().unwrap().into_chunks(1000).collect();
     let wholes: Vec<_> = (parts.into_par_iter().enumerate())
         .filter_map(|(index, mut part)| {
             part.iter_mut()
@@ -222,26 +196,12 @@ fn threads_write_disjoint_parts() {
             part.finish()
         })
         .collect();
-    let [whole] = &wholes[..] else {
-        panic!("{wholes:?}")
-    };
-    assert!(
-        whole.is_unique()
-            && whole
-                .as_slice::<u32>()
-                .unwrap()
-                .iter()
-                .copied()
-                .eq(0..COUNT)
-    );
+    let [whole] = &wholes[..] else { panic!("{wholes:?}") };
+    assert!(whole.is_unique() && whole.as_slice::<u32>().unwrap().iter().copied().eq(0..COUNT));
 }
 
 #[test]
 #[should_panic = "cannot split 2 elements at 3"]
 fn a_split_past_the_end_panics() {
-    let _ = Storage::zeroed(8)
-        .unwrap()
-        .into_view_mut::<u32>()
-        .unwrap()
-        .split_off(3);
+    let _ = Storage::zeroed(8).unwrap().into_view_mut::<u32>().unwrap().split_off(3);
 }

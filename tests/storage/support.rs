@@ -30,11 +30,7 @@ pub fn alone(body: impl FnOnce()) {
     test.args(["--exact", thread::current().name().unwrap()]);
     let output = test.env(ALONE, "1").output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
-    assert!(
-        report.contains("ok. 1 passed"),
-        "{}\n{report}",
-        output.status
-    );
+    assert!(report.contains("ok. 1 passed"), "{}\n{report}", output.status);
 }
 
 /// The heap with a capacity. Its blocks start out dirty, and it checks the context that comes back.
@@ -50,11 +46,7 @@ impl Meter {
     }
 
     pub fn with_capacity(capacity: usize) -> Arc<Self> {
-        Arc::new(Self {
-            capacity,
-            live: AtomicUsize::new(0),
-            calls: AtomicUsize::new(0),
-        })
+        Arc::new(Self { capacity, live: AtomicUsize::new(0), calls: AtomicUsize::new(0) })
     }
 
     pub fn builder(self: &Arc<Self>) -> Builder {

@@ -18,14 +18,8 @@ const TCMALLOC_ADVICE: &str = "tcmalloc is not active: install gperftools (on De
     libtcmalloc-minimal4), or put its directory in LD_LIBRARY_PATH";
 
 /// Variables that would tune a peer behind the comparison's back.
-const TUNING_PREFIXES: [&str; 6] = [
-    "LD_PRELOAD",
-    "GLIBC_TUNABLES",
-    "MALLOC_",
-    "MIMALLOC_",
-    "_RJEM_",
-    "TCMALLOC_",
-];
+const TUNING_PREFIXES: [&str; 6] =
+    ["LD_PRELOAD", "GLIBC_TUNABLES", "MALLOC_", "MIMALLOC_", "_RJEM_", "TCMALLOC_"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {

@@ -152,9 +152,7 @@ impl Comparison {
         let programs = Programs::build()?;
         let mut allocators = Vec::new();
         for (allocator, description) in allocators::select(&self.allocator, &programs)? {
-            results
-                .allocators
-                .insert(allocator.name.into(), description);
+            results.allocators.insert(allocator.name.into(), description);
             allocators.push(allocator);
         }
         for (index, workload) in workloads.iter().enumerate() {

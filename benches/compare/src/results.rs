@@ -141,18 +141,8 @@ mod tests {
     use super::*;
 
     fn run(wall_seconds: f64, checksum: u64) -> Run {
-        let outcome = Outcome {
-            allocator: String::new(),
-            checksum,
-            peak_rss: 1,
-            final_rss: 1,
-        };
-        Run {
-            outcome,
-            wall_seconds,
-            cpu_seconds: 0.0,
-            faults: 0,
-        }
+        let outcome = Outcome { allocator: String::new(), checksum, peak_rss: 1, final_rss: 1 };
+        Run { outcome, wall_seconds, cpu_seconds: 0.0, faults: 0 }
     }
 
     fn results(runs: &[(&str, &str, f64)]) -> Results {

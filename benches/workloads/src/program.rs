@@ -93,9 +93,7 @@ fn busy_then_idle(threads: usize) -> Result<(), Box<dyn Error>> {
     let start = Instant::now();
     let _weights = Buffer::filled(WEIGHTS, 1);
     // The workers outlive the work, as a server's do: thread exit would prompt some to purge.
-    let pool = rayon::ThreadPoolBuilder::new()
-        .num_threads(threads)
-        .build()?;
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
     pool.broadcast(|worker| {
         let steps = iter::repeat(()).take_while(|()| start.elapsed() < BUSY);
         tensor::buffers::churn(&mut Rng::with_seed(worker.index() as u64), steps)

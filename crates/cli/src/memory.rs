@@ -59,10 +59,7 @@ impl Hierarchy {
     fn room(&self, root: &Path, memberships: &str) -> Option<u64> {
         let group = memberships.lines().find_map(|line| {
             let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-            controllers
-                .split(',')
-                .any(|name| name == self.controller)
-                .then_some(group)
+            controllers.split(',').any(|name| name == self.controller).then_some(group)
         })?;
         Path::new(group.trim_start_matches('/'))
             .ancestors()
@@ -71,31 +68,17 @@ impl Hierarchy {
     }
 
     fn room_in(&self, group: &Path) -> Option<u64> {
-        let number = |name| {
-            fs::read_to_string(group.join(name))
-                .ok()?
-                .trim()
-                .parse::<u64>()
-                .ok()
-        };
+        let number = |name| fs::read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
         let stat = group.join("memory.stat");
-        let cache = self
-            .page_cache
-            .iter()
-            .filter_map(|key| field(&stat, key))
-            .sum();
+        let cache = self.page_cache.iter().filter_map(|key| field(&stat, key)).sum();
         Some(number(self.limit)?.saturating_sub(number(self.usage)?.saturating_sub(cache)))
     }
 }
 
 fn available_under(root: &Path) -> Option<u64> {
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    let groups = HIERARCHIES
-        .iter()
-        .filter_map(|hierarchy| hierarchy.room(root, &memberships));
-    groups
-        .chain(kibibytes(&root.join("proc/meminfo"), "MemAvailable:"))
-        .min()
+    let groups = HIERARCHIES.iter().filter_map(|hierarchy| hierarchy.room(root, &memberships));
+    groups.chain(kibibytes(&root.join("proc/meminfo"), "MemAvailable:")).min()
 }
 
 fn kibibytes(file: &Path, key: &str) -> Option<u64> {
@@ -106,10 +89,7 @@ fn kibibytes(file: &Path, key: &str) -> Option<u64> {
 fn field(file: &Path, key: &str) -> Option<u64> {
     fs::read_to_string(file).ok()?.lines().find_map(|line| {
         let mut words = line.split_whitespace();
-        words
-            .next()
-            .filter(|&word| word == key)
-            .and_then(|_| words.next()?.parse().ok())
+        words.next().filter(|&word| word == key).and_then(|_| words.next()?.parse().ok())
     })
 }
 
@@ -137,10 +117,7 @@ mod tests {
             ("sys/fs/cgroup/pod/job/memory.current", "100\n"),
             ("sys/fs/cgroup/pod/memory.max", "5000\n"),
             ("sys/fs/cgroup/pod/memory.current", "3000\n"),
-            (
-                "sys/fs/cgroup/pod/memory.stat",
-                "anon 2700\ninactive_file 200\nactive_file 100\n",
-            ),
+            ("sys/fs/cgroup/pod/memory.stat", "anon 2700\ninactive_file 200\nactive_file 100\n"),
         ];
         assert_eq!(after_writing(&version_2), Some(2300));
         let version_1 = [

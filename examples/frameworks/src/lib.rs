@@ -20,19 +20,13 @@ pub fn report(stage: &str) {
 /// Panics unless the heap holds at least the model's `weights`, in bytes.
 pub fn assert_on_heap(weights: usize) {
     let live = tensalloc::stats().live;
-    assert!(
-        live >= weights,
-        "{weights} bytes of weights, but only {live} live in the heap"
-    );
+    assert!(live >= weights, "{weights} bytes of weights, but only {live} live in the heap");
 }
 
 /// Panics unless two routes to the same values agree, up to rounding.
 pub fn assert_close(left: &[f32], right: &[f32]) {
     assert_eq!(left.len(), right.len());
-    assert!(
-        left.iter().any(|value| value.abs() > 0.01),
-        "the output is blank"
-    );
+    assert!(left.iter().any(|value| value.abs() > 0.01), "the output is blank");
     for (left, right) in left.iter().zip(right) {
         assert!((left - right).abs() < 1e-3, "{left} and {right} differ");
     }

@@ -39,20 +39,11 @@ pub struct Depth {
 }
 
 /// For races between long paths, such as two that both grow the heap.
-pub const SHALLOW: Depth = Depth {
-    preemptions: 1,
-    stale_reads: 0,
-};
+pub const SHALLOW: Depth = Depth { preemptions: 1, stale_reads: 0 };
 /// Enough for each side to interrupt the other.
-pub const MIDDLING: Depth = Depth {
-    preemptions: 2,
-    stale_reads: 0,
-};
+pub const MIDDLING: Depth = Depth { preemptions: 2, stale_reads: 0 };
 /// For races between a few dozen steps.
-pub const DEEP: Depth = Depth {
-    preemptions: 3,
-    stale_reads: 2,
-};
+pub const DEEP: Depth = Depth { preemptions: 3, stale_reads: 2 };
 
 /// Explores `model` on a new heap, and checks the heap at the end of each execution.
 ///
@@ -93,20 +84,14 @@ impl World {
 
     /// A thread that has no cache, so that each of its calls reaches the shared structures.
     pub fn uncached(&self) -> User<'_> {
-        User {
-            world: self,
-            local: None,
-        }
+        User { world: self, local: None }
     }
 
     /// A thread with a cache of its own.
     pub fn cached(&self) -> User<'_> {
         let local = self.heap.acquire_cache().expect("no cache is left");
         local.cache().set_open(true);
-        User {
-            world: self,
-            local: Some(local),
-        }
+        User { world: self, local: Some(local) }
     }
 
     /// The warm pages.
@@ -130,10 +115,7 @@ impl World {
             self.expect(addr, layout.size(), mark);
         }
         // SAFETY: every race has ended.
-        let cold = unsafe {
-            self.heap
-                .check(live.iter().map(|(&addr, live)| (addr, live.0)))
-        };
+        let cold = unsafe { self.heap.check(live.iter().map(|(&addr, live)| (addr, live.0))) };
         for Extent { addr, len } in cold {
             self.expect(addr, len, 0);
         }

@@ -100,9 +100,7 @@ impl ModelOs {
     pub(super) fn new() -> Self {
         Self {
             state: Mutex::new(State {
-                grains: (0..ADDRESSES.end / GRAIN)
-                    .map(|_| Grain::Unmapped)
-                    .collect(),
+                grains: (0..ADDRESSES.end / GRAIN).map(|_| Grain::Unmapped).collect(),
                 metadata: Vec::new(),
                 faults: Vec::new(),
                 moved: 0,
@@ -159,10 +157,7 @@ impl ModelOs {
 
 impl Drop for ModelOs {
     fn drop(&mut self) {
-        let state = self
-            .state
-            .get_mut()
-            .unwrap_or_else(|lock| lock.into_inner());
+        let state = self.state.get_mut().unwrap_or_else(|lock| lock.into_inner());
         for Metadata { addr, destroy } in state.metadata.drain(..) {
             // SAFETY: the heap is gone, and had not destroyed it.
             unsafe { destroy(addr) };
@@ -189,10 +184,9 @@ unsafe impl Os for ModelOs {
             return None;
         }
         let value = NonNull::from(Box::leak(Box::new(T::blank())));
-        self.state().metadata.push(Metadata {
-            addr: value.as_ptr().expose_provenance(),
-            destroy: drop_box::<T>,
-        });
+        self.state()
+            .metadata
+            .push(Metadata { addr: value.as_ptr().expose_provenance(), destroy: drop_box::<T> });
         Some(value)
     }
 

@@ -50,10 +50,7 @@ fn a_failed_move_against_a_claim() {
             idle_frame(world);
             world.os().inject(Fault::Move(error), 0);
             let user = world.uncached();
-            world.race(
-                || user.alloc_zeroed(pages(FRAME + 1)),
-                || user.alloc_zeroed(pages(2)),
-            );
+            world.race(|| user.alloc_zeroed(pages(FRAME + 1)), || user.alloc_zeroed(pages(2)));
         });
     }
 }
@@ -69,10 +66,7 @@ fn hemmed_in(world: &World) -> usize {
 fn relocation_against_a_claim() {
     model(SHALLOW, |world| {
         let (user, block) = (world.uncached(), hemmed_in(world));
-        world.race(
-            || user.realloc(block, (2 * FRAME + 1) * PAGE),
-            || user.alloc_zeroed(pages(2)),
-        );
+        world.race(|| user.realloc(block, (2 * FRAME + 1) * PAGE), || user.alloc_zeroed(pages(2)));
         assert!(world.os().moved() >= 2 * FRAME);
     });
 }
@@ -85,10 +79,7 @@ fn a_relocation_that_fails_halfway_against_a_release() {
         // The two frames are tried together, then one moves and the other does not.
         world.os().inject(Fault::Move(MoveError::Split), 0);
         world.os().inject(Fault::Move(MoveError::Broken), 1);
-        world.race(
-            || user.realloc(block, (2 * FRAME + 1) * PAGE),
-            || user.free(neighbour),
-        );
+        world.race(|| user.realloc(block, (2 * FRAME + 1) * PAGE), || user.free(neighbour));
         assert!(world.os().has_failed());
     });
 }

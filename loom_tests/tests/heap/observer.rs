@@ -31,10 +31,7 @@ fn a_new_observer_against_a_new_cache() {
 fn starting_against_stopping() {
     model(DEEP, |world| {
         let (slot, local) = (ObserverSlot::empty(), world.cached().local.unwrap());
-        world.race(
-            || observe(world, &slot, Some(&())),
-            || observe(world, &slot, None),
-        );
+        world.race(|| observe(world, &slot, Some(&())), || observe(world, &slot, None));
         assert_eq!(is_open(local), slot.get().is_none());
     });
 }

@@ -111,10 +111,8 @@ fn unmapping_free_frames_against_a_claim_of_one() {
         // With every address in use, every other frame is freed.
         let frames: Vec<usize> = iter::from_fn(|| user.try_alloc(pages(FRAME))).collect();
         frames.iter().step_by(2).for_each(|&frame| user.free(frame));
-        let (too_long, _) = world.race(
-            || user.try_alloc(pages(FRAME + 1)),
-            || user.alloc_zeroed(pages(2)),
-        );
+        let (too_long, _) =
+            world.race(|| user.try_alloc(pages(FRAME + 1)), || user.alloc_zeroed(pages(2)));
         assert_eq!(too_long, None);
     });
 }

@@ -5,10 +5,7 @@ use std::time::Duration;
 use tensalloc::internal::heap::{Clocks, Watch};
 use tensalloc_loom::heap::{DEEP, Fault, MIDDLING, WHOLE, World, model, pages};
 
-const START: Clocks = Clocks {
-    now: Duration::ZERO,
-    cpu: Duration::ZERO,
-};
+const START: Clocks = Clocks { now: Duration::ZERO, cpu: Duration::ZERO };
 
 #[test]
 fn trim_against_a_zeroed_block() {
@@ -48,10 +45,8 @@ fn about_to_stop(world: &World) -> Watch {
 fn growth_against_the_reclaimers_exit_leaves_it_running_or_due() {
     model(DEEP, |world| {
         let mut watch = about_to_stop(world);
-        let (next_tick, _) = world.race(
-            || world.heap.tick(&mut watch, START),
-            || world.uncached().alloc(pages(2)),
-        );
+        let (next_tick, _) =
+            world.race(|| world.heap.tick(&mut watch, START), || world.uncached().alloc(pages(2)));
         assert_ne!(next_tick.is_some(), world.heap.reclaimer.is_due());
     });
 }

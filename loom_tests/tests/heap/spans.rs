@@ -145,10 +145,7 @@ fn a_parked_span_is_purged_only_after_its_last_user() {
         // Over the limit, pages are purged as soon as their span retires.
         world.heap.set_limit(None, Some(0));
         owner.free(last);
-        world.race(
-            || owner.exit(),
-            || other.try_alloc(HALF).map(|block| other.free(block)),
-        );
+        world.race(|| owner.exit(), || other.try_alloc(HALF).map(|block| other.free(block)));
         assert_eq!(world.resident(), 0);
     });
 }

@@ -40,10 +40,7 @@ fn run() -> Result<()> {
     let all = source::scan(Path::new("src"))?;
     let paths: Vec<String> = env::args().skip(1).collect();
     let is_under = |mutant: &Mutant, path: &String| mutant.site.starts_with(path);
-    if let Some(path) = paths
-        .iter()
-        .find(|path| !all.iter().any(|m| is_under(m, path)))
-    {
+    if let Some(path) = paths.iter().find(|path| !all.iter().any(|m| is_under(m, path))) {
         let usage = "usage: cargo weaken [PATH]..., such as src/heap";
         return Err(format!("no ordering is under `{path}`\n{usage}").into());
     }

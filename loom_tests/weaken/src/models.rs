@@ -24,11 +24,7 @@ pub struct Baseline<'a> {
 /// Builds the models, as `cargo loom` does, and lists them.
 pub fn build() -> Result<Vec<Model>> {
     let cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
-        .args([
-            "loom",
-            "--no-run",
-            "--message-format=json-render-diagnostics",
-        ])
+        .args(["loom", "--no-run", "--message-format=json-render-diagnostics"])
         .stderr(Stdio::inherit())
         .output()?;
     if !cargo.status.success() {
@@ -42,10 +38,10 @@ pub fn build() -> Result<Vec<Model>> {
         {
             let list = String::from_utf8(Command::new(executable).arg("--list").output()?.stdout)?;
             let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
-            models.extend(names.map(|name| Model {
-                executable: executable.to_owned(),
-                name: name.to_owned(),
-            }));
+            models.extend(
+                names
+                    .map(|name| Model { executable: executable.to_owned(), name: name.to_owned() }),
+            );
         }
     }
     Ok(models)

@@ -50,11 +50,7 @@ pub fn scan(path: &Path) -> Result<Vec<Mutant>> {
         let name = path.display().to_string();
         let text = fs::read_to_string(path).map_err(|error| format!("{name}: {error}"))?;
         let tokens = text.parse().map_err(|error| format!("{name}: {error}"))?;
-        let mut file = File {
-            name,
-            lines: text.lines().collect(),
-            mutants: &mut mutants,
-        };
+        let mut file = File { name, lines: text.lines().collect(), mutants: &mut mutants };
         file.walk(tokens, None)?;
     }
     Ok(mutants)

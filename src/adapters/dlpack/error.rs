@@ -41,15 +41,9 @@ impl fmt::Display for Error {
                 write!(f, "cannot lay out a tensor of shape {shape:?}: {why}")
             }
             Self::OutOfBounds { start, end, len } => {
-                write!(
-                    f,
-                    "the tensor reaches bytes {start}..{end} of a storage of {len}"
-                )
+                write!(f, "the tensor reaches bytes {start}..{end} of a storage of {len}")
             }
-            Self::UnsupportedDevice(DLDevice {
-                device_type,
-                device_id,
-            }) => write!(
+            Self::UnsupportedDevice(DLDevice { device_type, device_id }) => write!(
                 f,
                 "DLPack device {device_id} of type {} is not supported: move the tensor to the \
                  host or to CUDA",

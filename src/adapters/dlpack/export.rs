@@ -45,10 +45,7 @@ impl Tensor {
     fn lend<M: ManagedTensorBase>(&self, pin: Export) -> Managed<M> {
         let mut flags = DlpackFlags::empty();
         flags.set(DlpackFlags::READ_ONLY, !pin.is_writable());
-        let context = Box::into_raw(Box::new(Context {
-            layout: self.layout.clone(),
-            _pin: pin,
-        }));
+        let context = Box::into_raw(Box::new(Context { layout: self.layout.clone(), _pin: pin }));
         // SAFETY: the box was just leaked, and only `delete` touches it after this function.
         let layout = unsafe { &mut (*context).layout };
         let tensor = DLTensor {

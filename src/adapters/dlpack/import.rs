@@ -44,22 +44,13 @@ impl Tensor {
             Some(queue) => Box::new(queue.defer(deleter)),
             None => Box::new(deleter),
         };
-        let Description {
-            layout,
-            start,
-            device,
-            access,
-        } = described?;
+        let Description { layout, start, device, access } = described?;
         let builder = Storage::builder().device(device).stream(stream);
         let len = layout.before + layout.after;
         // SAFETY: the caller vouches for the span until `owner` is dropped, and `access` lets
         // others write. The owner is not `Sync`, so `Storage::owner` cannot lend it out.
         let storage = unsafe { builder.foreign(start, len, access, owner) }?;
-        Ok(Self {
-            storage,
-            offset: layout.before,
-            layout,
-        })
+        Ok(Self { storage, offset: layout.before, layout })
     }
 }
 
@@ -81,10 +72,7 @@ impl Description {
         let (dtype, flags) = (tensor.dtype(), managed.flags());
         if flags.contains(DlpackFlags::IS_SUBBYTE_TYPE_PADDED) && !dtype.bits.is_multiple_of(8) {
             let why = "elements of less than a byte must be packed, not padded";
-            return Err(Error::InvalidLayout {
-                shape: tensor.shape().to_vec(),
-                why,
-            });
+            return Err(Error::InvalidLayout { shape: tensor.shape().to_vec(), why });
         }
         let layout = Layout::new(dtype, tensor.shape(), tensor.strides())?;
         let start = lowest_byte(&tensor, &layout)
@@ -94,12 +82,7 @@ impl Description {
         } else {
             Access::Shared
         };
-        Ok(Self {
-            layout,
-            start,
-            device: device(tensor.device())?,
-            access,
-        })
+        Ok(Self { layout, start, device: device(tensor.device())?, access })
     }
 }
 
@@ -108,10 +91,7 @@ fn lowest_byte(tensor: &TensorRef<'_>, layout: &Layout) -> Option<NonNull<u8>> {
         return NonNull::new(ptr::without_provenance_mut(ALIGN));
     }
     let data = NonNull::new(tensor.data_ptr().cast::<u8>().cast_mut())?;
-    let first = data
-        .addr()
-        .get()
-        .checked_add(tensor.byte_offset().try_into().ok()?)?;
+    let first = data.addr().get().checked_add(tensor.byte_offset().try_into().ok()?)?;
     first.checked_add(layout.after)?;
     Some(data.with_addr(first.checked_sub(layout.before)?.try_into().ok()?))
 }

@@ -19,10 +19,7 @@ pub struct Layout {
 impl Layout {
     /// Without `strides`, the layout is row-major.
     pub fn new(dtype: DLDataType, shape: &[i64], strides: Option<&[i64]>) -> Result<Self, Error> {
-        let invalid = |why| Error::InvalidLayout {
-            shape: shape.to_vec(),
-            why,
-        };
+        let invalid = |why| Error::InvalidLayout { shape: shape.to_vec(), why };
         let too_large = || invalid("it is too large to address");
         let bits = i128::from(dtype.bits) * i128::from(dtype.lanes);
         if bits == 0 {
@@ -32,9 +29,7 @@ impl Layout {
             return Err(invalid("an axis has a negative length"));
         }
         // Consumers count axes in an `i32` and elements in an `i64`, even where strides are zero.
-        let count = shape
-            .iter()
-            .try_fold(1i64, |count, &len| count.checked_mul(len.max(1)));
+        let count = shape.iter().try_fold(1i64, |count, &len| count.checked_mul(len.max(1)));
         if count.is_none() || i32::try_from(shape.len()).is_err() {
             return Err(too_large());
         }
@@ -44,13 +39,7 @@ impl Layout {
             None => row_major(shape),
         };
         let (before, after) = reach(shape, &strides, bits).ok_or_else(too_large)?;
-        Ok(Self {
-            dtype,
-            shape: shape.to_vec(),
-            strides,
-            before,
-            after,
-        })
+        Ok(Self { dtype, shape: shape.to_vec(), strides, before, after })
     }
 }
 
@@ -75,7 +64,5 @@ fn reach(shape: &[i64], strides: &[i64], bits: i128) -> Option<(usize, usize)> {
     let bytes =
         |elements: i128| isize::try_from(elements.checked_mul(bits)?.checked_add(7)? / 8).ok();
     let (before, after) = (bytes(before)?, bytes(after)?);
-    before
-        .checked_add(after)
-        .map(|_| (before.unsigned_abs(), after.unsigned_abs()))
+    before.checked_add(after).map(|_| (before.unsigned_abs(), after.unsigned_abs()))
 }

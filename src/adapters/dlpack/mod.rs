@@ -64,11 +64,7 @@ impl Tensor {
         if start < 0 || end > len as i128 {
             return Err(Error::OutOfBounds { start, end, len });
         }
-        Ok(Self {
-            storage,
-            layout,
-            offset,
-        })
+        Ok(Self { storage, layout, offset })
     }
 
     /// The memory.

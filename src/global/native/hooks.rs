@@ -40,10 +40,7 @@ fn start_reclaimer() {
 
 extern "C" fn reclaim(_: *mut c_void) -> *mut c_void {
     process::name_thread(c"tensalloc");
-    let clocks = || Clocks {
-        now: process::now(),
-        cpu: process::cpu_time_of_others(),
-    };
+    let clocks = || Clocks { now: process::now(), cpu: process::cpu_time_of_others() };
     let mut watch = HEAP.watch(clocks());
     // A program may close or replace any descriptor, trusting that no other thread opens one.
     watch.sees_cgroup = process::leave_descriptor_table();

@@ -81,9 +81,7 @@ unsafe impl GlobalAlloc for Allocator {
 
 #[inline(never)]
 fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
-    let block = HEAP
-        .alloc(thread::local(), layout, zeroed)
-        .map_or(ptr::null_mut(), pointer);
+    let block = HEAP.alloc(thread::local(), layout, zeroed).map_or(ptr::null_mut(), pointer);
     if let Some(observer) = observe::current() {
         (observer.allocated)(block, layout.size());
     }

@@ -15,33 +15,21 @@ pub fn may_reclaim() -> bool {
 
 pub fn apply() {
     const SWITCH: [(&str, bool); 2] = [("on", true), ("off", false)];
-    const WHEN: [(&str, HugePages); 3] = [
-        ("auto", HugePages::Auto),
-        ("never", HugePages::Never),
-        ("always", HugePages::Always),
-    ];
+    const WHEN: [(&str, HugePages); 3] =
+        [("auto", HugePages::Auto), ("never", HugePages::Never), ("always", HugePages::Always)];
 
-    if let Some(bytes) = read(
-        c"TENSALLOC_LIMIT",
-        "a size such as 512M or 4GiB",
-        parse_size,
-    ) {
+    if let Some(bytes) = read(c"TENSALLOC_LIMIT", "a size such as 512M or 4GiB", parse_size) {
         HEAP.set_limit(None, Some(bytes));
     }
-    if let Some(when) = read(c"TENSALLOC_HUGE_PAGES", "auto, never or always", |text| {
-        one_of(text, &WHEN)
-    }) {
+    if let Some(when) =
+        read(c"TENSALLOC_HUGE_PAGES", "auto, never or always", |text| one_of(text, &WHEN))
+    {
         HEAP.set_huge_pages(when);
     }
-    if read(c"TENSALLOC_MOVE_PAGES", "on or off", |text| {
-        one_of(text, &SWITCH)
-    }) == Some(false)
-    {
+    if read(c"TENSALLOC_MOVE_PAGES", "on or off", |text| one_of(text, &SWITCH)) == Some(false) {
         HEAP.disable_moves();
     }
-    if let Some(on) = read(c"TENSALLOC_RECLAIM", "on or off", |text| {
-        one_of(text, &SWITCH)
-    }) {
+    if let Some(on) = read(c"TENSALLOC_RECLAIM", "on or off", |text| one_of(text, &SWITCH)) {
         RECLAIM.store(on, Relaxed);
     }
 }
@@ -53,31 +41,22 @@ fn read<T>(name: &CStr, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -
         let bytes = bytes.trim_ascii();
         value = str::from_utf8(bytes).ok().and_then(parse);
         if value.is_none() && !bytes.is_empty() {
-            let (name, shown) = (
-                name.to_bytes().escape_ascii(),
-                bytes[..bytes.len().min(40)].escape_ascii(),
-            );
-            warn(format_args!(
-                "{name}={shown} is not {expected}; using the default"
-            ));
+            let (name, shown) =
+                (name.to_bytes().escape_ascii(), bytes[..bytes.len().min(40)].escape_ascii());
+            warn(format_args!("{name}={shown} is not {expected}; using the default"));
         }
     });
     value
 }
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
-    choices
-        .iter()
-        .find(|(name, _)| name.eq_ignore_ascii_case(text))
-        .map(|&(_, value)| value)
+    choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|&(_, value)| value)
 }
 
 /// A whole number of bytes, or of binary K, M, G or T, which `B` or `iB` may follow.
 fn parse_size(text: &str) -> Option<usize> {
-    let (digits, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit())
-            .unwrap_or(text.len()),
-    );
+    let (digits, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = unit.trim_start();
     let shift = one_of(unit, &[("", 0), ("b", 0)]).or_else(|| {
         let (prefix, rest) = unit.split_at_checked(1)?;
@@ -107,17 +86,9 @@ mod tests {
 
     #[test]
     fn anything_else_is_no_size() {
-        for text in [
-            "",
-            "M",
-            "-1",
-            "1.5G",
-            "1iB",
-            "1GG",
-            "1é",
-            "99999999999T",
-            "99999999999999999999",
-        ] {
+        for text in
+            ["", "M", "-1", "1.5G", "1iB", "1GG", "1é", "99999999999T", "99999999999999999999"]
+        {
             assert_eq!(parse_size(text), None, "{text}");
         }
     }

@@ -72,11 +72,7 @@ impl<O: Os> Pool<O> {
             let cold = self.map.count(piece, |word| word.cold());
             let all_warm_after = || cold == self.map.count(piece.outer(FRAME), |word| word.cold());
             (cold > 0).then(|| {
-                if backing == Backing::Huge && all_warm_after() {
-                    backing
-                } else {
-                    Backing::Small
-                }
+                if backing == Backing::Huge && all_warm_after() { backing } else { Backing::Small }
             })
         };
         for change_to in [Backing::Huge, Backing::Small] {
@@ -101,23 +97,15 @@ impl<O: Os> Pool<O> {
 
     fn advise(&self, frames: Run, backing: Backing) {
         if self.may_split_mapping() && self.os.advise(frames.extent(), backing) {
-            self.map
-                .frames(frames)
-                .for_each(|frame| frame.set_patched(backing));
+            self.map.frames(frames).for_each(|frame| frame.set_patched(backing));
         }
     }
 
     /// Advises and records frames that have just been mapped.
     pub(super) fn adopt_frames(&self, frames: Run, zone: Zone) {
         let wanted = self.usual_backing(zone);
-        let backing = if self.os.advise(frames.extent(), wanted) {
-            wanted
-        } else {
-            Backing::Small
-        };
-        self.map
-            .frames(frames)
-            .for_each(|frame| frame.set_fresh(backing));
+        let backing = if self.os.advise(frames.extent(), wanted) { wanted } else { Backing::Small };
+        self.map.frames(frames).for_each(|frame| frame.set_fresh(backing));
     }
 
     /// Pays for one call that may cut a mapping in three.
@@ -132,9 +120,7 @@ impl<O: Os> Pool<O> {
         // Counting is slow, so an allowance too small to spread its cost is no allowance.
         let calls = self.os.spare_mappings() / 2;
         if calls >= FIRST_SPLITS {
-            self.advice
-                .splits
-                .store(FIRST_SPLITS as isize - calls as isize, Relaxed);
+            self.advice.splits.store(FIRST_SPLITS as isize - calls as isize, Relaxed);
         }
         calls >= FIRST_SPLITS
     }

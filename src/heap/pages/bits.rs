@@ -89,12 +89,7 @@ impl PageMap {
     /// The words of `run`, up to the first that the map does not cover.
     #[inline]
     pub fn words(&self, run: Run) -> impl Iterator<Item = Word<'_>> {
-        run.cut(WORD).map_while(|run| {
-            Some(Word {
-                region: self.find_region(run.start)?,
-                run,
-            })
-        })
+        run.cut(WORD).map_while(|run| Some(Word { region: self.find_region(run.start)?, run }))
     }
 
     /// How many pages of `run` are picked.
@@ -129,10 +124,7 @@ impl PageMap {
         let mut found = 0;
         while found < most.min(end.0) {
             let last = Run::new(Page(end.0 - found - WORD), WORD);
-            let free = self
-                .words(last)
-                .next()
-                .map_or(0, |word| word.free(Kind::Any));
+            let free = self.words(last).next().map_or(0, |word| word.free(Kind::Any));
             found += free.leading_ones() as usize;
             if free != Bits::MAX {
                 break;
@@ -151,11 +143,7 @@ impl PageMap {
             let take = |free| (free & mask == mask).then_some(free & !mask);
             // Acquire pairs with the Release in `release`, and takes over the pages.
             // Unmodelled Acquire: the fence in `invalidate` happens to acquire as well.
-            if word
-                .of(&word.region.free)
-                .fetch_update(Acquire, Relaxed, take)
-                .is_err()
-            {
+            if word.of(&word.region.free).fetch_update(Acquire, Relaxed, take).is_err() {
                 break;
             }
             if word.stale() != 0 {

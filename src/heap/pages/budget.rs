@@ -16,11 +16,7 @@ pub struct Budget {
     reviews: AtomicU32,
     counts: Counts,
 }
-blank!(Budget {
-    not_limit,
-    reviews,
-    counts
-});
+blank!(Budget { not_limit, reviews, counts });
 
 /// On a line of their own, away from what every call reads.
 #[repr(align(64))]
@@ -34,13 +30,7 @@ struct Counts {
     charged: AtomicUsize,
     reviewed: AtomicUsize,
 }
-blank!(Counts {
-    resident,
-    peak,
-    peak_used,
-    charged,
-    reviewed
-});
+blank!(Counts { resident, peak, peak_used, charged, reviewed });
 
 /// One charge, as a range of all the pages ever charged.
 #[derive(Clone, Copy, Default)]
@@ -95,10 +85,7 @@ impl Budget {
             .map_err(|now| now + pages - limit)?;
         counts.peak.fetch_max(resident + pages, Relaxed);
         let before = counts.charged.fetch_add(pages, Relaxed);
-        Ok(Charge {
-            before,
-            after: before + pages,
-        })
+        Ok(Charge { before, after: before + pages })
     }
 
     /// Corrects the count, whatever the limit, for pages that turned warm and pages that turned cold.
@@ -107,11 +94,7 @@ impl Budget {
             return;
         }
         let change = warmed.wrapping_sub(cooled);
-        let resident = self
-            .counts
-            .resident
-            .fetch_add(change, Relaxed)
-            .wrapping_add(change);
+        let resident = self.counts.resident.fetch_add(change, Relaxed).wrapping_add(change);
         self.counts.peak_used.fetch_min(resident, Relaxed);
     }
 
@@ -123,22 +106,15 @@ impl Budget {
 
     /// Whether the heap, with `pages` more, has grown enough to be reviewed.
     pub fn is_review_due(&self, pages: usize) -> bool {
-        let since = self
-            .counts
-            .charged
-            .load(Relaxed)
-            .saturating_sub(self.counts.reviewed.load(Relaxed));
+        let since =
+            self.counts.charged.load(Relaxed).saturating_sub(self.counts.reviewed.load(Relaxed));
         since + pages >= REVIEW_STEP.of(self.resident())
     }
 
     /// Records a review that found `idle` warm pages free, with `pages` about to be taken.
     pub fn note_review(&self, idle: usize, pages: usize) {
-        self.counts
-            .peak_used
-            .fetch_max(self.resident().saturating_sub(idle) + pages, Relaxed);
-        self.counts
-            .reviewed
-            .store(self.counts.charged.load(Relaxed), Relaxed);
+        self.counts.peak_used.fetch_max(self.resident().saturating_sub(idle) + pages, Relaxed);
+        self.counts.reviewed.store(self.counts.charged.load(Relaxed), Relaxed);
         self.reviews.fetch_add(1, Relaxed);
     }
 

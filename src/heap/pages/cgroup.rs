@@ -41,9 +41,7 @@ impl<O: Os> Pool<O> {
         let margin = CGROUP_MARGIN_MAX.min(room.limit / PAGE / CGROUP_MARGIN_ONE_IN);
         let (left, needed) = (room.left / PAGE, pages + margin);
         // Half, because the heap is not all that grows.
-        self.cgroup
-            .credit
-            .store((left.saturating_sub(needed) / 2) as isize, Relaxed);
+        self.cgroup.credit.store((left.saturating_sub(needed) / 2) as isize, Relaxed);
         needed.saturating_sub(left)
     }
 }

@@ -86,11 +86,7 @@ struct Sample {
     /// `other` shares a huge page with the start of some block, so its being resident proves nothing.
     blind: AtomicBool,
 }
-blank!(Sample {
-    first,
-    other,
-    blind
-});
+blank!(Sample { first, other, blind });
 
 #[repr(C, align(64))]
 pub struct Density {
@@ -102,13 +98,7 @@ pub struct Density {
     unseen: AtomicUsize,
     verdict: Published,
 }
-blank!(Density {
-    samples,
-    next,
-    unproven,
-    unseen,
-    verdict
-});
+blank!(Density { samples, next, unproven, unseen, verdict });
 
 /// What every large call reads, on a line that is seldom written.
 #[repr(align(64))]
@@ -131,9 +121,7 @@ impl Density {
 
     /// Forgets everything, so that the next runs get small pages and show what the program does now.
     fn lapse(&self) {
-        self.samples
-            .iter()
-            .for_each(|sample| sample.first.store(0, Relaxed));
+        self.samples.iter().for_each(|sample| sample.first.store(0, Relaxed));
         self.unseen.store(0, Relaxed);
         self.publish(Verdict::UNDECIDED);
     }
@@ -173,9 +161,7 @@ impl<O: Os> Pool<O> {
     /// A heap that has stopped growing takes no samples, yet a thread that keeps missing may be one
     /// for which a looser stash would cost nothing. So it is sampled too, ever more seldom.
     pub fn note_miss(&self, run: Run, nth: usize) {
-        let to_go = nth
-            .checked_next_power_of_two()
-            .map_or(usize::MAX, |due| due - nth);
+        let to_go = nth.checked_next_power_of_two().map_or(usize::MAX, |due| due - nth);
         if nth > DENSITY_SAMPLES && to_go <= VOTES_FOR_SPARSE {
             if to_go == 0 {
                 self.judge_density(Zone::Large);
@@ -188,11 +174,8 @@ impl<O: Os> Pool<O> {
     /// Asks the kernel which of the sampled pages have been touched, and updates the verdict.
     pub fn judge_density(&self, zone: Zone) {
         let (density, mut votes) = (self.density(zone), Votes::default());
-        let is_warm = |addr| {
-            self.map
-                .count(Run::new(Page::containing(addr), 1), |word| word.warm())
-                > 0
-        };
+        let is_warm =
+            |addr| self.map.count(Run::new(Page::containing(addr), 1), |word| word.warm()) > 0;
         for sample in &density.samples {
             let (first, other) = (sample.first.load(Relaxed), sample.other.load(Relaxed));
             // A page that has since been purged or moved says nothing.

@@ -152,25 +152,19 @@ impl<O: Os> Pool<O> {
     /// and says how many there were.
     #[inline]
     pub fn rewarm(&self, span: Run) -> Option<usize> {
-        if self.cold_pages(span) == 0 {
-            Some(0)
-        } else {
-            self.warm_holes(span)
-        }
+        if self.cold_pages(span) == 0 { Some(0) } else { self.warm_holes(span) }
     }
 
     #[cold]
     fn warm_holes(&self, span: Run) -> Option<usize> {
         // Pages that the caller has no block in may be purged or warmed meanwhile. So each hole is
         // charged for as it is found, and what another thread has warmed is paid back.
-        self.map
-            .select(span, |word| word.cold())
-            .try_fold(0, |warmed, hole| {
-                self.make_room(hole.len())?;
-                self.prepare_frames(hole, self.usual_backing(Zone::Spans));
-                self.budget.settle(self.map.set_warm(hole), hole.len());
-                Some(warmed + hole.len())
-            })
+        self.map.select(span, |word| word.cold()).try_fold(0, |warmed, hole| {
+            self.make_room(hole.len())?;
+            self.prepare_frames(hole, self.usual_backing(Zone::Spans));
+            self.budget.settle(self.map.set_warm(hole), hole.len());
+            Some(warmed + hole.len())
+        })
     }
 
     /// Takes stock of the heap, which is about to grow by `pages`.

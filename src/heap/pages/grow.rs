@@ -31,11 +31,8 @@ impl<O: Os> Pool<O> {
                 return Some(claim);
             }
             let frontier = self.frontier(want.zone);
-            let spare = if kind == Kind::Any {
-                self.map.free_before(frontier, want.pages)
-            } else {
-                0
-            };
+            let spare =
+                if kind == Kind::Any { self.map.free_before(frontier, want.pages) } else { 0 };
             let fit = want.first_from(Page(frontier.0 - spare));
             // Mapping all the way to a far alignment would cost metadata for every page of the gap.
             let is_near = Run::between(frontier, fit.start).len() <= want.pages.max(REGION);

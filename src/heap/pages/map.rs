@@ -22,15 +22,7 @@ pub struct Region {
     frames: [Frame; REGION / FRAME],
     entries: [AtomicU32; REGION],
 }
-blank!(Region {
-    free,
-    warm,
-    stale,
-    groups,
-    whole,
-    frames,
-    entries
-});
+blank!(Region { free, warm, stale, groups, whole, frames, entries });
 
 /// What a page in use belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,10 +59,7 @@ impl Entry {
         if bits & Self::LARGE == 0 {
             return Id::from_bits(bits).map_or(Self::None, Self::Span);
         }
-        Self::Large {
-            pages: bits as usize & Self::MAX_PAGES,
-            watched: bits & Self::WATCHED != 0,
-        }
+        Self::Large { pages: bits as usize & Self::MAX_PAGES, watched: bits & Self::WATCHED != 0 }
     }
 }
 
@@ -99,19 +88,11 @@ impl Frame {
     }
 
     pub fn backing(&self) -> Backing {
-        if self.has(Self::HUGE) {
-            Backing::Huge
-        } else {
-            Backing::Small
-        }
+        if self.has(Self::HUGE) { Backing::Huge } else { Backing::Small }
     }
 
     fn set(&self, backing: Backing, flags: u8) {
-        let huge = if backing == Backing::Huge {
-            Self::HUGE
-        } else {
-            0
-        };
+        let huge = if backing == Backing::Huge { Self::HUGE } else { 0 };
         self.flags.store(Self::MAPPED | huge | flags, Relaxed);
     }
 
@@ -162,13 +143,9 @@ impl PageMap {
     /// Creates the metadata for `run`.
     pub fn cover(&self, run: Run, zone: Zone, os: &impl Os) -> Option<()> {
         for piece in run.cut(REGION) {
-            self.regions
-                .get_or_create(piece.start.0 / REGION, os)?
-                .get_or_create(os)?;
+            self.regions.get_or_create(piece.start.0 / REGION, os)?.get_or_create(os)?;
         }
-        self.zones[zone as usize]
-            .not_start
-            .fetch_max(!run.start.0, Relaxed);
+        self.zones[zone as usize].not_start.fetch_max(!run.start.0, Relaxed);
         self.zones[zone as usize].end.fetch_max(run.end.0, Relaxed);
         Some(())
     }
@@ -231,9 +208,8 @@ impl PageMap {
     /// Entries are Relaxed: whoever asks about a block got the block from the thread that set its entry.
     #[inline]
     pub fn entry(&self, page: Page) -> Entry {
-        let bits = self
-            .find_region(page)
-            .map(|region| region.entries[page.0 % REGION].load(Relaxed));
+        let bits =
+            self.find_region(page).map(|region| region.entries[page.0 % REGION].load(Relaxed));
         Entry::unpack(bits.unwrap_or(0))
     }
 
@@ -242,9 +218,7 @@ impl PageMap {
         for piece in run.cut(REGION) {
             let entries =
                 &self.region(piece.start).entries[piece.start.0 % REGION..][..piece.len()];
-            entries
-                .iter()
-                .for_each(|slot| slot.store(entry.pack(), Relaxed));
+            entries.iter().for_each(|slot| slot.store(entry.pack(), Relaxed));
         }
     }
 }

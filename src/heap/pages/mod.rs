@@ -83,29 +83,18 @@ impl<O: Os> Pool<O> {
         }
         let elsewhere = || {
             let may_cross = want.zone == Zone::Large || self.is_short_of_frames(want.most);
-            if may_cross {
-                self.map.claim_first(want.elsewhere(), Kind::Warm)
-            } else {
-                None
-            }
+            if may_cross { self.map.claim_first(want.elsewhere(), Kind::Warm) } else { None }
         };
-        self.furnish(
-            self.map.claim_first(want, Kind::Warm).or_else(elsewhere)?,
-            fill,
-            want.zone,
-        )
-        .ok()
+        self.furnish(self.map.claim_first(want, Kind::Warm).or_else(elsewhere)?, fill, want.zone)
+            .ok()
     }
 
     /// Takes the lowest run, mapping, moving and faulting as it needs.
     pub fn take_any(&self, want: Want, fill: Fill) -> Option<Claim> {
         loop {
             // Warm pages would only be purged for a sparse block, and others could use them.
-            let cold = if fill == Fill::SparseZeros {
-                self.claim_or_grow(want, Kind::Cold)
-            } else {
-                None
-            };
+            let cold =
+                if fill == Fill::SparseZeros { self.claim_or_grow(want, Kind::Cold) } else { None };
             match self.furnish(
                 cold.or_else(|| self.claim_or_grow(want, Kind::Any))?,
                 fill,
@@ -120,8 +109,7 @@ impl<O: Os> Pool<O> {
 
     /// Takes exactly `run`, for a large block to grow into.
     pub fn take_at(&self, run: Run) -> Option<Claim> {
-        self.furnish(self.map.claim(run)?, Fill::Anything, Zone::Large)
-            .ok()
+        self.furnish(self.map.claim(run)?, Fill::Anything, Zone::Large).ok()
     }
 
     /// Gives pages back to the pool. They stay warm unless the heap is over its limit.

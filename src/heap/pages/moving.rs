@@ -44,10 +44,7 @@ struct Transfer {
 
 /// Where to look for up to `most` pages of whole frames.
 pub(super) fn idle_frames(most: usize) -> impl Iterator<Item = Want> {
-    Zone::ALL.into_iter().map(move |zone| Want {
-        most,
-        ..Want::exactly(FRAME, FRAME, zone)
-    })
+    Zone::ALL.into_iter().map(move |zone| Want { most, ..Want::exactly(FRAME, FRAME, zone) })
 }
 
 impl<O: Os> Pool<O> {
@@ -69,9 +66,7 @@ impl<O: Os> Pool<O> {
     pub(super) fn move_idle_into(&self, claim: Claim) -> Result<Claim, Setback> {
         let crowded = self.moves.movers.fetch_add(1, Relaxed) >= MOVERS;
         let cold = self.map.count(claim.run(), |word| word.cold());
-        let excess = self
-            .budget
-            .excess(cold, if crowded { PURGE_SLACK } else { MOVE_SLACK });
+        let excess = self.budget.excess(cold, if crowded { PURGE_SLACK } else { MOVE_SLACK });
         let lost = self.fill_cold_frames(&claim, excess.next_multiple_of(FRAME));
         self.moves.movers.fetch_sub(1, Relaxed);
         let Some(lost) = lost else { return Ok(claim) };
@@ -83,10 +78,8 @@ impl<O: Os> Pool<O> {
     fn fill_cold_frames(&self, claim: &Claim, mut pages: usize) -> Option<Run> {
         let mut rest = claim.run();
         while pages > 0 {
-            let mut cold_frames = self
-                .map
-                .select(rest, |word| word.cold())
-                .map(|run| run.inner(FRAME));
+            let mut cold_frames =
+                self.map.select(rest, |word| word.cold()).map(|run| run.inner(FRAME));
             let hole = cold_frames.find(|frames| !frames.is_empty())?.first(pages);
             let source =
                 idle_frames(hole.len()).find_map(|want| self.map.claim_first(want, Kind::Warm))?;
@@ -134,10 +127,7 @@ impl<O: Os> Pool<O> {
         let (start, frames) = (Page::containing(data.addr), Self::movable(data));
         let align = align.max(FRAME);
         let claim = self.claim_or_grow(
-            Want {
-                phase: start.0 % align,
-                ..Want::exactly(pages, align, Zone::Large)
-            },
+            Want { phase: start.0 % align, ..Want::exactly(pages, align, Zone::Large) },
             Kind::Cold,
         )?;
         let new_start = claim.run().start;
@@ -152,10 +142,7 @@ impl<O: Os> Pool<O> {
         ) {
             (Ok(head), Ok(tail)) => head.join(middle).join(tail),
             (head, tail) => {
-                [head, Ok(middle), tail]
-                    .into_iter()
-                    .flatten()
-                    .for_each(|part| self.release(part));
+                [head, Ok(middle), tail].into_iter().flatten().for_each(|part| self.release(part));
                 return None;
             }
         };
@@ -167,42 +154,23 @@ impl<O: Os> Pool<O> {
             // SAFETY: as above. It is copied back, because a move back could fail too.
             unsafe { self.os.copy(arrived.extent(), frames.start.addr()) };
             self.budget.settle(self.map.set_warm(arrived), 0);
-            self.release_but(
-                claim,
-                if error == MoveError::Broken {
-                    piece
-                } else {
-                    Run::EMPTY
-                },
-            );
+            self.release_but(claim, if error == MoveError::Broken { piece } else { Run::EMPTY });
             return None;
         }
         self.trade_warmth(frames, target.start);
-        for (addr, end) in [
-            (data.addr, frames.start.addr()),
-            (frames.end.addr(), data.addr + data.len),
-        ] {
+        for (addr, end) in
+            [(data.addr, frames.start.addr()), (frames.end.addr(), data.addr + data.len)]
+        {
             // SAFETY: as above.
-            unsafe {
-                self.os.copy(
-                    Extent {
-                        addr,
-                        len: end - addr,
-                    },
-                    new_addr(addr),
-                )
-            };
+            unsafe { self.os.copy(Extent { addr, len: end - addr }, new_addr(addr)) };
         }
         Some(claim)
     }
 
     /// The whole frames within `data`.
     pub fn movable(data: Extent) -> Run {
-        Run::between(
-            Page(data.addr.div_ceil(PAGE)),
-            Page::containing(data.addr + data.len),
-        )
-        .inner(FRAME)
+        Run::between(Page(data.addr.div_ceil(PAGE)), Page::containing(data.addr + data.len))
+            .inner(FRAME)
     }
 
     /// Moves the frames of `from` to `to`, one kernel mapping in each call, until one fails.
@@ -216,10 +184,7 @@ impl<O: Os> Pool<O> {
             let source = from.skip(moved).first(stride);
             let target = Run::new(to + moved, source.len());
             if !self.may_split_mapping() {
-                return Transfer {
-                    moved,
-                    error: Some((MoveError::Refused, target)),
-                };
+                return Transfer { moved, error: Some((MoveError::Refused, target)) };
             }
             // SAFETY: the caller's contract.
             match unsafe { self.os.move_pages(source.extent(), target.start.addr()) } {
@@ -234,13 +199,8 @@ impl<O: Os> Pool<O> {
                     stride = (source.len() / 2).next_multiple_of(FRAME)
                 }
                 Err(error) => {
-                    self.moves
-                        .failures
-                        .fetch_add(usize::from(error != MoveError::Split), Relaxed);
-                    return Transfer {
-                        moved,
-                        error: Some((error, target)),
-                    };
+                    self.moves.failures.fetch_add(usize::from(error != MoveError::Split), Relaxed);
+                    return Transfer { moved, error: Some((error, target)) };
                 }
             }
         }
@@ -249,10 +209,7 @@ impl<O: Os> Pool<O> {
 
     /// Records that the pages of `from` are now at `to`.
     fn trade_warmth(&self, from: Run, to: Page) {
-        self.budget.settle(
-            self.map.set_warm(Run::new(to, from.len())),
-            self.map.set_cold(from),
-        );
+        self.budget.settle(self.map.set_warm(Run::new(to, from.len())), self.map.set_cold(from));
     }
 
     /// Releases `claim`, all but its `lost` frames.

@@ -52,14 +52,8 @@ impl<O: Os> Pool<O> {
                     break;
                 };
                 // Ending on a frame's edge saves breaking up a huge page.
-                let enough = found
-                    .first((most - cooled).min(PURGE_PIECE))
-                    .end
-                    .ceil(FRAME);
-                let run = self.whole_kernel_pages(Run {
-                    end: found.end.min(enough),
-                    ..found
-                });
+                let enough = found.first((most - cooled).min(PURGE_PIECE)).end.ceil(FRAME);
+                let run = self.whole_kernel_pages(Run { end: found.end.min(enough), ..found });
                 if !run.is_empty() {
                     let Some(claim) = self.map.claim(run) else {
                         continue;
@@ -93,10 +87,8 @@ impl<O: Os> Pool<O> {
     /// Maps afresh over cold free frames that moves and advice have cut into many mappings.
     pub fn mend(&self) {
         for (_, used) in self.map.regions() {
-            for frames in self
-                .map
-                .select(used, |word| word.free(Kind::Cold))
-                .map(|run| run.inner(FRAME))
+            for frames in
+                self.map.select(used, |word| word.free(Kind::Cold)).map(|run| run.inner(FRAME))
             {
                 if self.map.frames(frames).any(|frame| frame.is_patched())
                     && let Some(claim) = self.map.claim(frames)

@@ -65,26 +65,17 @@ pub struct Run {
 }
 
 impl Run {
-    pub const EMPTY: Self = Self {
-        start: Page(0),
-        end: Page(0),
-    };
+    pub const EMPTY: Self = Self { start: Page(0), end: Page(0) };
 
     #[inline]
     pub fn new(start: Page, len: usize) -> Self {
-        Self {
-            start,
-            end: start + len,
-        }
+        Self { start, end: start + len }
     }
 
     /// Empty if `end` is not after `start`.
     #[inline]
     pub fn between(start: Page, end: Page) -> Self {
-        Self {
-            start,
-            end: end.max(start),
-        }
+        Self { start, end: end.max(start) }
     }
 
     #[inline]
@@ -99,10 +90,7 @@ impl Run {
 
     #[inline]
     pub fn extent(self) -> Extent {
-        Extent {
-            addr: self.start.addr(),
-            len: self.len() * PAGE,
-        }
+        Extent { addr: self.start.addr(), len: self.len() * PAGE }
     }
 
     /// The first `len` pages, or all.
@@ -114,10 +102,7 @@ impl Run {
     /// What follows the first `len` pages.
     #[inline]
     pub fn skip(self, len: usize) -> Self {
-        Self {
-            start: self.first(len).end,
-            end: self.end,
-        }
+        Self { start: self.first(len).end, end: self.end }
     }
 
     /// The whole `unit`s inside the run.
@@ -129,20 +114,15 @@ impl Run {
     /// The whole `unit`s that cover the run.
     #[inline]
     pub fn outer(self, unit: usize) -> Self {
-        Self {
-            start: self.start.floor(unit),
-            end: self.end.ceil(unit),
-        }
+        Self { start: self.start.floor(unit), end: self.end.ceil(unit) }
     }
 
     /// The run, cut at every multiple of `unit`.
     #[inline]
     pub fn cut(mut self, unit: usize) -> impl Iterator<Item = Self> {
         core::iter::from_fn(move || {
-            let piece = Self {
-                start: self.start,
-                end: self.end.min(self.start.floor(unit) + unit),
-            };
+            let piece =
+                Self { start: self.start, end: self.end.min(self.start.floor(unit) + unit) };
             self.start = piece.end;
             (!piece.is_empty()).then_some(piece)
         })
@@ -190,13 +170,7 @@ impl Claim {
     #[inline]
     pub fn split(self, at: Page) -> (Self, Self) {
         let at = at.max(self.0.start).min(self.0.end);
-        (
-            Self(Run { end: at, ..self.0 }),
-            Self(Run {
-                start: at,
-                ..self.0
-            }),
-        )
+        (Self(Run { end: at, ..self.0 }), Self(Run { start: at, ..self.0 }))
     }
 
     /// The pages before `part`, those of it, and those after it.

@@ -23,30 +23,18 @@ pub struct Want {
 
 impl Want {
     pub fn exactly(pages: usize, align: usize, zone: Zone) -> Self {
-        Self {
-            pages,
-            most: pages,
-            align,
-            phase: 0,
-            zone,
-        }
+        Self { pages, most: pages, align, phase: 0, zone }
     }
 
     /// The same shape in the other zone.
     pub fn elsewhere(self) -> Self {
-        Self {
-            zone: self.zone.other(),
-            ..self
-        }
+        Self { zone: self.zone.other(), ..self }
     }
 
     /// The first such run that starts at or after `page`.
     #[inline]
     pub fn first_from(self, page: Page) -> Run {
-        Run::new(
-            page + (self.phase.wrapping_sub(page.0) & (self.align - 1)),
-            self.pages,
-        )
+        Run::new(page + (self.phase.wrapping_sub(page.0) & (self.align - 1)), self.pages)
     }
 
     /// The first such run inside `run`.
@@ -91,8 +79,7 @@ impl Search {
     fn group(&mut self, region: &Region, group: Run) -> ControlFlow<Run> {
         if !self.skip(group, region.group(group).get(self.kind))? {
             for word in region.words(group) {
-                word.runs(word.free(self.kind))
-                    .try_for_each(|run| self.see(run))?;
+                word.runs(word.free(self.kind)).try_for_each(|run| self.see(run))?;
             }
             region.summarise_group(group, self.kind);
         }
@@ -102,8 +89,7 @@ impl Search {
     fn region(&mut self, region: &Region, used: Run) -> ControlFlow<Run> {
         let whole = used.outer(REGION);
         if !self.skip(whole, region.whole.get(self.kind))? {
-            used.cut(GROUP)
-                .try_for_each(|group| self.group(region, group))?;
+            used.cut(GROUP).try_for_each(|group| self.group(region, group))?;
             region.summarise(whole, self.kind);
         }
         Continue(())
@@ -113,11 +99,7 @@ impl Search {
 impl PageMap {
     /// The lowest run that looks free, of this `kind` and shape.
     pub fn find(&self, want: Want, kind: Kind) -> Option<Run> {
-        let mut search = Search {
-            want,
-            kind,
-            open: Run::new(Page(0), 0),
-        };
+        let mut search = Search { want, kind, open: Run::new(Page(0), 0) };
         let fit = self
             .regions_of(want.zone)
             .try_for_each(|(region, used)| search.region(region, used))
@@ -125,9 +107,7 @@ impl PageMap {
         if want.most == want.pages {
             return Some(fit);
         }
-        let more = self
-            .free_prefix(Run::between(fit.end, fit.start + want.most), kind)
-            .len();
+        let more = self.free_prefix(Run::between(fit.end, fit.start + want.most), kind).len();
         Some(Run::new(fit.start, want.pages + more - more % want.pages))
     }
 

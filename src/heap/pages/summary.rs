@@ -25,11 +25,7 @@ impl Summary {
     /// Summarises `part` from its `runs`, which ascend.
     pub fn of(part: Run, runs: impl Iterator<Item = Run>) -> Self {
         coalesce(runs).fold(Self::default(), |summary, run| Self {
-            head: if run.start == part.start {
-                run.len()
-            } else {
-                summary.head
-            },
+            head: if run.start == part.start { run.len() } else { summary.head },
             longest: summary.longest.max(run.len()),
             tail: if run.end == part.end { run.len() } else { 0 },
         })
@@ -37,11 +33,7 @@ impl Summary {
 
     /// The runs at the two ends of `part`. If it is all one run, that is the first.
     pub fn edges(self, part: Run) -> [Run; 2] {
-        let tail = if self.head == part.len() {
-            0
-        } else {
-            self.tail
-        };
+        let tail = if self.head == part.len() { 0 } else { self.tail };
         [part.first(self.head), part.skip(part.len() - tail)]
     }
 
@@ -52,11 +44,7 @@ impl Summary {
     #[inline]
     fn unpack(bits: u64) -> Self {
         let field = |index| (bits >> (index * Self::FIELD)) as usize & ((1 << Self::FIELD) - 1);
-        Self {
-            head: field(0),
-            longest: field(1),
-            tail: field(2),
-        }
+        Self { head: field(0), longest: field(1), tail: field(2) }
     }
 }
 
@@ -111,11 +99,7 @@ impl Region {
 
     pub fn summarise_group(&self, group: Run, kind: Kind) -> Summary {
         self.group(group).get_or_compute(kind, || {
-            Summary::of(
-                group,
-                self.words(group)
-                    .flat_map(|word| word.runs(word.free(kind))),
-            )
+            Summary::of(group, self.words(group).flat_map(|word| word.runs(word.free(kind))))
         })
     }
 
@@ -128,10 +112,7 @@ impl Region {
                 summary.edges(group)
             });
             let summary = Summary::of(region, edges.filter(|edge| !edge.is_empty()));
-            Summary {
-                longest: summary.longest.max(longest),
-                ..summary
-            }
+            Summary { longest: summary.longest.max(longest), ..summary }
         })
     }
 }
@@ -145,9 +126,7 @@ impl PageMap {
             };
             // Each fence pairs with the one in `get_or_compute`, for the level that follows it.
             fence(SeqCst);
-            piece
-                .cut(GROUP)
-                .for_each(|group| region.group(group).forget());
+            piece.cut(GROUP).for_each(|group| region.group(group).forget());
             fence(SeqCst);
             region.whole.forget();
         }

@@ -22,12 +22,7 @@ pub struct Zeroed {
     /// cold ones, would grow the heap for ever.
     purge_fails: AtomicBool,
 }
-blank!(Zeroed {
-    written,
-    latest_start,
-    latest_len,
-    purge_fails
-});
+blank!(Zeroed { written, latest_start, latest_len, purge_fails });
 
 impl Zeroed {
     pub(super) fn note_purge(&self, succeeded: bool) {
@@ -46,10 +41,7 @@ impl Zeroed {
 fn mostly(run: Run, test: impl Fn(Page) -> bool) -> bool {
     let stride = (run.len() / ZEROED_SAMPLES).max(1);
     let stretches = (0..ZEROED_SAMPLES).map(|index| run.start + index * stride);
-    2 * stretches
-        .filter(|&start| test(start + start.scatter() % stride))
-        .count()
-        >= ZEROED_SAMPLES
+    2 * stretches.filter(|&start| test(start + start.scatter() % stride)).count() >= ZEROED_SAMPLES
 }
 
 impl<O: Os> Pool<O> {
@@ -61,19 +53,13 @@ impl<O: Os> Pool<O> {
             return Fill::Zeros;
         }
         // Blocks such as a model's weights are never freed, but their small pages tell just as well.
-        let latest = Run::new(
-            Page(zeroed.latest_start.load(Relaxed)),
-            zeroed.latest_len.load(Relaxed),
-        );
+        let latest =
+            Run::new(Page(zeroed.latest_start.load(Relaxed)), zeroed.latest_len.load(Relaxed));
         if !latest.is_empty() && mostly(latest, |page| self.os.is_resident(page.addr())) {
             zeroed.written.fetch_max(latest.len(), Relaxed);
             zeroed.note_sparse(Run::EMPTY);
         }
-        if is_dense() {
-            Fill::Zeros
-        } else {
-            Fill::SparseZeros
-        }
+        if is_dense() { Fill::Zeros } else { Fill::SparseZeros }
     }
 
     /// Looks at a big zeroed block that is being freed, and purges it if it was hardly written.
@@ -87,10 +73,7 @@ impl<O: Os> Pool<O> {
         let is_written = |page: Page| {
             // SAFETY: the bytes lie in `block`, which has more pages than there are samples.
             !unsafe {
-                self.os.is_zero(Extent {
-                    addr: page.addr() + PAGE / 2,
-                    len: ZEROED_SAMPLE_BYTES,
-                })
+                self.os.is_zero(Extent { addr: page.addr() + PAGE / 2, len: ZEROED_SAMPLE_BYTES })
             }
         };
         let known = zeroed.written.load(Relaxed);

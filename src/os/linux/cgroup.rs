@@ -32,26 +32,17 @@ const V2: Version = Version {
 impl Version {
     fn room(&self, root: &[u8], group: &[u8]) -> Option<Room> {
         let path = |name| [root, self.mount, group, name];
-        let limit = self
-            .limits
-            .iter()
-            .filter_map(|name| file::number(&path(name)))
-            .min()?;
+        let limit = self.limits.iter().filter_map(|name| file::number(&path(name))).min()?;
         if limit >= UNLIMITED {
             return None;
         }
         let mut used = file::number(&path(self.usage))?;
         file::for_each_line(&path(b"/memory.stat"), |line| {
-            let cache = self
-                .file_cache
-                .iter()
-                .find_map(|key| file::parse(line.strip_prefix(*key)?));
+            let cache =
+                self.file_cache.iter().find_map(|key| file::parse(line.strip_prefix(*key)?));
             used = used.saturating_sub(cache.unwrap_or(0));
         });
-        Some(Room {
-            limit,
-            left: limit.saturating_sub(used),
-        })
+        Some(Room { limit, left: limit.saturating_sub(used) })
     }
 }
 
@@ -62,10 +53,7 @@ fn membership(line: &[u8]) -> Option<(&'static Version, &[u8])> {
     if controllers.is_empty() {
         return Some((&V2, group));
     }
-    controllers
-        .split(|&byte| byte == b',')
-        .any(|name| name == b"memory")
-        .then_some((&V1, group))
+    controllers.split(|&byte| byte == b',').any(|name| name == b"memory").then_some((&V1, group))
 }
 
 /// `group` and each group above it. A container may see its own group as the topmost.
@@ -116,51 +104,27 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.max", "max"),
             ("sys/fs/cgroup/pod/memory.high", "1000"),
             ("sys/fs/cgroup/pod/memory.current", "900"),
-            (
-                "sys/fs/cgroup/pod/memory.stat",
-                "anon 600\ninactive_file 200\nactive_file 50",
-            ),
+            ("sys/fs/cgroup/pod/memory.stat", "anon 600\ninactive_file 200\nactive_file 50"),
         ]);
-        assert_eq!(
-            room,
-            Some(Room {
-                limit: 1000,
-                left: 350
-            })
-        );
+        assert_eq!(room, Some(Room { limit: 1000, left: 350 }));
     }
 
     #[test]
     fn a_version_1_container_sees_its_group_at_the_mount() {
         let room = room_with(&[
-            (
-                "proc/self/cgroup",
-                "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n0::/",
-            ),
+            ("proc/self/cgroup", "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n0::/"),
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000"),
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1200"),
-            (
-                "sys/fs/cgroup/memory/memory.stat",
-                "inactive_file 7\ntotal_inactive_file 300",
-            ),
+            ("sys/fs/cgroup/memory/memory.stat", "inactive_file 7\ntotal_inactive_file 300"),
         ]);
-        assert_eq!(
-            room,
-            Some(Room {
-                limit: 1000,
-                left: 100
-            })
-        );
+        assert_eq!(room, Some(Room { limit: 1000, left: 100 }));
     }
 
     #[test]
     fn no_limit_and_no_files_are_no_room_to_watch() {
         let unlimited = [
             ("proc/self/cgroup", "4:memory:/"),
-            (
-                "sys/fs/cgroup/memory/memory.limit_in_bytes",
-                "9223372036854771712",
-            ),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712"),
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1200"),
         ];
         assert_eq!(room_with(&unlimited), None);

@@ -13,9 +13,7 @@ impl File {
         let mut path = [0u8; BUFFER + 1];
         let mut len = 0;
         for part in parts {
-            path[..BUFFER]
-                .get_mut(len..len + part.len())?
-                .copy_from_slice(part);
+            path[..BUFFER].get_mut(len..len + part.len())?.copy_from_slice(part);
             len += part.len();
         }
         let flags = libc::O_RDONLY | libc::O_CLOEXEC;

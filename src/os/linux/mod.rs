@@ -65,12 +65,5 @@ pub fn name_thread(name: &core::ffi::CStr) {
 pub fn leave_descriptor_table() -> bool {
     const CLOSE_RANGE_UNSHARE: libc::c_uint = 2;
     // SAFETY: with this flag only the new table's copies are closed, or else the call does nothing.
-    unsafe {
-        libc::syscall(
-            libc::SYS_close_range,
-            0,
-            libc::c_uint::MAX,
-            CLOSE_RANGE_UNSHARE,
-        ) == 0
-    }
+    unsafe { libc::syscall(libc::SYS_close_range, 0, libc::c_uint::MAX, CLOSE_RANGE_UNSHARE) == 0 }
 }

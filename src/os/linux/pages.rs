@@ -24,14 +24,8 @@ impl Probe {
         if self.0.load(Relaxed) == Self::UNKNOWN
             && let Some(scratch) = Mapping::new(2 * page_size())
         {
-            let first = Extent {
-                addr: scratch.0.addr,
-                len: page_size(),
-            };
-            let second = Extent {
-                addr: first.addr + first.len,
-                ..first
-            };
+            let first = Extent { addr: scratch.0.addr, len: page_size() };
+            let second = Extent { addr: first.addr + first.len, ..first };
             // SAFETY: the pages were just mapped. Under `mlockall` they came locked.
             unsafe {
                 libc::munlock(pointer(first.addr).cast(), scratch.0.len);
@@ -43,8 +37,7 @@ impl Probe {
                 scratch.keep();
             }
             if let Some(works) = verdict {
-                self.0
-                    .store(if works { Self::WORKS } else { Self::BROKEN }, Relaxed);
+                self.0.store(if works { Self::WORKS } else { Self::BROKEN }, Relaxed);
             }
         }
         self.0.load(Relaxed) == Self::WORKS
@@ -96,15 +89,8 @@ unsafe fn mremap(from: Extent, to: usize) -> bool {
     const MREMAP_DONTUNMAP: libc::c_int = 4;
     let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | MREMAP_DONTUNMAP;
     // SAFETY: the caller's contract.
-    let moved = unsafe {
-        libc::mremap(
-            pointer(from.addr).cast(),
-            from.len,
-            from.len,
-            flags,
-            pointer(to),
-        )
-    };
+    let moved =
+        unsafe { libc::mremap(pointer(from.addr).cast(), from.len, from.len, flags, pointer(to)) };
     moved != libc::MAP_FAILED
 }
 
@@ -114,19 +100,10 @@ unsafe fn mremap(from: Extent, to: usize) -> bool {
 /// A move of several mappings loses its destination before Linux 6.17, and can stop halfway since.
 /// The program's own `madvise` and `mprotect` calls split mappings too, so only the kernel knows.
 fn check_one_mapping(extent: Extent) -> Result<(), MoveError> {
-    let extra = Extent {
-        addr: extent.addr + extent.len,
-        len: page_size(),
-    };
+    let extra = Extent { addr: extent.addr + extent.len, len: page_size() };
     // SAFETY: without `MREMAP_MAYMOVE` the call can only add a page where nothing was.
-    let grown = unsafe {
-        libc::mremap(
-            pointer(extent.addr).cast(),
-            extent.len,
-            extent.len + extra.len,
-            0,
-        )
-    };
+    let grown =
+        unsafe { libc::mremap(pointer(extent.addr).cast(), extent.len, extent.len + extra.len, 0) };
     if grown != libc::MAP_FAILED {
         drop(Mapping(extra));
         return Ok(());
@@ -142,11 +119,8 @@ fn check_one_mapping(extent: Extent) -> Result<(), MoveError> {
 fn is_locked(extent: Extent) -> bool {
     // SAFETY: on anonymous memory `MS_INVALIDATE` does nothing, but fails with `EBUSY` if locked.
     unsafe {
-        libc::msync(
-            pointer(extent.addr).cast(),
-            extent.len,
-            libc::MS_ASYNC | libc::MS_INVALIDATE,
-        ) != 0
+        libc::msync(pointer(extent.addr).cast(), extent.len, libc::MS_ASYNC | libc::MS_INVALIDATE)
+            != 0
     }
 }
 
@@ -170,11 +144,7 @@ pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
         return Err(MoveError::Refused);
     }
     // SAFETY: the caller's contract. The kernel undoes a move of one mapping that fails halfway.
-    if unsafe { mremap(from, to) } {
-        Ok(())
-    } else {
-        Err(MoveError::Broken)
-    }
+    if unsafe { mremap(from, to) } { Ok(()) } else { Err(MoveError::Broken) }
 }
 
 #[cfg(test)]
@@ -197,10 +167,7 @@ mod tests {
     #[test]
     fn a_source_in_two_mappings_is_left_alone_until_it_is_moved_in_parts() {
         let Some((from, to)) = ranges() else { return };
-        let half = Extent {
-            len: LEN / 2,
-            ..from.0
-        };
+        let half = Extent { len: LEN / 2, ..from.0 };
         // SAFETY: the ranges are this test's.
         unsafe {
             assert!(madvise(half, libc::MADV_DONTDUMP));
@@ -214,10 +181,7 @@ mod tests {
     #[test]
     fn locked_pages_are_neither_moved_nor_purged() {
         let Some((from, to)) = ranges() else { return };
-        let page = Extent {
-            len: page_size(),
-            ..from.0
-        };
+        let page = Extent { len: page_size(), ..from.0 };
         // SAFETY: the ranges are this test's.
         unsafe {
             assert_eq!(libc::mlock(pointer(page.addr).cast(), page.len), 0);

@@ -60,30 +60,24 @@ impl Cursor {
     /// An idle cursor.
     #[cfg(not(tensalloc_loom))]
     pub const fn new() -> Self {
-        Self {
-            state: AtomicU64::new(State::IDLE.0),
-        }
+        Self { state: AtomicU64::new(State::IDLE.0) }
     }
 
     /// An idle cursor.
     #[cfg(tensalloc_loom)]
     pub fn new() -> Self {
-        Self {
-            state: AtomicU64::new(State::IDLE.0),
-        }
+        Self { state: AtomicU64::new(State::IDLE.0) }
     }
 
     /// Makes the caller the owner of an idle cursor, or returns `false`.
     pub fn claim(&self) -> bool {
-        self.advance(Phase::Idle, |state| state.with_phase(Phase::Owned))
-            .is_some()
+        self.advance(Phase::Idle, |state| state.with_phase(Phase::Owned)).is_some()
     }
 
     /// Lets writers in, starting at `offset`. For the owner, which it then no longer is.
     pub fn open(&self, offset: u32) {
         // Release: pairs with the Acquire in `advance`, and publishes the file.
-        self.state
-            .store(State(offset.into()).with_phase(Phase::Open).0, Release);
+        self.state.store(State(offset.into()).with_phase(Phase::Open).0, Release);
     }
 
     /// Whether a reservation would succeed.
@@ -96,30 +90,20 @@ impl Cursor {
     /// The next `bytes`, if the cursor is open.
     pub fn reserve(&self, bytes: u8) -> Option<Reservation<'_>> {
         let before = self.advance(Phase::Open, |state| state.with_writer_of(bytes))?;
-        Some(Reservation {
-            cursor: self,
-            offset: before.offset(),
-        })
+        Some(Reservation { cursor: self, offset: before.offset() })
     }
 
     /// The last `bytes`, if the cursor is open. It is closed afterwards.
     pub fn close(&self, bytes: u8) -> Option<Reservation<'_>> {
-        let before = self.advance(Phase::Open, |state| {
-            state.with_writer_of(bytes).with_phase(Phase::Closed)
-        })?;
-        Some(Reservation {
-            cursor: self,
-            offset: before.offset(),
-        })
+        let before = self
+            .advance(Phase::Open, |state| state.with_writer_of(bytes).with_phase(Phase::Closed))?;
+        Some(Reservation { cursor: self, offset: before.offset() })
     }
 
     /// Makes the caller the owner of a closed cursor, or returns `false`. Calls `wait` until the
     /// last reservation is dropped.
     pub fn reclaim(&self, wait: impl Fn()) -> bool {
-        if self
-            .advance(Phase::Closed, |state| state.with_phase(Phase::Owned))
-            .is_none()
-        {
+        if self.advance(Phase::Closed, |state| state.with_phase(Phase::Owned)).is_none() {
             return false;
         }
         // Acquire: pairs with the Release in `Reservation::drop`.
@@ -139,10 +123,7 @@ impl Cursor {
     fn advance(&self, from: Phase, change: impl Fn(State) -> State) -> Option<State> {
         // Acquire: pairs with the Release in `open` and in `release`.
         let update = |word| State(word).is(from).then(|| change(State(word)).0);
-        self.state
-            .fetch_update(Acquire, Relaxed, update)
-            .ok()
-            .map(State)
+        self.state.fetch_update(Acquire, Relaxed, update).ok().map(State)
     }
 }
 

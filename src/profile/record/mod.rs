@@ -37,10 +37,7 @@ pub use platform::step;
 pub fn start_recording(path: impl AsRef<Path>) -> io::Result<()> {
     let path = path.as_ref();
     platform::start(path).map_err(|error| {
-        io::Error::new(
-            error.kind(),
-            format!("cannot record to {}: {error}", path.display()),
-        )
+        io::Error::new(error.kind(), format!("cannot record to {}: {error}", path.display()))
     })
 }
 

@@ -56,10 +56,7 @@ impl fmt::Display for Cause {
             Self::Io(error) => error.fmt(f),
             Self::NotText(kind) => write!(f, "this is {kind}, but a trace is plain UTF-8 text"),
             Self::LineTooLong => {
-                write!(
-                    f,
-                    "the line is over {MAX_LINE_BYTES} bytes long: is this a trace?"
-                )
+                write!(f, "the line is over {MAX_LINE_BYTES} bytes long: is this a trace?")
             }
             Self::NewerVersion(version) => write!(
                 f,

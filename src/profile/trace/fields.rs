@@ -29,10 +29,7 @@ impl<'a> Fields<'a> {
     pub fn number(&mut self, name: &'static str) -> Result<u64, Cause> {
         match self.words.next() {
             Some(word) => number(name, word),
-            None => Err(Cause::Syntax(format!(
-                "{name} is missing: write `{}`",
-                self.usage
-            ))),
+            None => Err(Cause::Syntax(format!("{name} is missing: write `{}`", self.usage))),
         }
     }
 
@@ -45,22 +42,13 @@ impl<'a> Fields<'a> {
             };
             require_version_2(word, version)?;
             let repeated = match key {
-                "t" => details
-                    .time
-                    .replace(Duration::from_nanos(number("t", value)?))
-                    .is_some(),
+                "t" => details.time.replace(Duration::from_nanos(number("t", value)?)).is_some(),
                 "device" => details.device.replace(device(value)?).is_some(),
                 "address" => details.address.replace(number("address", value)?).is_some(),
-                "reserved" => details
-                    .reserved
-                    .replace(number("reserved", value)?)
-                    .is_some(),
+                "reserved" => details.reserved.replace(number("reserved", value)?).is_some(),
                 "tag" => details.tag.replace(value).is_some(),
                 _ => {
-                    return Err(unexpected(
-                        word,
-                        "the keys are t, device, address, reserved, tag",
-                    ));
+                    return Err(unexpected(word, "the keys are t, device, address, reserved, tag"));
                 }
             };
             if repeated {
@@ -83,19 +71,17 @@ pub fn unexpected(word: &str, advice: impl fmt::Display) -> Cause {
 }
 
 fn number(name: &'static str, word: &str) -> Result<u64, Cause> {
-    word.parse()
-        .map_err(|error: std::num::ParseIntError| match error.kind() {
-            IntErrorKind::PosOverflow => Cause::NumberOverflow(name),
-            _ => Cause::Syntax(format!(
-                "{name} is {}: write a whole number from 0 up, in digits alone",
-                quote(word)
-            )),
-        })
+    word.parse().map_err(|error: std::num::ParseIntError| match error.kind() {
+        IntErrorKind::PosOverflow => Cause::NumberOverflow(name),
+        _ => Cause::Syntax(format!(
+            "{name} is {}: write a whole number from 0 up, in digits alone",
+            quote(word)
+        )),
+    })
 }
 
 fn device(word: &str) -> Result<Device, Cause> {
-    word.parse()
-        .map_err(|_| unexpected(word, "a device is `cpu` or `cuda:N`"))
+    word.parse().map_err(|_| unexpected(word, "a device is `cpu` or `cuda:N`"))
 }
 
 /// Shows enough of `word` to recognise it, with nothing that a terminal would act on.

@@ -29,13 +29,7 @@ pub struct Lines<R> {
 
 impl<R: BufRead> Lines<R> {
     pub fn new(input: R) -> Self {
-        Self {
-            input,
-            text: Vec::new(),
-            number: 0,
-            after_carriage_return: false,
-            allow_nul: false,
-        }
+        Self { input, text: Vec::new(), number: 0, after_carriage_return: false, allow_nul: false }
     }
 
     /// The number of the current line.
@@ -45,10 +39,7 @@ impl<R: BufRead> Lines<R> {
 
     /// The current line, without its comment.
     pub fn text(&self) -> Result<&str, Cause> {
-        let text = self
-            .text
-            .strip_prefix(BYTE_ORDER_MARK)
-            .unwrap_or(&self.text);
+        let text = self.text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.text);
         str::from_utf8(text).map_err(|_| self.not_text("binary data or another encoding"))
     }
 
@@ -81,8 +72,7 @@ impl<R: BufRead> Lines<R> {
                 }
                 self.text.extend_from_slice(&buffer[..length]);
             }
-            self.input
-                .consume(length + usize::from(stopped_at.is_some()));
+            self.input.consume(length + usize::from(stopped_at.is_some()));
             match stopped_at {
                 None => {}
                 Some(0) if !self.allow_nul => return Err(self.not_text("binary data or UTF-16")),
@@ -96,9 +86,7 @@ impl<R: BufRead> Lines<R> {
     }
 
     fn not_text(&self, otherwise: &'static str) -> Cause {
-        let known = SIGNATURES
-            .iter()
-            .find(|(start, _)| self.text.starts_with(start));
+        let known = SIGNATURES.iter().find(|(start, _)| self.text.starts_with(start));
         Cause::NotText(known.map_or(otherwise, |&(_, kind)| kind))
     }
 }

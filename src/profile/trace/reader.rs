@@ -42,11 +42,7 @@ impl Reader<BufReader<File>> {
 impl<R: BufRead> Reader<R> {
     /// Reads a trace from `input`.
     pub fn new(input: R) -> Self {
-        Self {
-            lines: Lines::new(input),
-            parser: Parser::default(),
-            ended: false,
-        }
+        Self { lines: Lines::new(input), parser: Parser::default(), ended: false }
     }
 
     /// The line of the event last returned, counting from 1.
@@ -72,13 +68,7 @@ impl<R: BufRead> Iterator for Reader<R> {
         if self.ended {
             return None;
         }
-        let item = self
-            .read()
-            .map_err(|cause| Error {
-                line: self.line(),
-                cause,
-            })
-            .transpose();
+        let item = self.read().map_err(|cause| Error { line: self.line(), cause }).transpose();
         self.ended = !matches!(item, Some(Ok(_)));
         item
     }
@@ -109,15 +99,9 @@ impl Parser {
 
     fn header(&mut self, words: SplitWhitespace<'_>) -> Result<(), Cause> {
         if self.version.is_some() {
-            return Err(unexpected(
-                "v",
-                "the version comes once, before the first event",
-            ));
+            return Err(unexpected("v", "the version comes once, before the first event"));
         }
-        let mut fields = Fields {
-            words,
-            usage: "v VERSION",
-        };
+        let mut fields = Fields { words, usage: "v VERSION" };
         let version = match fields.number("VERSION")? {
             0 => return Err(unexpected("0", "versions start at 1")),
             version @ 1..=VERSION => *self.version.insert(version),
@@ -136,10 +120,7 @@ impl Parser {
         let version = *self.version.get_or_insert(1);
         let (action, details) = match letter {
             "a" => {
-                let mut fields = Fields {
-                    words,
-                    usage: "a ID BYTES STREAM",
-                };
+                let mut fields = Fields { words, usage: "a ID BYTES STREAM" };
                 let mut block = Block::new(fields.number("ID")?, fields.number("BYTES")?);
                 block.stream = fields.number("STREAM")?;
                 let details = fields.details(version)?;
@@ -147,10 +128,7 @@ impl Parser {
                 (Action::Alloc(self.alloc(block)?), details)
             }
             "f" => {
-                let mut fields = Fields {
-                    words,
-                    usage: "f ID",
-                };
+                let mut fields = Fields { words, usage: "f ID" };
                 let (id, details) = (fields.number("ID")?, fields.details(version)?);
                 match self.ledger.free(id) {
                     Some(block) => (Action::Free(block), details),
@@ -160,21 +138,11 @@ impl Parser {
             }
             "o" => {
                 require_version_2(letter, version)?;
-                let mut fields = Fields {
-                    words,
-                    usage: "o BYTES STREAM",
-                };
+                let mut fields = Fields { words, usage: "o BYTES STREAM" };
                 let (bytes, stream) = (fields.number("BYTES")?, fields.number("STREAM")?);
                 let details = fields.details(version)?;
                 let device = details.device.unwrap_or_default();
-                (
-                    Action::OutOfMemory {
-                        bytes,
-                        stream,
-                        device,
-                    },
-                    details,
-                )
+                (Action::OutOfMemory { bytes, stream, device }, details)
             }
             "s" => (Action::Step, Fields { words, usage: "s" }.details(version)?),
             _ => {
@@ -206,7 +174,5 @@ impl Parser {
 
 fn read_tag(word: &str) -> Result<Arc<str>, Cause> {
     let advice = "in a tag, % and two hexadecimal digits stand for a byte of UTF-8";
-    tag::unescape(word)
-        .map(Arc::from)
-        .ok_or_else(|| unexpected(word, advice))
+    tag::unescape(word).map(Arc::from).ok_or_else(|| unexpected(word, advice))
 }

@@ -22,10 +22,7 @@ impl<W: Write> Writer<W> {
     pub fn new(output: W) -> io::Result<Self> {
         let mut output = BufWriter::new(output);
         writeln!(output, "v {VERSION}")?;
-        Ok(Self {
-            output,
-            line: Vec::new(),
-        })
+        Ok(Self { output, line: Vec::new() })
     }
 
     /// Adds an event. One whose tag makes its line longer than 64 KiB is refused whole.
@@ -53,22 +50,12 @@ impl<W: Write> Writer<W> {
 fn format(event: &Event, line: &mut Vec<u8>) -> io::Result<()> {
     let mut named_device = Device::Host;
     match event.action {
-        Action::Alloc(Block {
-            id,
-            bytes,
-            stream,
-            device,
-            ..
-        }) => {
+        Action::Alloc(Block { id, bytes, stream, device, .. }) => {
             named_device = device;
             write!(line, "a {id} {bytes} {stream}")?;
         }
         Action::Free(Block { id, .. }) => write!(line, "f {id}")?,
-        Action::OutOfMemory {
-            bytes,
-            stream,
-            device,
-        } => {
+        Action::OutOfMemory { bytes, stream, device } => {
             named_device = device;
             write!(line, "o {bytes} {stream}")?;
         }

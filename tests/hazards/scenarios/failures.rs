@@ -15,9 +15,7 @@ use crate::support::{GIB, KIB, MIB, assert_at_least, assert_under};
 const ULIMIT: usize = 512 * MIB;
 
 pub const SCENARIOS: &[Scenario] = &[
-    scenario!(ulimit_v_leaves_three_quarters_usable)
-        .address_space(ULIMIT)
-        .holds(ULIMIT),
+    scenario!(ulimit_v_leaves_three_quarters_usable).address_space(ULIMIT).holds(ULIMIT),
     scenario!(strict_overcommit),
     scenario!(mlockall_from_the_start = || locked(libc::MCL_FUTURE)).holds(GIB),
     scenario!(mlockall_on_a_warm_heap).holds(GIB),
@@ -35,11 +33,7 @@ fn ulimit_v_leaves_three_quarters_usable() {
     for size in [64, 4 * KIB, 300 * KIB, 20 * MIB, 64] {
         let usable = Chain::fill_until_null(2 * ULIMIT, size).bytes();
         assert_under("usable", usable, ULIMIT);
-        assert_at_least(
-            &format!("usable in blocks of {size}"),
-            usable,
-            ULIMIT / 4 * 3,
-        );
+        assert_at_least(&format!("usable in blocks of {size}"), usable, ULIMIT / 4 * 3);
     }
 }
 
@@ -88,11 +82,7 @@ fn locked(flags: libc::c_int) {
     (0..3).for_each(|_| cycle());
     let before = tensalloc::stats().resident;
     (0..10).for_each(|_| cycle());
-    assert_under(
-        "counted as resident",
-        tensalloc::stats().resident,
-        before + MIB,
-    );
+    assert_under("counted as resident", tensalloc::stats().resident, before + MIB);
 }
 
 /// Only the heap's own probes are locked here, and they must neither leak nor stop it purging.
@@ -106,17 +96,7 @@ fn mlockall_of_future_mappings() {
 /// A short life of a heap, in which any request may be refused.
 fn short_life() {
     let get = |size| Block::try_new(layout(size, 8), Touch::Ends);
-    let mut blocks = [
-        24,
-        5000,
-        100 * KIB,
-        4 * MIB,
-        4 * MIB,
-        4 * MIB,
-        40 * MIB,
-        MIB,
-    ]
-    .map(get);
+    let mut blocks = [24, 5000, 100 * KIB, 4 * MIB, 4 * MIB, 4 * MIB, 40 * MIB, MIB].map(get);
     (blocks[3], blocks[5]) = (None, None);
     let _over_the_holes = get(8 * MIB);
     for block in blocks.iter_mut().flatten() {
@@ -138,18 +118,12 @@ fn each_system_call_fails_in_turn() {
         LAST.store(last, Relaxed);
         kernel::sabotage(|_| {
             let failing = FIRST.load(Relaxed)..=LAST.load(Relaxed);
-            failing
-                .contains(&CALLS.fetch_add(1, Relaxed))
-                .then_some(libc::ENOMEM)
+            failing.contains(&CALLS.fetch_add(1, Relaxed)).then_some(libc::ENOMEM)
         });
         short_life();
         kernel::mend();
         Churn::new(1, Touch::Ends).run(100);
-        if CALLS.load(Relaxed) > first {
-            0
-        } else {
-            NEVER_REACHED
-        }
+        if CALLS.load(Relaxed) > first { 0 } else { NEVER_REACHED }
     };
     for first in 0.. {
         for last in [first, usize::MAX] {
@@ -157,10 +131,7 @@ fn each_system_call_fails_in_turn() {
             if status.code() == Some(NEVER_REACHED.into()) {
                 return assert!(first > 0, "the heap made no system call");
             }
-            assert!(
-                status.success(),
-                "failing calls {first} to {last}: {status}"
-            );
+            assert!(status.success(), "failing calls {first} to {last}: {status}");
         }
     }
 }
@@ -182,10 +153,7 @@ fn system_calls_fail_at_random() {
         tensalloc::trim();
     }
     kernel::mend();
-    assert!(
-        CALLS.load(Relaxed) >= 10,
-        "the heap made next to no system calls"
-    );
+    assert!(CALLS.load(Relaxed) >= 10, "the heap made next to no system calls");
     churn.run(1000);
 }
 
@@ -214,8 +182,5 @@ fn reclaimer_cannot_start() {
     drop(block::large_heap());
     use_every_mechanism();
     let tries = kernel::count(Call::StartThread);
-    assert!(
-        (1..100).contains(&tries),
-        "{tries} tries to start the reclaimer"
-    );
+    assert!((1..100).contains(&tries), "{tries} tries to start the reclaimer");
 }

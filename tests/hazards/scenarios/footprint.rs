@@ -52,11 +52,7 @@ pub const SCENARIOS: &[Scenario] = &[
 const SIZES_IN_TURN: [usize; 4] = [64, 4 * KIB, 300 * KIB, 20 * MIB];
 
 fn assert_peak_near_a_gibibyte(size: usize) {
-    assert_under(
-        &format!("peak after blocks of {size}"),
-        measure::peak(),
-        GIB / 100 * 115,
-    );
+    assert_under(&format!("peak after blocks of {size}"), measure::peak(), GIB / 100 * 115);
 }
 
 fn memory_freed_at_one_size_serves_the_next() {
@@ -87,9 +83,7 @@ fn hand_over(least: usize, most: usize, batch: usize) {
     let consumer = thread::spawn(move || receiver.into_iter().for_each(drop));
     let mut rng = Rng::with_seed(1);
     for _ in 0..2000 {
-        sender
-            .send(Chain::fill(batch, size_between(&mut rng, least, most)))
-            .unwrap();
+        sender.send(Chain::fill(batch, size_between(&mut rng, least, most))).unwrap();
         assert_under("peak", measure::peak(), (QUEUE + 2) * batch + 32 * MIB);
     }
     drop(sender);
@@ -200,24 +194,14 @@ fn untouched_blocks_cost_no_pages_and_few_mappings() {
     blocks.iter_mut().step_by(2).for_each(|block| *block = None);
     let mappings = measure::mappings();
     assert!(mappings < 4096, "{mappings} mappings");
-    assert_under(
-        "resident in the blocks",
-        blocks.iter().flatten().map(Block::warm).sum(),
-        4 * MIB,
-    );
-    assert_under(
-        "peak",
-        measure::peak(),
-        size_of_val(&*blocks) + BLOCKS * METADATA_PER_BLOCK,
-    );
+    assert_under("resident in the blocks", blocks.iter().flatten().map(Block::warm).sum(), 4 * MIB);
+    assert_under("peak", measure::peak(), size_of_val(&*blocks) + BLOCKS * METADATA_PER_BLOCK);
 }
 
 /// Under huge pages a block that is touched once looks written, which must not keep them coming.
 fn grazed_buffers_lose_huge_pages() {
     let _proof = block::written(16 * MIB, MIB);
-    let _grazed: Vec<_> = (0..3000)
-        .map(|_| Block::new(256 * KIB, Touch::Ends))
-        .collect();
+    let _grazed: Vec<_> = (0..3000).map(|_| Block::new(256 * KIB, Touch::Ends)).collect();
     assert_under("resident", measure::resident(), 128 * MIB);
 }
 

@@ -19,10 +19,12 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(reclaimer_shares_no_descriptors),
     scenario!(fork_while_other_threads_allocate).holds(GIB),
     // qemu aborts when the child of a process with threads starts one.
-    scenario!(fork_while_other_threads_allocate_with_no_reclaimer = fork_while_other_threads_allocate)
-        .with("TENSALLOC_RECLAIM", "off")
-        .holds(GIB)
-        .portable(),
+    scenario!(
+        fork_while_other_threads_allocate_with_no_reclaimer = fork_while_other_threads_allocate
+    )
+    .with("TENSALLOC_RECLAIM", "off")
+    .holds(GIB)
+    .portable(),
 ];
 
 fn fork_while_other_threads_allocate() {
@@ -97,10 +99,7 @@ fn child_drops_the_cache_and_parent_keeps_huge_pages() {
         assert_at_least("huge pages after it", measure::huge(), huge_before / 10 * 9);
         // A fork write-protects every page, so each small one takes a fault.
         let bound = (CACHE.saturating_sub(huge_before) + CACHE / 10) / PAGE;
-        assert!(
-            faults < bound,
-            "{faults} faults in the parent, not under {bound}"
-        );
+        assert!(faults < bound, "{faults} faults in the parent, not under {bound}");
     }
     worker.join();
     survivor.verify();

@@ -23,11 +23,7 @@ pub const SCENARIOS: &[Scenario] = &[
 #[track_caller]
 fn assert_shrinks_to(bound: usize) {
     idle_until(10, || measure::resident() < bound);
-    assert_under(
-        "resident after ten idle seconds",
-        measure::resident(),
-        bound,
-    );
+    assert_under("resident after ten idle seconds", measure::resident(), bound);
 }
 
 fn freed_memory_returns_without_another_call() {
@@ -40,11 +36,7 @@ fn freed_memory_returns_without_another_call() {
         (total < 2 * GIB).then_some(block)
     };
     let mut mixed: Vec<_> = iter::from_fn(next).collect();
-    assert_at_least(
-        "resident when full",
-        measure::resident(),
-        2 * GIB - 32 * MIB,
-    );
+    assert_at_least("resident when full", measure::resident(), 2 * GIB - 32 * MIB);
     rng.shuffle(&mut mixed);
     drop((small, mixed));
     assert_shrinks_to(64 * MIB);
@@ -65,11 +57,7 @@ fn memory_freed_after_a_long_pause_returns() {
     idle_until(11, || measure::threads() == 1);
     let started = kernel::count(Call::StartThread);
     drop(blocks);
-    assert_eq!(
-        kernel::count(Call::StartThread),
-        started,
-        "`free` started a thread"
-    );
+    assert_eq!(kernel::count(Call::StartThread), started, "`free` started a thread");
     assert_shrinks_to(32 * MIB);
 }
 
@@ -81,11 +69,7 @@ fn busy_program_keeps_reused_memory_warm() {
     while start.elapsed() < Duration::from_secs(12) {
         hint::spin_loop();
     }
-    assert_at_least(
-        "resident after the computation",
-        measure::resident(),
-        LARGE_HEAP / 20 * 19,
-    );
+    assert_at_least("resident after the computation", measure::resident(), LARGE_HEAP / 20 * 19);
     let _next_step = block::large_heap();
     assert_under("peak", measure::peak(), LARGE_HEAP + 32 * MIB);
 }
@@ -94,10 +78,7 @@ fn reclaimer_exits_when_nothing_is_left_and_starts_again() {
     drop(block::large_heap());
     assert_eq!(measure::threads(), 2, "a large heap has one reclaimer");
     assert_shrinks_to(32 * MIB);
-    assert!(
-        idle_until(20, || measure::threads() == 1),
-        "the reclaimer is still there"
-    );
+    assert!(idle_until(20, || measure::threads() == 1), "the reclaimer is still there");
     drop(block::large_heap());
     assert_eq!(measure::threads(), 2, "the reclaimer did not start again");
     assert_shrinks_to(32 * MIB);
@@ -107,12 +88,7 @@ fn reclaimer_exits_when_nothing_is_left_and_starts_again() {
 fn blocked_by(name: &str) -> Option<u64> {
     fs::read_dir("/proc/self/task").unwrap().find_map(|task| {
         let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
-        let field = |key| {
-            status
-                .lines()
-                .find_map(|line| line.strip_prefix(key))
-                .map(str::trim)
-        };
+        let field = |key| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
         (field("Name:")? == name)
             .then(|| u64::from_str_radix(field("SigBlk:").unwrap(), 16).unwrap())
     })
@@ -122,22 +98,12 @@ fn reclaimer_blocks_every_signal() {
     let main = fs::read_to_string("/proc/self/comm").unwrap();
     let before = blocked_by(main.trim()).unwrap();
     let _blocks = block::large_heap();
-    assert!(
-        idle_until(10, || blocked_by("tensalloc").is_some()),
-        "no thread is named tensalloc"
-    );
+    assert!(idle_until(10, || blocked_by("tensalloc").is_some()), "no thread is named tensalloc");
     let blocked = blocked_by("tensalloc").unwrap();
     // libc keeps the signals between these two ranges for itself.
     for signal in (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
         let unblockable = signal == libc::SIGKILL || signal == libc::SIGSTOP;
-        assert!(
-            unblockable || (blocked >> (signal - 1)) & 1 == 1,
-            "signal {signal} gets through"
-        );
+        assert!(unblockable || (blocked >> (signal - 1)) & 1 == 1, "signal {signal} gets through");
     }
-    assert_eq!(
-        blocked_by(main.trim()),
-        Some(before),
-        "the starting thread's mask changed"
-    );
+    assert_eq!(blocked_by(main.trim()), Some(before), "the starting thread's mask changed");
 }

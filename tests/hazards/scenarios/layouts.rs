@@ -39,10 +39,7 @@ fn every_class_with_every_alignment() {
         for size in ladder(256 * KIB, 12).chain([MIB - 1, 2 * MIB, 2 * MIB + 1]) {
             // The first block of a span is aligned by luck; its neighbours are not.
             let neighbours = [(); 2].map(|()| Block::try_new(layout(size, align), Touch::Ends));
-            assert!(
-                neighbours.iter().all(Option::is_some),
-                "null for {size} aligned to {align}"
-            );
+            assert!(neighbours.iter().all(Option::is_some), "null for {size} aligned to {align}");
             exercise(layout(size, align), Touch::Pages);
         }
     }
@@ -50,11 +47,7 @@ fn every_class_with_every_alignment() {
 
 fn size_equal_to_alignment() {
     for align in alignments() {
-        let touch = if align <= 64 * MIB {
-            Touch::Pages
-        } else {
-            Touch::Ends
-        };
+        let touch = if align <= 64 * MIB { Touch::Pages } else { Touch::Ends };
         exercise(layout(align, align), touch);
     }
 }
@@ -83,19 +76,13 @@ fn realloc_through_every_class() {
         let _neighbour = Block::written(bytes.len() + 1);
         bytes.reserve_exact(size - bytes.len());
         bytes.extend_from_slice(&expected[bytes.len()..size]);
-        assert!(
-            bytes == expected[..size],
-            "growing to {size} changed the contents"
-        );
+        assert!(bytes == expected[..size], "growing to {size} changed the contents");
     }
     for &size in sizes.iter().rev() {
         bytes.truncate(size);
         bytes.shrink_to_fit();
         let _neighbour = Block::written(size);
-        assert!(
-            bytes == expected[..size],
-            "shrinking to {size} changed the contents"
-        );
+        assert!(bytes == expected[..size], "shrinking to {size} changed the contents");
     }
 }
 
@@ -114,42 +101,23 @@ fn absurd_requests_get_null() {
     let mut blocks = [24, 100 * KIB, 40 * MIB].map(Block::written);
     let before = measure::resident();
     let most = isize::MAX as usize;
-    for size in [
-        2 * measure::machine_memory(),
-        1 << 40,
-        1 << 47,
-        1 << 62,
-        most - 4 * KIB,
-        most,
-    ] {
+    for size in [2 * measure::machine_memory(), 1 << 40, 1 << 47, 1 << 62, most - 4 * KIB, most] {
         // A kernel set to overcommit without bound grants the smaller ones.
         if !system_refuses(layout(size, 1)) {
             continue;
         }
         for align in [1, 4 * KIB, GIB] {
             let request = layout(size.min(most - (align - 1)), align);
-            assert!(
-                Block::try_new(request, Touch::Nothing).is_none(),
-                "granted {request:?}"
-            );
-            assert!(
-                Block::try_zeroed(request, Touch::Nothing).is_none(),
-                "granted {request:?}"
-            );
+            assert!(Block::try_new(request, Touch::Nothing).is_none(), "granted {request:?}");
+            assert!(Block::try_zeroed(request, Touch::Nothing).is_none(), "granted {request:?}");
         }
         for block in &mut blocks {
             assert!(!block.try_resize(size), "realloc granted {size} bytes");
         }
     }
     assert!(Block::try_new(layout(1, 1 << 62), Touch::Nothing).is_none());
-    assert_under(
-        "resident after the refusals",
-        measure::resident(),
-        before + 16 * MIB,
-    );
-    blocks
-        .iter_mut()
-        .for_each(|block| block.resize(2 * block.size()));
+    assert_under("resident after the refusals", measure::resident(), before + 16 * MIB);
+    blocks.iter_mut().for_each(|block| block.resize(2 * block.size()));
 }
 
 fn usable_size_covers_the_request() {
@@ -159,23 +127,12 @@ fn usable_size_covers_the_request() {
                 [(); 3].map(|()| Block::try_new(layout(size, align), Touch::Ends).unwrap());
             blocks[2].resize(size + size / 2);
             for block in &blocks {
-                let usable = HEAP
-                    .usable_size(block.start())
-                    .expect("the block is the heap's");
-                assert!(
-                    usable >= block.size(),
-                    "{usable} usable bytes of {}",
-                    block.size()
-                );
+                let usable = HEAP.usable_size(block.start()).expect("the block is the heap's");
+                assert!(usable >= block.size(), "{usable} usable bytes of {}", block.size());
                 assert_under("usable size", usable, 2 * block.size().max(align) + 64);
                 // SAFETY: the heap says that these bytes are the block's. If they are a
                 // neighbour's, its drop finds out.
-                unsafe {
-                    block
-                        .start()
-                        .add(block.size())
-                        .write_bytes(0, usable - block.size())
-                };
+                unsafe { block.start().add(block.size()).write_bytes(0, usable - block.size()) };
             }
         }
     }
@@ -207,9 +164,6 @@ fn usable_size_of_a_foreign_pointer_is_none() {
     };
     all_none();
     let own = [64, 64 * MIB].map(|size| Block::new(size, Touch::Ends));
-    assert!(
-        own.iter()
-            .all(|block| HEAP.usable_size(block.start()).is_some())
-    );
+    assert!(own.iter().all(|block| HEAP.usable_size(block.start()).is_some()));
     all_none();
 }

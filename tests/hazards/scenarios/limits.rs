@@ -37,18 +37,10 @@ fn limit_holds_at_every_size() {
     for size in [64, 4 * KIB, 256 * KIB, 4 * MIB, 64] {
         let room = room(size);
         assert_under("granted", room, LIMIT + 1);
-        assert_at_least(
-            &format!("granted in blocks of {size}"),
-            room,
-            LIMIT / 10 * 9,
-        );
+        assert_at_least(&format!("granted in blocks of {size}"), room, LIMIT / 10 * 9);
     }
     assert_under("peak", stats().peak, LIMIT + 1);
-    assert_under(
-        "peak, by the kernel's count",
-        measure::peak(),
-        LIMIT + 16 * MIB,
-    );
+    assert_under("peak, by the kernel's count", measure::peak(), LIMIT + 16 * MIB);
     set_limit(None);
     assert_eq!(room(MIB), 2 * LIMIT, "granted once the limit is lifted");
 }
@@ -72,11 +64,7 @@ fn warm_pages_are_given_up_before_a_request_fails() {
     let _kept = block::heap_with_holes(LIMIT - 16 * MIB);
     assert!(grants(LIMIT / 2));
     assert!(Block::try_zeroed(layout(LIMIT / 2, 8), Touch::Pages).is_some());
-    assert_under(
-        "peak, by the kernel's count",
-        measure::peak(),
-        LIMIT + 16 * MIB,
-    );
+    assert_under("peak, by the kernel's count", measure::peak(), LIMIT + 16 * MIB);
 }
 
 fn other_threads_caches_are_given_up_before_a_request_fails() {
@@ -96,11 +84,7 @@ fn other_threads_caches_are_given_up_before_a_request_fails() {
         CACHED.wait();
     }
     // Each thread's few small blocks stay its own.
-    assert_at_least(
-        "granted beside the sleeping threads",
-        room(MIB),
-        before - 4 * MIB,
-    );
+    assert_at_least("granted beside the sleeping threads", room(MIB), before - 4 * MIB);
 }
 
 fn limit_below_live_memory_refuses_until_enough_is_freed() {
@@ -136,13 +120,7 @@ fn limit_holds_when_threads_race_for_it() {
         let peak = stats().peak;
         set_limit(None);
         stage.wait();
-        (
-            peak,
-            threads
-                .map(|thread| thread.join().unwrap())
-                .iter()
-                .sum::<usize>(),
-        )
+        (peak, threads.map(|thread| thread.join().unwrap()).iter().sum::<usize>())
     });
     assert!(refused > 0, "the limit was never met");
     assert_under("peak", peak, TIGHT + 1);

@@ -19,21 +19,14 @@ fn large_blocks_start_in_different_cache_sets() {
     const BUFFERS: usize = 1000;
     const SETS: usize = 64;
     let floats = layout(65_537 * size_of::<f32>(), align_of::<f32>());
-    let buffers: Vec<_> = (0..BUFFERS)
-        .map(|_| Block::try_new(floats, Touch::Nothing).unwrap())
-        .collect();
+    let buffers: Vec<_> =
+        (0..BUFFERS).map(|_| Block::try_new(floats, Touch::Nothing).unwrap()).collect();
     let mut starts_in_set = [0; SETS];
     for buffer in &buffers {
-        assert_eq!(
-            buffer.start().addr() % LINE,
-            0,
-            "a large block starts inside a line"
-        );
+        assert_eq!(buffer.start().addr() % LINE, 0, "a large block starts inside a line");
         starts_in_set[buffer.start().addr() / LINE % SETS] += 1;
     }
-    let even = starts_in_set
-        .iter()
-        .all(|&starts| starts <= 4 * BUFFERS / SETS);
+    let even = starts_in_set.iter().all(|&starts| starts <= 4 * BUFFERS / SETS);
     assert!(even, "starts in each set: {starts_in_set:?}");
 }
 
@@ -46,12 +39,8 @@ fn inherit_neighbours(earlier_calls: usize) {
     candidates.sort_by_key(Block::start);
     let line = |block: &Block| block.start().addr() / LINE;
     let span = |run: &[Block]| line(&run[THREADS - 1]) - line(&run[0]);
-    let closest = candidates
-        .windows(THREADS)
-        .enumerate()
-        .min_by_key(|(_, run)| span(run))
-        .unwrap()
-        .0;
+    let closest =
+        candidates.windows(THREADS).enumerate().min_by_key(|(_, run)| span(run)).unwrap().0;
 
     let stage = &Barrier::new(THREADS);
     let mut lines: Vec<_> = thread::scope(|scope| {
@@ -66,18 +55,9 @@ fn inherit_neighbours(earlier_calls: usize) {
                 line(&own)
             })
         };
-        let threads: Vec<_> = candidates
-            .drain(closest..closest + THREADS)
-            .map(inherit)
-            .collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .collect()
+        let threads: Vec<_> = candidates.drain(closest..closest + THREADS).map(inherit).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     });
     lines.sort_unstable();
-    assert!(
-        lines.is_sorted_by(|a, b| a < b),
-        "the threads still write to lines {lines:x?}"
-    );
+    assert!(lines.is_sorted_by(|a, b| a < b), "the threads still write to lines {lines:x?}");
 }

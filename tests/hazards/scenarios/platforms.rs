@@ -40,11 +40,7 @@ pub fn use_every_mechanism() {
 /// `scripts/cross.sh` runs this with pages of 16 and 64 KiB, and says which to expect.
 fn kernel_pages_of_any_size() {
     if let Some(expected) = variable(c"HAZARDS_PAGE_SIZE") {
-        assert_eq!(
-            Ok(measure::page_size()),
-            expected.parse(),
-            "the emulator's page size"
-        );
+        assert_eq!(Ok(measure::page_size()), expected.parse(), "the emulator's page size");
     }
     use_every_mechanism();
 }
@@ -91,8 +87,5 @@ fn without_moves(saboteur: kernel::Saboteur) {
     kernel::sabotage(saboteur);
     use_every_mechanism();
     let moves = kernel::count(Call::Move);
-    assert!(
-        moves < 16,
-        "the heap tried {moves} moves on a kernel that has none"
-    );
+    assert!(moves < 16, "the heap tried {moves} moves on a kernel that has none");
 }

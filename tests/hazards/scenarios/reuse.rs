@@ -40,9 +40,7 @@ fn steady_loop(size: usize) {
         sleep_for_good();
     });
     let trapped = || TRAPPED.load(Ordering::Relaxed).checked_sub(1);
-    idle_until(200, || {
-        FAULTS.load(Ordering::Acquire) != RUNNING || trapped().is_some()
-    });
+    idle_until(200, || FAULTS.load(Ordering::Acquire) != RUNNING || trapped().is_some());
     assert_eq!(trapped(), None, "the number of a system call after warm-up");
     assert_eq!(FAULTS.load(Ordering::Acquire), 0, "faults after warm-up");
 }
@@ -80,30 +78,17 @@ fn trap_system_calls() {
         libc::SYS_clock_gettime,
         libc::SYS_getcpu,
     ];
-    let mut filter = vec![instruction(
-        libc::BPF_LD | libc::BPF_W | libc::BPF_ABS,
-        0,
-        0,
-    )];
+    let mut filter = vec![instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
     filter.extend(allowed.into_iter().flat_map(allow));
     filter.push(instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_TRAP));
     let filter = filter.leak();
-    let program = libc::sock_fprog {
-        len: filter.len() as u16,
-        filter: filter.as_mut_ptr(),
-    };
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     // SAFETY: the handler has the type that `SA_SIGINFO` asks for, and `program` is valid.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         (action.sa_sigaction, action.sa_flags) = (record as *const () as usize, libc::SA_SIGINFO);
         check(libc::sigaction(libc::SIGSYS, &action, ptr::null_mut()));
-        check(libc::prctl(
-            libc::PR_SET_NO_NEW_PRIVS,
-            1_usize,
-            0_usize,
-            0_usize,
-            0_usize,
-        ));
+        check(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_usize, 0_usize, 0_usize, 0_usize));
         check(libc::prctl(
             libc::PR_SET_SECCOMP,
             libc::SECCOMP_MODE_FILTER as usize,
@@ -126,10 +111,7 @@ fn double_in_turn<const VECTORS: usize>() {
             assert_peak(filled);
             // SAFETY: the capacity is there, and is initialised before the length covers it.
             unsafe {
-                vector
-                    .as_mut_ptr()
-                    .add(len)
-                    .write_bytes(len.ilog2() as u8 + 1, len);
+                vector.as_mut_ptr().add(len).write_bytes(len.ilog2() as u8 + 1, len);
                 vector.set_len(2 * len);
             }
             filled += len;
@@ -138,34 +120,20 @@ fn double_in_turn<const VECTORS: usize>() {
     assert_peak(filled);
     for vector in &vectors {
         let kept = |offset: usize| vector[offset] == offset.ilog2() as u8 + 1;
-        assert!(
-            (1..vector.len()).step_by(PAGE).all(kept),
-            "the contents changed"
-        );
+        assert!((1..vector.len()).step_by(PAGE).all(kept), "the contents changed");
     }
 }
 
 /// Takes blocks, most of which must be resident before they are written.
 #[track_caller]
 fn assert_served_warm(total: usize, size: usize) {
-    let mut blocks: Vec<_> = (0..total / size)
-        .map(|_| Block::new(size, Touch::Nothing))
-        .collect();
+    let mut blocks: Vec<_> = (0..total / size).map(|_| Block::new(size, Touch::Nothing)).collect();
     let warm = blocks.iter().map(Block::warm).sum();
-    assert_at_least(
-        &format!("warm in new blocks of {size}"),
-        warm,
-        total / 10 * 9,
-    );
+    assert_at_least(&format!("warm in new blocks of {size}"), warm, total / 10 * 9);
     let before = measure::faults();
-    blocks
-        .iter_mut()
-        .for_each(|block| block.stamp(Touch::Pages));
+    blocks.iter_mut().for_each(|block| block.stamp(Touch::Pages));
     let faults = measure::faults() - before;
-    assert!(
-        faults < total / PAGE / 10,
-        "{faults} faults in new blocks of {size}"
-    );
+    assert!(faults < total / PAGE / 10, "{faults} faults in new blocks of {size}");
 }
 
 fn warm_pages_serve_another_thread_at_another_size() {

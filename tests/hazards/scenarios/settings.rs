@@ -16,17 +16,13 @@ const RECLAIM: &str = "TENSALLOC_RECLAIM";
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(limit_in_bytes = limited_to_64_mib).with(LIMIT, "67108864"),
     scenario!(limit_in_k = limited_to_64_mib).with(LIMIT, "65536K"),
-    scenario!(limit_in_m = limited_to_64_mib)
-        .with(LIMIT, "64M")
-        .portable(),
+    scenario!(limit_in_m = limited_to_64_mib).with(LIMIT, "64M").portable(),
     scenario!(limit_in_mb = limited_to_64_mib).with(LIMIT, "64MB"),
     scenario!(limit_in_mib = limited_to_64_mib).with(LIMIT, "64MiB"),
     scenario!(limit_in_gib = || limited_to(GIB)).with(LIMIT, "1GiB"),
     scenario!(limit_in_t = unlimited).with(LIMIT, "1T"),
     scenario!(limit_yields_to_set_limit).with(LIMIT, "64M"),
-    scenario!(limit_that_is_no_number = unlimited)
-        .with_bad(LIMIT, "plenty")
-        .portable(),
+    scenario!(limit_that_is_no_number = unlimited).with_bad(LIMIT, "plenty").portable(),
     scenario!(limit_with_an_unknown_unit = unlimited).with_bad(LIMIT, "64Q"),
     scenario!(limit_with_trailing_text = unlimited).with_bad(LIMIT, "64MiBs"),
     scenario!(limit_that_is_negative = unlimited).with_bad(LIMIT, "-1"),

@@ -29,12 +29,7 @@ fn assert_stats(live: usize, cached: usize, peak: usize) {
     assert_near("resident", stats.resident, live + cached, SLACK);
     assert_near("peak", stats.peak, peak, SLACK);
     assert_at_least("peak", stats.peak, stats.resident);
-    assert_near(
-        "resident, by the kernel's count",
-        measure::resident(),
-        stats.resident,
-        2 * SLACK,
-    );
+    assert_near("resident, by the kernel's count", measure::resident(), stats.resident, 2 * SLACK);
 }
 
 fn follow(size: usize) {
@@ -85,12 +80,7 @@ pub fn trim_returns_free_memory_and_spares_live_blocks() {
     drop(Chain::fill(32 * MIB, 64));
     let before = measure::resident();
     let returned = trim();
-    assert_near(
-        "resident after trim",
-        measure::resident(),
-        LARGE_HEAP / 2,
-        SLACK,
-    );
+    assert_near("resident after trim", measure::resident(), LARGE_HEAP / 2, SLACK);
     assert_near(
         "what trim says it returned",
         returned,

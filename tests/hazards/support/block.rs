@@ -79,14 +79,8 @@ impl Block {
         if touch != Touch::Nothing {
             // SAFETY: the block is live, and the heap has initialised it.
             let bytes = unsafe { slice::from_raw_parts(block.start(), layout.size()) };
-            let zero = bytes
-                .chunks(ZEROS.len())
-                .all(|chunk| *chunk == ZEROS[..chunk.len()]);
-            assert!(
-                zero,
-                "the zeroed block at {:p} is dirty: {layout:?}",
-                block.start
-            );
+            let zero = bytes.chunks(ZEROS.len()).all(|chunk| *chunk == ZEROS[..chunk.len()]);
+            assert!(zero, "the zeroed block at {:p} is dirty: {layout:?}", block.start);
         }
         block.stamp(touch);
         Some(block)
@@ -94,16 +88,8 @@ impl Block {
 
     fn adopt(start: *mut u8, layout: Layout) -> Option<Self> {
         let start = NonNull::new(start)?;
-        assert!(
-            start.addr().get() % layout.align() == 0,
-            "{start:p} is misaligned for {layout:?}"
-        );
-        Some(Self {
-            start,
-            layout,
-            touch: Touch::Nothing,
-            seed: 0,
-        })
+        assert!(start.addr().get() % layout.align() == 0, "{start:p} is misaligned for {layout:?}");
+        Some(Self { start, layout, touch: Touch::Nothing, seed: 0 })
     }
 
     /// Reallocates, and says whether the heap agreed. Either way the contents must survive.
@@ -116,10 +102,7 @@ impl Block {
             self.verify();
             return false;
         };
-        assert!(
-            start.addr().get() % new.align() == 0,
-            "{start:p} is misaligned for {new:?}"
-        );
+        assert!(start.addr().get() % new.align() == 0, "{start:p} is misaligned for {new:?}");
         self.start = start;
         self.verify_up_to(size);
         self.layout = new;
@@ -129,10 +112,7 @@ impl Block {
 
     #[track_caller]
     pub fn resize(&mut self, size: usize) {
-        assert!(
-            self.try_resize(size),
-            "realloc to {size} bytes returned null"
-        );
+        assert!(self.try_resize(size), "realloc to {size} bytes returned null");
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -164,11 +144,7 @@ impl Block {
         self.probes(|offset, byte| {
             // SAFETY: the probe was written, and is inside the block as it is now.
             let kept = offset >= len || unsafe { self.start.add(offset).read_volatile() } == byte;
-            assert!(
-                kept,
-                "byte {offset} at {:p} changed: {:?}",
-                self.start, self.layout
-            );
+            assert!(kept, "byte {offset} at {:p} changed: {:?}", self.start, self.layout);
         });
     }
 

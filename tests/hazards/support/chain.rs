@@ -23,11 +23,7 @@ impl Chain {
     #[track_caller]
     pub fn fill(total: usize, size: usize) -> Self {
         let chain = Self::fill_until_null(total, size);
-        assert_eq!(
-            chain.len,
-            total / size,
-            "the heap ran out of {size}-byte blocks"
-        );
+        assert_eq!(chain.len, total / size, "the heap ran out of {size}-byte blocks");
         chain
     }
 
@@ -53,11 +49,7 @@ impl Chain {
 
     fn empty(size: usize) -> Self {
         assert!(size > size_of::<*mut u8>());
-        Self {
-            last: ptr::null_mut(),
-            len: 0,
-            layout: layout(size, align_of::<*mut u8>()),
-        }
+        Self { last: ptr::null_mut(), len: 0, layout: layout(size, align_of::<*mut u8>()) }
     }
 
     pub fn bytes(&self) -> usize {
@@ -84,20 +76,12 @@ impl Chain {
     }
 
     fn pop(&mut self) -> Option<*mut u8> {
-        assert_eq!(
-            self.last.is_null(),
-            self.len == 0,
-            "a live block lost its link"
-        );
+        assert_eq!(self.last.is_null(), self.len == 0, "a live block lost its link");
         self.len = self.len.checked_sub(1)?;
         let block = self.last;
         // SAFETY: the block is live. `push` wrote its link, and `fill_until_null` its last byte.
         unsafe {
-            assert_eq!(
-                block.add(self.layout.size() - 1).read(),
-                1,
-                "a live block changed"
-            );
+            assert_eq!(block.add(self.layout.size() - 1).read(), 1, "a live block changed");
             self.last = block.cast::<*mut u8>().read();
         }
         Some(block)

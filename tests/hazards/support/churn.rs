@@ -18,11 +18,7 @@ pub struct Churn {
 
 impl Churn {
     pub fn new(seed: u64, touch: Touch) -> Self {
-        Self {
-            slots: array::from_fn(|_| None),
-            rng: Rng::with_seed(seed),
-            touch,
-        }
+        Self { slots: array::from_fn(|_| None), rng: Rng::with_seed(seed), touch }
     }
 
     /// Takes `steps` steps, none of which may be refused.
@@ -43,11 +39,7 @@ impl Churn {
 
     fn step(&mut self) -> bool {
         let (size, touch) = (mixed_size(&mut self.rng), self.touch);
-        let align = if self.rng.u8(..8) == 0 {
-            1 << self.rng.u8(..18)
-        } else {
-            8
-        };
+        let align = if self.rng.u8(..8) == 0 { 1 << self.rng.u8(..18) } else { 8 };
         let choice = self.rng.u8(..4);
         // Reading a zeroed block back costs as much as touching it all.
         let zeroed = choice == 0 && (touch == Touch::Pages || size < 64 * KIB);

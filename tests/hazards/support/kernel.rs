@@ -59,10 +59,7 @@ pub fn squat_on_failed_moves() {
 
 /// Counts the mappings that took a destination, none of which may have been purged or replaced.
 pub fn verify_squatters() -> usize {
-    let marks = SQUATTERS
-        .iter()
-        .map(|slot| slot.load(Relaxed))
-        .filter(|mark| !mark.is_null());
+    let marks = SQUATTERS.iter().map(|slot| slot.load(Relaxed)).filter(|mark| !mark.is_null());
     // SAFETY: the mapping is this module's, and is never unmapped by a correct heap.
     let verify = |mark: &*mut u64| assert_eq!(unsafe { mark.read_volatile() }, SQUATTER_MARK);
     marks.inspect(verify).count()
@@ -121,12 +118,7 @@ unsafe extern "C" fn mmap(
     unsafe {
         let start = real_mmap(at, len, protection, flags, file, offset);
         if start != MAP_FAILED && HUGE_BY_DEFAULT.load(Relaxed) {
-            syscall(
-                libc::SYS_madvise,
-                start,
-                len,
-                c_long::from(libc::MADV_HUGEPAGE),
-            );
+            syscall(libc::SYS_madvise, start, len, c_long::from(libc::MADV_HUGEPAGE));
         }
         start
     }
@@ -170,23 +162,13 @@ unsafe extern "C" fn mremap(
     }
     let to = if fixed { to } else { ptr::null_mut() };
     // SAFETY: the caller's contract.
-    unsafe {
-        syscall(
-            libc::SYS_mremap,
-            from,
-            len,
-            new_len,
-            c_long::from(flags),
-            to,
-        ) as *mut c_void
-    }
+    unsafe { syscall(libc::SYS_mremap, from, len, new_len, c_long::from(flags), to) as *mut c_void }
 }
 
 /// Replaces a range with a marked, read-only mapping, so that a write to it crashes.
 unsafe fn squat(start: *mut c_void, len: usize) {
     let take = |slot: &AtomicPtr<u64>| {
-        slot.compare_exchange(ptr::null_mut(), start.cast(), Relaxed, Relaxed)
-            .is_ok()
+        slot.compare_exchange(ptr::null_mut(), start.cast(), Relaxed, Relaxed).is_ok()
     };
     if !SQUATTERS.iter().any(take) {
         return;
@@ -196,12 +178,7 @@ unsafe fn squat(start: *mut c_void, len: usize) {
     unsafe {
         assert_eq!(real_mmap(start, len, libc::PROT_WRITE, flags, -1, 0), start);
         start.cast::<u64>().write_volatile(SQUATTER_MARK);
-        syscall(
-            libc::SYS_mprotect,
-            start,
-            len,
-            c_long::from(libc::PROT_READ),
-        );
+        syscall(libc::SYS_mprotect, start, len, c_long::from(libc::PROT_READ));
     }
 }
 

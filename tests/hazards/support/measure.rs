@@ -16,10 +16,7 @@ fn field(path: &str, key: &str) -> usize {
     }
     let mut lines = str::from_utf8(&text[..len]).unwrap().lines();
     let value = lines.find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
-    value
-        .unwrap_or_else(|| panic!("{path} has no {key}"))
-        .parse()
-        .unwrap()
+    value.unwrap_or_else(|| panic!("{path} has no {key}")).parse().unwrap()
 }
 
 /// Resident bytes that no file backs. Cheap, and right to within the kernel's per-CPU batches.
@@ -86,10 +83,7 @@ pub fn warm(start: *const u8, len: usize) -> usize {
         let address = start.with_addr(index * page).cast_mut().cast();
         // SAFETY: `states` has a byte for each of the `count` pages.
         check(unsafe { libc::mincore(address, count * page, states.as_mut_ptr()) });
-        pages += states[..count]
-            .iter()
-            .filter(|&&state| state & 1 == 1)
-            .count();
+        pages += states[..count].iter().filter(|&&state| state & 1 == 1).count();
     }
     pages * page
 }

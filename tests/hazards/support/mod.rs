@@ -18,23 +18,13 @@ pub const PAGE: usize = 4 * KIB;
 /// Asserts that an amount of memory is under its bound, and reports both in MiB.
 #[track_caller]
 pub fn assert_under(what: &str, bytes: usize, bound: usize) {
-    assert!(
-        bytes < bound,
-        "{what}: {:.2} MiB, not under {:.2} MiB",
-        mib(bytes),
-        mib(bound)
-    );
+    assert!(bytes < bound, "{what}: {:.2} MiB, not under {:.2} MiB", mib(bytes), mib(bound));
 }
 
 /// Asserts that an amount of memory reaches its bound, and reports both in MiB.
 #[track_caller]
 pub fn assert_at_least(what: &str, bytes: usize, bound: usize) {
-    assert!(
-        bytes >= bound,
-        "{what}: {:.2} MiB, less than {:.2} MiB",
-        mib(bytes),
-        mib(bound)
-    );
+    assert!(bytes >= bound, "{what}: {:.2} MiB, less than {:.2} MiB", mib(bytes), mib(bound));
 }
 
 /// Asserts that an amount of memory is within `slack` of what it should be.

@@ -29,11 +29,7 @@ fn exit(code: i32) -> ! {
 /// Panics with `errno` unless a libc call returned zero.
 #[track_caller]
 pub fn check(result: libc::c_int) {
-    assert!(
-        result == 0,
-        "result {result}: {}",
-        io::Error::last_os_error()
-    );
+    assert!(result == 0, "result {result}: {}", io::Error::last_os_error());
 }
 
 /// Waits up to `seconds` for `condition`, with no call to the heap and next to no CPU time.
@@ -106,16 +102,8 @@ impl BareThread {
             let (mut thread, mut attributes) = (mem::zeroed(), mem::zeroed());
             check(libc::pthread_attr_init(&mut attributes));
             // Too small for a huge page, which would be counted against the heap.
-            check(libc::pthread_attr_setstacksize(
-                &mut attributes,
-                512 * super::KIB,
-            ));
-            check(libc::pthread_create(
-                &mut thread,
-                &attributes,
-                start,
-                body as *mut c_void,
-            ));
+            check(libc::pthread_attr_setstacksize(&mut attributes, 512 * super::KIB));
+            check(libc::pthread_create(&mut thread, &attributes, start, body as *mut c_void));
             check(libc::pthread_attr_destroy(&mut attributes));
             Self(thread)
         }
@@ -143,19 +131,12 @@ pub fn set_limit(limit: Limit, bytes: usize) -> io::Result<()> {
         Limit::AddressSpace => libc::RLIMIT_AS,
         Limit::Data => libc::RLIMIT_DATA,
     };
-    let mut limits = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
+    let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limits` is valid for both calls.
     let failed = unsafe {
         libc::getrlimit(resource, &mut limits);
         limits.rlim_cur = limits.rlim_max.min(bytes as libc::rlim_t);
         libc::setrlimit(resource, &limits) != 0
     };
-    if failed {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(())
-    }
+    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -65,34 +65,22 @@ impl Scenario {
 
     /// It also runs under an emulator.
     pub const fn portable(self) -> Self {
-        Self {
-            portable: true,
-            ..self
-        }
+        Self { portable: true, ..self }
     }
 
     /// It starts with this environment variable.
     pub const fn with(self, name: &'static str, value: &'static str) -> Self {
-        Self {
-            variable: Some((name, value)),
-            ..self
-        }
+        Self { variable: Some((name, value)), ..self }
     }
 
     /// It starts with this environment variable, which the heap must name on stderr, once.
     pub const fn with_bad(self, name: &'static str, value: &'static str) -> Self {
-        Self {
-            warns: true,
-            ..self.with(name, value)
-        }
+        Self { warns: true, ..self.with(name, value) }
     }
 
     /// It starts under `ulimit -v`.
     pub const fn address_space(self, bytes: usize) -> Self {
-        Self {
-            address_space: Some(bytes),
-            ..self
-        }
+        Self { address_space: Some(bytes), ..self }
     }
 
     fn name(&self) -> &'static str {
@@ -111,9 +99,7 @@ impl Scenario {
                 command.env_remove(name);
             }
         }
-        command
-            .env(&*SCENARIO.to_string_lossy(), self.name())
-            .envs(self.variable);
+        command.env(&*SCENARIO.to_string_lossy(), self.name()).envs(self.variable);
         // A backtrace allocates, in a process whose heap may be full or broken.
         command.env("RUST_BACKTRACE", "0").stderr(Stdio::piped());
         if let Some(bytes) = self.address_space {
@@ -157,9 +143,7 @@ static SHARE_RETURNED: Condvar = Condvar::new();
 impl Share {
     fn wait_for(bytes: usize) -> Self {
         let left = UNSHARED.lock().unwrap();
-        *SHARE_RETURNED
-            .wait_while(left, |left| *left < bytes)
-            .unwrap() -= bytes;
+        *SHARE_RETURNED.wait_while(left, |left| *left < bytes).unwrap() -= bytes;
         Self(bytes)
     }
 }
@@ -191,9 +175,7 @@ pub fn run(groups: &'static [&'static [Scenario]]) {
     if let Some(name) = variable(SCENARIO) {
         let scenario = scenarios.find(|scenario| scenario.name() == name);
         process::end_on_panic_or_with_parent();
-        return (scenario
-            .unwrap_or_else(|| panic!("no scenario is named {name}"))
-            .body)();
+        return (scenario.unwrap_or_else(|| panic!("no scenario is named {name}")).body)();
     }
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(PARALLEL_SCENARIOS);

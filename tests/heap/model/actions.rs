@@ -27,11 +27,7 @@ fn size(scale: u8, fine: u8) -> usize {
 
 /// Mostly the usual alignments, and each up to 1 GiB.
 fn layout(scale: u8, fine: u8) -> Layout {
-    let align = if fine < 194 {
-        fine % 7
-    } else {
-        (fine - 194) % 31
-    };
+    let align = if fine < 194 { fine % 7 } else { (fine - 194) % 31 };
     Layout::from_size_align(size(scale, fine), 1 << align).unwrap()
 }
 
@@ -60,11 +56,7 @@ impl<'a> Model<'a> {
             (26..30, Some(index)) => self.realloc(caller, index, size(a, b)),
             (30..36, Some(index)) => {
                 let old = self.blocks[index].layout.size();
-                self.realloc(
-                    caller,
-                    index,
-                    old * usize::from(4 + a % 16) / 8 + usize::from(b) + 1,
-                );
+                self.realloc(caller, index, old * usize::from(4 + a % 16) / 8 + usize::from(b) + 1);
             }
             (36..40, _) => self.burst(caller, layout(a, b), extra),
             (40..44, _) => self.sweep(caller, len * usize::from(b % 4) / 4, a),
@@ -98,10 +90,7 @@ impl<'a> Model<'a> {
             }
             (56..58, Some(index)) => {
                 let Block { addr, layout } = self.blocks[index];
-                heap.os()
-                    .state()
-                    .ledger
-                    .cut(addr + layout.size() * usize::from(a) / 256);
+                heap.os().state().ledger.cut(addr + layout.size() * usize::from(a) / 256);
             }
             (58, _) => {
                 let modes = [HugePages::Auto, HugePages::Never, HugePages::Always];
@@ -168,10 +157,8 @@ impl<'a> Model<'a> {
         if !caller.realloc(&mut self.blocks[index], size) {
             return self.assert_excused(caller, size, before);
         }
-        let (stayed, copied) = (
-            self.blocks[index].addr == addr,
-            self.counts().copied_bytes - before.copied_bytes,
-        );
+        let (stayed, copied) =
+            (self.blocks[index].addr == addr, self.counts().copied_bytes - before.copied_bytes);
         self.note("a block grown in place", stayed && size > old + SMALL_MAX);
         self.note("a relocation", !stayed && copied < old.min(size));
     }
@@ -213,8 +200,7 @@ impl<'a> Model<'a> {
             let pause = Duration::from_secs(seconds.into()) / 2;
             self.clocks.now += pause;
             self.clocks.cpu += pause * u32::from(busy % 2);
-            self.watch
-                .take_if(|watch| self.heap.tick(watch, self.clocks).is_none());
+            self.watch.take_if(|watch| self.heap.tick(watch, self.clocks).is_none());
         }
     }
 
@@ -225,8 +211,7 @@ impl<'a> Model<'a> {
         }
         let layout = Layout::from_size_align(FRAME_BYTES, FRAME_BYTES).unwrap();
         for turn in 0..1100 {
-            self.heap
-                .set_huge_pages([HugePages::Never, HugePages::Always][turn % 2]);
+            self.heap.set_huge_pages([HugePages::Never, HugePages::Always][turn % 2]);
             let Some(addr) = self.heap.alloc(None, layout, false) else {
                 break;
             };
@@ -245,10 +230,7 @@ impl<'a> Model<'a> {
         let caller = Caller::cached(self.heap);
         if let Some(cache) = caller.local.map(|local| ptr::from_ref(local.cache())) {
             let mut in_use = self.threads.iter().filter_map(|(_, other)| other.local);
-            assert!(
-                in_use.all(|other| !ptr::eq(other.cache(), cache)),
-                "a cache has two owners"
-            );
+            assert!(in_use.all(|other| !ptr::eq(other.cache(), cache)), "a cache has two owners");
             self.note("an orphan adopted", self.orphans.contains(&cache));
             self.orphans.retain(|&orphan| orphan != cache);
         }
@@ -265,23 +247,14 @@ impl<'a> Model<'a> {
     fn kill_thread(&mut self, thread: usize) {
         let (name, caller) = &mut self.threads[thread];
         self.heap.os().state().dead_threads.insert(*name);
-        self.orphans.extend(
-            caller
-                .local
-                .take()
-                .map(|local| ptr::from_ref(local.cache())),
-        );
+        self.orphans.extend(caller.local.take().map(|local| ptr::from_ref(local.cache())));
     }
 
     /// Goes on as the child of a fork by `thread`, in which every old name is of a thread that is gone.
     fn fork(&mut self, thread: usize) {
         let others = (1..THREADS).filter(|&other| other != thread);
         others.clone().for_each(|other| self.kill_thread(other));
-        self.heap
-            .os()
-            .state()
-            .dead_threads
-            .insert(self.threads[thread].0);
+        self.heap.os().state().dead_threads.insert(self.threads[thread].0);
         self.last_name += 1;
         self.threads[thread].0 = self.last_name;
         name_thread(self.last_name);

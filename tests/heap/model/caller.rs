@@ -17,9 +17,7 @@ pub struct Block {
 impl Block {
     fn marks(&self) -> impl Iterator<Item = usize> + use<> {
         let size = self.layout.size();
-        (0..size)
-            .step_by((size / 3).clamp(1, FRAME_BYTES))
-            .chain([size - 1])
+        (0..size).step_by((size / 3).clamp(1, FRAME_BYTES)).chain([size - 1])
     }
 
     /// Never zero, and seldom what another block or another offset would have.
@@ -30,16 +28,11 @@ impl Block {
     fn assert_mark(&self, now_at: usize, offset: usize) {
         // SAFETY: the caller holds the block at `now_at`, which reaches past `offset`.
         let found = unsafe { pointer(now_at + offset).read() };
-        assert_eq!(
-            found,
-            self.mark(offset),
-            "byte {offset} of {self:x?}, now at {now_at:#x}"
-        );
+        assert_eq!(found, self.mark(offset), "byte {offset} of {self:x?}, now at {now_at:#x}");
     }
 
     fn assert_intact(&self) {
-        self.marks()
-            .for_each(|offset| self.assert_mark(self.addr, offset));
+        self.marks().for_each(|offset| self.assert_mark(self.addr, offset));
     }
 }
 
@@ -82,10 +75,7 @@ impl<'a> Caller<'a> {
         os.state().ledger.assert_unused(Extent { addr, len });
         // SAFETY: the block is mapped and this thread's.
         let is_zero = || unsafe { os.memory.is_zero(Extent { addr, len }) };
-        assert!(
-            !zeroed || is_zero(),
-            "{layout:?} at {addr:#x} is not zeroed"
-        );
+        assert!(!zeroed || is_zero(), "{layout:?} at {addr:#x} is not zeroed");
         Some(self.receive(addr, layout))
     }
 
@@ -106,29 +96,17 @@ impl<'a> Caller<'a> {
         self.write_mark(block, last_kept);
         self.hand_over(block);
         // SAFETY: a `Block` is live, and this one is replaced below.
-        let new = unsafe {
-            self.heap
-                .realloc(self.local, block.addr, block.layout, size)
-        };
+        let new = unsafe { self.heap.realloc(self.local, block.addr, block.layout, size) };
         let (addr, size) = new.map_or((block.addr, block.layout.size()), |addr| (addr, size));
         let kept = block.marks().filter(|&offset| offset < size);
-        kept.chain([last_kept])
-            .for_each(|offset| block.assert_mark(addr, offset));
-        *block = self.receive(
-            addr,
-            Layout::from_size_align(size, block.layout.align()).unwrap(),
-        );
+        kept.chain([last_kept]).for_each(|offset| block.assert_mark(addr, offset));
+        *block = self.receive(addr, Layout::from_size_align(size, block.layout.align()).unwrap());
         new.is_some()
     }
 
     fn write_mark(self, block: &Block, offset: usize) {
         // SAFETY: the block is live and this thread's.
-        unsafe {
-            self.heap
-                .os()
-                .memory
-                .write(block.addr + offset, block.mark(offset))
-        }
+        unsafe { self.heap.os().memory.write(block.addr + offset, block.mark(offset)) }
     }
 
     fn receive(self, addr: usize, layout: Layout) -> Block {
@@ -137,9 +115,7 @@ impl<'a> Caller<'a> {
         let len = self.heap.usable_size(addr).unwrap_or(0);
         assert!(len >= layout.size(), "{block:x?} has {len:#x} usable bytes");
         self.heap.os().state().ledger.lend(Extent { addr, len });
-        block
-            .marks()
-            .for_each(|offset| self.write_mark(&block, offset));
+        block.marks().for_each(|offset| self.write_mark(&block, offset));
         // C programs write up to the usable size.
         self.write_mark(&block, len - 1);
         block

@@ -55,10 +55,7 @@ pub fn run(steps: &[Step], faults: bool) -> Vec<&'static str> {
         blocks: Vec::new(),
         limit: None,
         huge_pages: HugePages::Auto,
-        clocks: Clocks {
-            now: Duration::ZERO,
-            cpu: Duration::ZERO,
-        },
+        clocks: Clocks { now: Duration::ZERO, cpu: Duration::ZERO },
         watch: None,
         faults,
         seen: Vec::new(),
@@ -116,10 +113,7 @@ impl Model<'_> {
         self.act(step);
         if let Some(limit) = self.limit.filter(|_| self.could_purge(before)) {
             let now = self.heap.usage().resident;
-            assert!(
-                now <= limit.max(resident),
-                "grew from {resident} to {now}, past {limit}"
-            );
+            assert!(now <= limit.max(resident), "grew from {resident} to {now}, past {limit}");
         }
     }
 
@@ -128,9 +122,7 @@ impl Model<'_> {
         if self.counts().denied > before.denied || size > 1024 * GIB {
             return self.note("a request refused by the kernel", true);
         }
-        let Some(limit) = self.limit else {
-            panic!("{size} bytes were refused for no reason")
-        };
+        let Some(limit) = self.limit else { panic!("{size} bytes were refused for no reason") };
         self.heap.trim(caller.local);
         let needed = self.heap.usage().resident;
         assert!(
@@ -149,19 +141,14 @@ impl Model<'_> {
         // SAFETY: a run has one real thread.
         let cold = unsafe { caller::check(self.heap, &self.blocks) };
         // Only in a span does a cold page have a block.
-        let hollow = cold
-            .iter()
-            .any(|extent| self.heap.usable_size(extent.addr).is_some());
+        let hollow = cold.iter().any(|extent| self.heap.usable_size(extent.addr).is_some());
         self.note("a hollowed span", hollow);
 
         // One touch would make all of a huge frame resident, with its cold pages uncounted.
         let state = self.heap.os().state();
         if state.counts.injected + state.counts.crowded == 0 {
             for Extent { addr, len } in cold {
-                for edge in [addr, addr + len]
-                    .into_iter()
-                    .filter(|edge| edge % FRAME_BYTES != 0)
-                {
+                for edge in [addr, addr + len].into_iter().filter(|edge| edge % FRAME_BYTES != 0) {
                     assert!(
                         !state.ledger.is_huge(edge),
                         "the huge frame at {edge:#x} is partly cold"
@@ -186,10 +173,7 @@ impl Model<'_> {
         self.check();
         // The checker has shown that what is still live is in the bins of threads that are gone.
         let usage = self.heap.usage();
-        assert!(
-            usage.live > 0 || usage.resident == 0,
-            "{usage:?} after everything was freed"
-        );
+        assert!(usage.live > 0 || usage.resident == 0, "{usage:?} after everything was freed");
         self.seen
     }
 }

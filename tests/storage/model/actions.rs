@@ -36,12 +36,8 @@ impl World {
     }
 
     fn create(&mut self, kind: u8, len: usize, byte: u8) {
-        let accesses = [
-            Access::Exclusive,
-            Access::ReadOnly,
-            Access::Shared,
-            Access::SharedReadOnly,
-        ];
+        let accesses =
+            [Access::Exclusive, Access::ReadOnly, Access::Shared, Access::SharedReadOnly];
         let Some(&access) = accesses.get(usize::from(kind % 8)) else {
             let result = Storage::builder().filled(len, byte);
             assert_eq!(result.is_ok(), self.can_allocate(len));
@@ -52,30 +48,20 @@ impl World {
             return;
         };
         let drops = Arc::new(AtomicUsize::new(0));
-        let mut owner = Owner(
-            (0..len).map(|index| index as u8 ^ byte).collect(),
-            drops.clone(),
-        );
+        let mut owner = Owner((0..len).map(|index| index as u8 ^ byte).collect(), drops.clone());
         let place = self.add_memory(owner.0.clone(), access, Some(drops));
         let start = NonNull::new(owner.0.as_mut_ptr()).unwrap();
-        let owner: Box<dyn Send> = if kind < 128 {
-            Box::new(owner)
-        } else {
-            Box::new(QUEUE.defer(owner))
-        };
+        let owner: Box<dyn Send> =
+            if kind < 128 { Box::new(owner) } else { Box::new(QUEUE.defer(owner)) };
         // SAFETY: the vector keeps its bytes where they are, and only the storage reaches them.
         let storage = unsafe { Storage::builder().foreign(start, len, access, owner) };
-        self.references
-            .push((Handle::Strong(storage.unwrap()), place));
+        self.references.push((Handle::Strong(storage.unwrap()), place));
     }
 
     fn on_storage(&mut self, mut storage: Storage, mut place: Place, action: u8, a: u8, b: u8) {
         let (others, len) = (self.counts(place.memory), place.range.len());
         let memory = &self.memories[place.memory];
-        let (unique, writable) = (
-            others.strong + others.weak == 0,
-            memory.access.is_writable(),
-        );
+        let (unique, writable) = (others.strong + others.weak == 0, memory.access.is_writable());
         let stable = !memory.access.others_may_write() && others.writers == 0;
         let exclusive = unique && writable && stable;
         let (x, y) = (usize::from(a) % (len + 2), usize::from(b) % (len + 2));
@@ -87,10 +73,7 @@ impl World {
             },
             7 => self.keep(Handle::Weak(storage.downgrade()), &place),
             8 => {
-                assert_eq!(
-                    storage.as_mut_slice().map(|bytes| bytes.fill(b)).is_ok(),
-                    exclusive
-                );
+                assert_eq!(storage.as_mut_slice().map(|bytes| bytes.fill(b)).is_ok(), exclusive);
                 self.bytes(&place)[..if exclusive { len } else { 0 }].fill(b);
             }
             9 => {
@@ -106,10 +89,7 @@ impl World {
             10 => {
                 let copies = !exclusive && stable && self.can_allocate(len);
                 assert_eq!(
-                    storage
-                        .make_mut()
-                        .map(|bytes| bytes[..x.min(len)].fill(b))
-                        .is_ok(),
+                    storage.make_mut().map(|bytes| bytes[..x.min(len)].fill(b)).is_ok(),
                     exclusive || copies
                 );
                 if copies {
@@ -163,10 +143,7 @@ impl World {
                 (Handle::Weak(weak), _) => weak.upgrade().map(Handle::Strong),
                 (Handle::Export(export), 0) => Some(Handle::Export(export.clone())),
                 (Handle::Export(export), 1) if export.is_writable() => {
-                    export
-                        .storage()
-                        .as_ptr()
-                        .write_bytes(byte, place.range.len());
+                    export.storage().as_ptr().write_bytes(byte, place.range.len());
                     self.bytes(&place).fill(byte);
                     None
                 }
@@ -194,10 +171,7 @@ impl World {
             }
         };
         self.references.extend(
-            [Some(handle), made]
-                .into_iter()
-                .flatten()
-                .map(|handle| (handle, place.clone())),
+            [Some(handle), made].into_iter().flatten().map(|handle| (handle, place.clone())),
         );
     }
 
@@ -217,12 +191,8 @@ impl World {
                 let last = self.counts(place.memory).strong == 0;
                 let storage = part.finish();
                 assert_eq!(storage.is_some(), last);
-                let place = Place {
-                    range: whole,
-                    ..place
-                };
-                self.references
-                    .extend(storage.map(|storage| (Handle::Strong(storage), place)));
+                let place = Place { range: whole, ..place };
+                self.references.extend(storage.map(|storage| (Handle::Strong(storage), place)));
             }
             _ => {
                 part.fill(b);
@@ -246,15 +216,8 @@ impl World {
         access: Access,
         drops: Option<Arc<AtomicUsize>>,
     ) -> Place {
-        let place = Place {
-            memory: self.memories.len(),
-            range: 0..bytes.len(),
-        };
-        self.memories.push(Memory {
-            bytes,
-            access,
-            drops,
-        });
+        let place = Place { memory: self.memories.len(), range: 0..bytes.len() };
+        self.memories.push(Memory { bytes, access, drops });
         place
     }
 

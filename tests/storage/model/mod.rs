@@ -90,10 +90,7 @@ struct Place {
 
 impl Place {
     fn narrowed(&self, from: usize, to: usize) -> Self {
-        Self {
-            range: self.range.start + from..self.range.start + to,
-            ..*self
-        }
+        Self { range: self.range.start + from..self.range.start + to, ..*self }
     }
 }
 
@@ -114,22 +111,10 @@ struct World {
 
 pub fn run(steps: &[Step]) {
     let inner = Arc::new(Padded::new(Fill::junk(Cache::new(Tensalloc, 2048))));
-    let source = Arc::new(Source {
-        inner,
-        blocks: 0.into(),
-        failing: false.into(),
-    });
+    let source = Arc::new(Source { inner, blocks: 0.into(), failing: false.into() });
     // Half the runs use the heap directly, which has a shorter way of its own.
-    let scope = steps
-        .len()
-        .is_multiple_of(2)
-        .then(|| Scope::enter(source.clone()));
-    let mut world = World {
-        source,
-        scope,
-        memories: Vec::new(),
-        references: Vec::new(),
-    };
+    let scope = steps.len().is_multiple_of(2).then(|| Scope::enter(source.clone()));
+    let mut world = World { source, scope, memories: Vec::new(), references: Vec::new() };
     for &step in steps {
         world.step(step);
         world.check();
@@ -142,19 +127,14 @@ pub fn run(steps: &[Step]) {
 impl World {
     fn counts(&self, memory: usize) -> Counts {
         let (mut counts, mut pointers) = (Counts::default(), HashSet::new());
-        for (handle, _) in self
-            .references
-            .iter()
-            .filter(|(_, place)| place.memory == memory)
-        {
+        for (handle, _) in self.references.iter().filter(|(_, place)| place.memory == memory) {
             let (strong, writer) = match handle {
                 Handle::Weak(_) => (false, false),
                 Handle::Strong(_) | Handle::Part(..) => (true, false),
                 Handle::Export(export) => (true, export.is_writable()),
-                Handle::Pointer(count) => (
-                    pointers.insert(count.0),
-                    self.memories[memory].access.is_writable(),
-                ),
+                Handle::Pointer(count) => {
+                    (pointers.insert(count.0), self.memories[memory].access.is_writable())
+                }
             };
             counts.strong += usize::from(strong);
             counts.writers += usize::from(writer);
@@ -202,10 +182,7 @@ impl World {
             }
         }
         assert_eq!(
-            (
-                self.source.blocks.load(SeqCst),
-                self.source.inner.check_freed()
-            ),
+            (self.source.blocks.load(SeqCst), self.source.inner.check_freed()),
             (blocks, Ok(()))
         );
     }

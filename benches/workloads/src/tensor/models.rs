@@ -51,9 +51,8 @@ pub fn loader(threads: usize) -> u64 {
     const PREFETCHED: usize = 4;
     let load = |rng: &mut Rng| {
         let side = rng.usize(160..320);
-        let images: Vec<_> = (0..rng.usize(8..=32))
-            .map(|_| vec![rng.u8(1..); 3 * side * side])
-            .collect();
+        let images: Vec<_> =
+            (0..rng.usize(8..=32)).map(|_| vec![rng.u8(1..); 3 * side * side]).collect();
         let mut batch = Vec::with_capacity(images.iter().map(Vec::len).sum());
         for image in black_box(&images) {
             batch.extend(image.iter().copied().map(f32::from));
@@ -82,9 +81,8 @@ pub fn kv_cache(threads: usize) -> u64 {
         for _ in 0..REQUESTS {
             let row = rng.usize(1..=2) * WIDTH;
             let prompt = rng.usize(64..768);
-            let mut cache: Vec<_> = (0..2 * LAYERS)
-                .map(|_| vec![rng.f32(); prompt * row])
-                .collect();
+            let mut cache: Vec<_> =
+                (0..2 * LAYERS).map(|_| vec![rng.f32(); prompt * row]).collect();
             for _ in 0..NEW_TOKENS {
                 for past in &mut cache {
                     let token = vec![rng.f32(); row];

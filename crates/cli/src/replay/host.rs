@@ -27,18 +27,12 @@ pub struct Host {
 
 impl Host {
     pub fn new(capacity: Option<u64>) -> Self {
-        Self {
-            blocks: Vec::new(),
-            limit: capacity.and_then(|bytes| bytes.try_into().ok()),
-        }
+        Self { blocks: Vec::new(), limit: capacity.and_then(|bytes| bytes.try_into().ok()) }
     }
 
     /// Makes room for `batch`'s slots, so that performing it allocates nothing but its blocks.
     pub fn prepare(&mut self, batch: &[Call]) -> Result<(), TryReserveError> {
-        let slots = batch
-            .iter()
-            .map(|call| call.slot + 1)
-            .fold(self.blocks.len(), usize::max);
+        let slots = batch.iter().map(|call| call.slot + 1).fold(self.blocks.len(), usize::max);
         self.blocks.try_reserve(slots - self.blocks.len())?;
         self.blocks.resize_with(slots, || None);
         Ok(())
@@ -61,11 +55,7 @@ impl Host {
 
     /// The bytes in live blocks.
     pub fn live(&self) -> u64 {
-        self.blocks
-            .iter()
-            .flatten()
-            .map(|block| block.bytes as u64)
-            .sum()
+        self.blocks.iter().flatten().map(|block| block.bytes as u64).sum()
     }
 }
 
@@ -83,10 +73,7 @@ impl Block {
         let start = NonNull::new(unsafe { alloc::alloc(layout) })?;
         // SAFETY: the new block holds `bytes`.
         unsafe { start.write_bytes(FILL, bytes) };
-        Some(Self {
-            start: black_box(start),
-            bytes,
-        })
+        Some(Self { start: black_box(start), bytes })
     }
 }
 

@@ -51,28 +51,15 @@ pub fn run(args: &Args) -> Result<String> {
     let limit = || parse_size(env::var("TENSALLOC_LIMIT").ok()?.trim()).ok();
     let capacity = args.capacity.or_else(limit).or_else(memory::available);
     let (name, summary) = if args.trace == Path::new("-") {
-        (
-            "standard input".into(),
-            replay(io::stdin().lock(), capacity, None),
-        )
+        ("standard input".into(), replay(io::stdin().lock(), capacity, None))
     } else {
-        (
-            args.trace.display().to_string(),
-            replay_file(&args.trace, capacity),
-        )
+        (args.trace.display().to_string(), replay_file(&args.trace, capacity))
     };
     let summary = summary.context(name.clone())?;
     if summary.tally.allocations == 0 {
-        let _ = writeln!(
-            io::stderr(),
-            "warning: {name}: the trace has no allocations"
-        );
+        let _ = writeln!(io::stderr(), "warning: {name}: the trace has no allocations");
     }
-    Ok(if args.json {
-        summary.to_json().to_string()
-    } else {
-        summary.to_string()
-    })
+    Ok(if args.json { summary.to_json().to_string() } else { summary.to_string() })
 }
 
 fn replay_file(path: &Path, capacity: Option<u64>) -> Result<Summary> {
@@ -127,8 +114,7 @@ fn replay(input: impl BufRead, capacity: Option<u64>, to_write: Option<u64>) -> 
             return Ok(summary);
         }
         check_fit(&summary.tally, capacity)?;
-        host.prepare(&batch)
-            .context("no memory to keep track of the live blocks")?;
+        host.prepare(&batch).context("no memory to keep track of the live blocks")?;
         let started = Instant::now();
         let outcome = host.perform(&batch);
         summary.time += started.elapsed();

@@ -69,20 +69,12 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            tally,
-            time,
-            peak_rss,
-        } = self;
+        let Self { tally, time, peak_rss } = self;
         writeln!(f, "allocations  {}", tally.allocations)?;
         writeln!(f, "frees        {}", tally.frees)?;
         writeln!(f, "steps        {}", tally.steps)?;
         if tally.failed_requests > 0 {
-            writeln!(
-                f,
-                "failed       {} when recorded, not replayed",
-                tally.failed_requests
-            )?;
+            writeln!(f, "failed       {} when recorded, not replayed", tally.failed_requests)?;
         }
         writeln!(f, "written      {}", Size(tally.allocated))?;
         writeln!(f, "time         {time:.3?}")?;

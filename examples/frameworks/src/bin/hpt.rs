@@ -76,18 +76,14 @@ impl Layer {
 }
 
 fn encode(layers: &[Layer], input: &Tensor<f32>) -> Result<Vec<f32>> {
-    let output = layers
-        .iter()
-        .try_fold(input.clone(), |x, layer| layer.forward(x))?;
+    let output = layers.iter().try_fold(input.clone(), |x, layer| layer.forward(x))?;
     Ok(hpt::common::cpu::TensorLike::as_raw(&output).to_vec())
 }
 
 fn main() -> Result<()> {
     // hpt keeps freed tensors in a cache of its own, which tensalloc makes needless.
     hpt::utils::resize_cpu_lru_cache(1, 0);
-    let layers = (0..LAYERS)
-        .map(|_| Layer::new())
-        .collect::<Result<Vec<_>>>()?;
+    let layers = (0..LAYERS).map(|_| Layer::new()).collect::<Result<Vec<_>>>()?;
     report("weights");
     assert_on_heap(LAYERS * Layer::PARAMETERS * size_of::<f32>());
 

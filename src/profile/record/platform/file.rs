@@ -49,14 +49,7 @@ impl MappedFile {
             .inspect_err(|_| name.remove())?;
         let identity = (metadata.dev(), metadata.ino());
         let (backed, evicted) = (AtomicU64::new(0), AtomicU64::new(0));
-        Ok(Self {
-            name,
-            identity,
-            start,
-            capacity,
-            backed,
-            evicted,
-        })
+        Ok(Self { name, identity, start, capacity, backed, evicted })
     }
 
     /// Writes a line break and then `line`, at `offset`.
@@ -109,8 +102,7 @@ impl MappedFile {
             }
         }
         // Unmodelled Release: it publishes the file's length, which is inside the kernel.
-        self.backed
-            .fetch_max(length.min(self.capacity as u64), Release);
+        self.backed.fetch_max(length.min(self.capacity as u64), Release);
         // A step behind, or the lines now being written would fault pages back in for good.
         self.evict(needed.saturating_sub(GROWTH as u64));
         Ok(())
@@ -149,10 +141,7 @@ impl Drop for MappedFile {
 
 /// Maps as much as the file may ever hold, so that the mapping never has to move.
 fn map(file: &File) -> io::Result<(*mut u8, usize)> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: libc::RLIM_INFINITY,
-    };
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the call writes only to `limit`.
     unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
     let mut capacity = MAX_BYTES.min(limit.rlim_cur / ADDRESS_SPACE_SHARE) as usize;
@@ -160,14 +149,7 @@ fn map(file: &File) -> io::Result<(*mut u8, usize)> {
         let (access, descriptor) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
         // SAFETY: a new mapping, at an address of the kernel's choice.
         let start = unsafe {
-            libc::mmap(
-                ptr::null_mut(),
-                capacity,
-                access,
-                libc::MAP_SHARED,
-                descriptor,
-                0,
-            )
+            libc::mmap(ptr::null_mut(), capacity, access, libc::MAP_SHARED, descriptor, 0)
         };
         if start != libc::MAP_FAILED {
             return Ok((start.cast(), capacity));

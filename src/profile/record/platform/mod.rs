@@ -47,14 +47,9 @@ fn at_load() {
     };
     let path = Path::new(&path);
     if is_privileged() {
-        warn(format_args!(
-            "{VARIABLE} is ignored in a program with raised privileges"
-        ));
+        warn(format_args!("{VARIABLE} is ignored in a program with raised privileges"));
     } else if let Err(error) = start_without_replacing(path) {
-        warn(format_args!(
-            "{VARIABLE}={}: {error}; nothing is recorded",
-            path.display()
-        ));
+        warn(format_args!("{VARIABLE}={}: {error}; nothing is recorded", path.display()));
     }
 }
 
@@ -69,9 +64,7 @@ fn start_without_replacing(path: &Path) -> io::Result<()> {
                 // Only to a person: a parent that captures this output may be parsing it.
                 if io::stderr().is_terminal() {
                     let (taken, own) = (path.display(), own.as_path().display());
-                    warn(format_args!(
-                        "{taken} exists, so this process records to {own}"
-                    ));
+                    warn(format_args!("{taken} exists, so this process records to {own}"));
                 }
                 Ok((own, file))
             }

@@ -68,18 +68,11 @@ impl Name {
 
     fn with_suffix(stem: &[u8], suffix: &[u8]) -> io::Result<Self> {
         let mut path = Text::new();
-        if stem.contains(&0)
-            || path
-                .write_all(stem)
-                .and_then(|()| path.write_all(suffix))
-                .is_err()
+        if stem.contains(&0) || path.write_all(stem).and_then(|()| path.write_all(suffix)).is_err()
         {
             return Err(io::ErrorKind::InvalidFilename.into());
         }
-        Ok(Self {
-            path,
-            stem: stem.len(),
-        })
+        Ok(Self { path, stem: stem.len() })
     }
 }
 

@@ -67,11 +67,7 @@ impl Recorder {
         let file = create()
             .and_then(|(name, file)| MappedFile::new(name, file, header.as_bytes()))
             .inspect_err(|_| self.cursor.release())?;
-        let recording = Recording {
-            file,
-            process,
-            failure: 0.into(),
-        };
+        let recording = Recording { file, process, failure: 0.into() };
         // SAFETY: this thread owns the cursor. Whatever a fork left here half-made is not dropped.
         unsafe { self.recording.get().write(Some(recording)) };
         self.started.store(now(), Relaxed);
@@ -155,15 +151,9 @@ impl Recorder {
     fn fail(&self, recording: &Recording, error: &io::Error) {
         self.cursor.close(0);
         let code = error.raw_os_error().unwrap_or(libc::EIO) as u32;
-        if recording
-            .failure
-            .compare_exchange(0, code, Relaxed, Relaxed)
-            .is_ok()
-        {
+        if recording.failure.compare_exchange(0, code, Relaxed, Relaxed).is_ok() {
             let (path, reason) = (recording.file.name.as_path().display(), Reason(error));
-            warn(format_args!(
-                "the heap recording ends early: {reason}: cannot write {path}"
-            ));
+            warn(format_args!("the heap recording ends early: {reason}: cannot write {path}"));
         }
     }
 
@@ -186,15 +176,10 @@ impl Recorder {
             return;
         }
         // SAFETY: no other thread exists, and none was changing the recording if it is open.
-        let parents = self
-            .cursor
-            .is_open()
-            .then(|| unsafe { (*self.recording.get()).take() });
+        let parents = self.cursor.is_open().then(|| unsafe { (*self.recording.get()).take() });
         global::observe(None);
         self.cursor.release();
-        if let Some(name) = parents
-            .flatten()
-            .map(|recording| recording.file.name.clone())
+        if let Some(name) = parents.flatten().map(|recording| recording.file.name.clone())
             && let Err(error) = self.start(|| name.create_for_this_process())
         {
             let (path, reason) = (name.as_path().display(), Reason(&error));

@@ -13,10 +13,7 @@ pub struct Text<const N: usize> {
 
 impl<const N: usize> Text<N> {
     pub fn new() -> Self {
-        Self {
-            bytes: [0; N],
-            length: 0,
-        }
+        Self { bytes: [0; N], length: 0 }
     }
 
     /// As much of `arguments` as fits.
@@ -53,8 +50,6 @@ pub struct Reason<'a>(pub &'a io::Error);
 impl fmt::Display for Reason<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.0.kind())?;
-        self.0
-            .raw_os_error()
-            .map_or(Ok(()), |code| write!(f, " (os error {code})"))
+        self.0.raw_os_error().map_or(Ok(()), |code| write!(f, " (os error {code})"))
     }
 }

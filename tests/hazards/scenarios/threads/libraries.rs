@@ -10,12 +10,7 @@ use crate::support::block::LARGE_HEAP;
 use crate::support::process::{Fork, check};
 
 pub fn run() {
-    let load = || {
-        (0..30)
-            .map(Library::load)
-            .inspect(Library::exercise)
-            .collect::<Vec<_>>()
-    };
+    let load = || (0..30).map(Library::load).inspect(Library::exercise).collect::<Vec<_>>();
     let libraries = thread::spawn(load).join().unwrap();
 
     // This thread has a cache in every library when it closes them, and exits afterwards.
@@ -29,9 +24,7 @@ pub fn run() {
     // The libraries' fork handlers are still due, and the first one's reclaimer is yet to wake.
     Fork::run(|| 0).join();
     thread::sleep(Duration::from_secs(2));
-    thread::spawn(|| Library::load(0).exercise())
-        .join()
-        .unwrap();
+    thread::spawn(|| Library::load(0).exercise()).join().unwrap();
 }
 
 struct Library(*mut c_void);
@@ -42,9 +35,7 @@ unsafe impl Send for Library {}
 impl Library {
     /// Loads a copy of the plugin, since the loader would share one file between its users.
     fn load(index: usize) -> Self {
-        let plugin = env::current_exe()
-            .unwrap()
-            .with_file_name("libtensalloc_plugin.so");
+        let plugin = env::current_exe().unwrap().with_file_name("libtensalloc_plugin.so");
         let name = format!("plugin-{}-{index}.so", process::id());
         let copy = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
         fs::copy(&plugin, &copy).unwrap_or_else(|error| panic!("{}: {error}", plugin.display()));

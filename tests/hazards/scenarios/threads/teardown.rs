@@ -34,10 +34,9 @@ const LIVES: [fn(); 4] = [
 pub fn run() {
     // The heap's key comes first, so in each round these destructors run after the heap's.
     work();
-    for (key, destructor) in [
-        (&EVERY_ROUND, every_round as Destructor),
-        (&LAST_ROUND_ONLY, last_round_only),
-    ] {
+    for (key, destructor) in
+        [(&EVERY_ROUND, every_round as Destructor), (&LAST_ROUND_ONLY, last_round_only)]
+    {
         let mut created = 0;
         // SAFETY: `created` is writable.
         check(unsafe { libc::pthread_key_create(&mut created, Some(destructor)) });
@@ -45,16 +44,9 @@ pub fn run() {
     }
     let live_and_die = |threads: usize| {
         for _ in 0..threads / LIVES.len() {
-            LIVES
-                .map(BareThread::spawn)
-                .into_iter()
-                .for_each(BareThread::join);
+            LIVES.map(BareThread::spawn).into_iter().for_each(BareThread::join);
         }
-        assert_eq!(
-            FINISHED.swap(0, Relaxed),
-            threads,
-            "destructors were skipped"
-        );
+        assert_eq!(FINISHED.swap(0, Relaxed), threads, "destructors were skipped");
         tensalloc::trim();
         (tensalloc::stats().resident, measure::resident())
     };

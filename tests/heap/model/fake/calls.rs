@@ -68,13 +68,8 @@ unsafe impl Os for FakeOs {
 
     unsafe fn destroy<T>(&self, metadata: NonNull<T>) {
         let (mut state, addr) = (self.enter(), metadata.addr().get());
-        let index = state
-            .metadata
-            .iter()
-            .position(|(extent, _)| extent.addr == addr);
-        state
-            .metadata
-            .swap_remove(index.expect("the metadata was not created here"));
+        let index = state.metadata.iter().position(|(extent, _)| extent.addr == addr);
+        state.metadata.swap_remove(index.expect("the metadata was not created here"));
         // SAFETY: the caller's contract.
         unsafe { Kernel.destroy(metadata) }
     }
@@ -87,11 +82,7 @@ unsafe impl Os for FakeOs {
     fn map(&self, len: usize, align: usize) -> Option<usize> {
         let state = &mut *self.enter();
         let place = (!state.fails(Call::Map) && state.has_addresses(len))
-            .then(|| {
-                state
-                    .ledger
-                    .place(len, align, state.machine.packed, &mut state.rng)
-            })
+            .then(|| state.ledger.place(len, align, state.machine.packed, &mut state.rng))
             .flatten();
         match place {
             Some(addr) => state.ledger.frames(Extent { addr, len }).fill(Frame::FRESH),
@@ -114,11 +105,7 @@ unsafe impl Os for FakeOs {
     unsafe fn unmap(&self, extent: Extent) {
         let mut state = self.enter();
         // What a failure leaves mapped is nobody's.
-        let left = if state.fails(Call::Unmap) {
-            Frame::Lost
-        } else {
-            Frame::Unmapped
-        };
+        let left = if state.fails(Call::Unmap) { Frame::Lost } else { Frame::Unmapped };
         self.replace(&mut state, extent, left);
     }
 
@@ -141,16 +128,9 @@ unsafe impl Os for FakeOs {
 
     unsafe fn remap(&self, extent: Extent) -> bool {
         let mut state = self.enter();
-        assert!(
-            !state.machine.locked,
-            "mapping over {extent:x?} would unlock it"
-        );
+        assert!(!state.machine.locked, "mapping over {extent:x?} would unlock it");
         let lost = state.fails(Call::Remap);
-        self.replace(
-            &mut state,
-            extent,
-            if lost { Frame::Lost } else { Frame::FRESH },
-        );
+        self.replace(&mut state, extent, if lost { Frame::Lost } else { Frame::FRESH });
         state.counts.remaps += 1;
         !lost
     }
@@ -172,10 +152,7 @@ unsafe impl Os for FakeOs {
 
     unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError> {
         let (mut state, target) = (self.enter(), Extent { addr: to, ..from });
-        assert!(
-            from.len > 0 && from.addr.abs_diff(to) >= from.len,
-            "{from:x?} moves to {to:#x}"
-        );
+        assert!(from.len > 0 && from.addr.abs_diff(to) >= from.len, "{from:x?} moves to {to:#x}");
         state.ledger.assert_unused(from);
         state.ledger.assert_unused(target);
         if let Some(error) = state.move_error(from) {
@@ -206,10 +183,7 @@ unsafe impl Os for FakeOs {
 
     fn spare_mappings(&self) -> usize {
         let mut state = self.enter();
-        let spare = state
-            .machine
-            .mappings
-            .saturating_sub(state.ledger.mappings());
+        let spare = state.machine.mappings.saturating_sub(state.ledger.mappings());
         state.counts.crowded += usize::from(spare < 4096);
         spare
     }
@@ -233,10 +207,7 @@ unsafe impl Os for FakeOs {
     }
 
     unsafe fn copy(&self, from: Extent, to: usize) {
-        assert!(
-            from.addr.abs_diff(to) >= from.len,
-            "{from:x?} is copied to {to:#x}"
-        );
+        assert!(from.addr.abs_diff(to) >= from.len, "{from:x?} is copied to {to:#x}");
         let mut state = self.state();
         state.ledger.assert_unused(from);
         state.ledger.assert_unused(Extent { addr: to, ..from });

@@ -25,11 +25,7 @@ pub enum Frame {
 }
 
 impl Frame {
-    pub const FRESH: Self = Self::Mapped {
-        origin: 0,
-        backing: Backing::Small,
-        whole: true,
-    };
+    pub const FRESH: Self = Self::Mapped { origin: 0, backing: Backing::Small, whole: true };
 
     fn is_mapped(self) -> bool {
         matches!(self, Self::Mapped { .. })
@@ -50,11 +46,7 @@ pub struct Ledger {
 impl Ledger {
     pub fn new(start: usize) -> Self {
         let frames = vec![Frame::Unmapped; ARENA / FRAME_BYTES];
-        Self {
-            start,
-            frames,
-            blocks: BTreeMap::new(),
-        }
+        Self { start, frames, blocks: BTreeMap::new() }
     }
 
     /// The frames that `extent` touches, unless it leaves the arena.
@@ -66,21 +58,14 @@ impl Ledger {
 
     /// The frames that `extent` consists of.
     pub fn frames(&mut self, extent: Extent) -> &mut [Frame] {
-        assert_eq!(
-            (extent.addr | extent.len) % FRAME_BYTES,
-            0,
-            "{extent:x?} is not whole frames"
-        );
+        assert_eq!((extent.addr | extent.len) % FRAME_BYTES, 0, "{extent:x?} is not whole frames");
         let indices = self.indices(extent).expect("outside the arena");
         &mut self.frames[indices]
     }
 
     pub fn is_vacant(&self, extent: Extent) -> bool {
-        self.indices(extent).is_some_and(|range| {
-            self.frames[range]
-                .iter()
-                .all(|&frame| frame == Frame::Unmapped)
-        })
+        self.indices(extent)
+            .is_some_and(|range| self.frames[range].iter().all(|&frame| frame == Frame::Unmapped))
     }
 
     /// A vacant place. If `packed` it is the highest, with no room behind it, as a kernel would
@@ -97,14 +82,9 @@ impl Ledger {
 
     #[track_caller]
     pub fn assert_mapped(&self, extent: Extent) {
-        let Some(range) = self.indices(extent) else {
-            panic!("{extent:x?} was never mapped")
-        };
+        let Some(range) = self.indices(extent) else { panic!("{extent:x?} was never mapped") };
         let stray = self.frames[range].iter().find(|frame| !frame.is_mapped());
-        assert!(
-            extent.len == 0 || stray.is_none(),
-            "{extent:x?} is in part {stray:?}"
-        );
+        assert!(extent.len == 0 || stray.is_none(), "{extent:x?} is in part {stray:?}");
     }
 
     /// Panics unless `extent` is mapped, and the program holds none of it.
@@ -138,39 +118,24 @@ impl Ledger {
 
     /// Makes the frame at `addr` a mapping of its own.
     pub fn set_apart(&mut self, addr: usize) {
-        if let [Frame::Mapped { origin, .. }] = self.frames(Extent {
-            addr,
-            len: FRAME_BYTES,
-        }) {
+        if let [Frame::Mapped { origin, .. }] = self.frames(Extent { addr, len: FRAME_BYTES }) {
             *origin = addr;
         }
     }
 
     pub fn is_one_mapping(&mut self, extent: Extent) -> bool {
         let frames = self.frames(extent);
-        frames
-            .iter()
-            .all(|&frame| frame == frames[0] && !frame.is_cut())
+        frames.iter().all(|&frame| frame == frames[0] && !frame.is_cut())
     }
 
     pub fn mappings(&self) -> usize {
-        let runs = self
-            .frames
-            .chunk_by(Frame::eq)
-            .filter(|run| run[0].is_mapped());
-        runs.map(|run| 1 + if run[0].is_cut() { run.len() } else { 0 })
-            .sum()
+        let runs = self.frames.chunk_by(Frame::eq).filter(|run| run[0].is_mapped());
+        runs.map(|run| 1 + if run[0].is_cut() { run.len() } else { 0 }).sum()
     }
 
     pub fn is_huge(&self, addr: usize) -> bool {
         let frame = self.frames[(addr - self.start) / FRAME_BYTES];
-        matches!(
-            frame,
-            Frame::Mapped {
-                backing: Backing::Huge,
-                ..
-            }
-        )
+        matches!(frame, Frame::Mapped { backing: Backing::Huge, .. })
     }
 
     pub fn mapped_bytes(&self) -> usize {

@@ -112,9 +112,7 @@ pub struct State {
 impl State {
     /// Counts a call, and says whether it is to fail.
     fn fails(&mut self, call: Call) -> bool {
-        let Machine {
-            failures, failing, ..
-        } = self.machine;
+        let Machine { failures, failing, .. } = self.machine;
         let fails = failing >> call as u8 & 1 != 0 && self.rng.u8(..) < failures;
         self.counts.calls += 1;
         self.counts.injected += usize::from(fails);
@@ -154,11 +152,7 @@ impl FakeOs {
             metadata: Vec::new(),
             rng: Rng::with_seed(seed),
         };
-        Self {
-            memory,
-            page_size: page_size.max(Kernel.page_size()),
-            state: Mutex::new(state),
-        }
+        Self { memory, page_size: page_size.max(Kernel.page_size()), state: Mutex::new(state) }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
