@@ -81,10 +81,7 @@ impl<O: Os> Heap<O> {
             return None;
         }
         let want = Want::exactly(pages, align, Zone::Large);
-        let choose_fill = || {
-            if zeroed { self.pool.zeros_for(pages) } else { Fill::Anything }
-        };
-        let fill = choose_fill();
+        let fill = if zeroed { self.pool.zeros_for(pages) } else { Fill::Anything };
         let claim = match self.pool.take_warm(want, fill) {
             Some(claim) => claim,
             None if !self.pool.could_grant(pages) => return None,
@@ -93,8 +90,7 @@ impl<O: Os> Heap<O> {
                 .or_else(|| self.take_any(want, fill))
                 .or_else(|| {
                     self.give_up_caches(local);
-                    // The failure may have shown that pages cannot be purged.
-                    self.take_any(want, choose_fill())
+                    self.take_any(want, fill)
                 })?,
         };
         if let Some(local) = local.filter(|_| pages < HUGE_BLOCK && !zeroed) {
@@ -174,7 +170,7 @@ impl<O: Os> Heap<O> {
             // SAFETY: the caller's contract.
             unsafe { self.grow_large(local, block, data, align.div_ceil(PAGE), pages) }?
         } else if size < data.len && old.len() > pages + STASH_FIT.of(pages) {
-            let (block, tail) = block.split(old.start + pages);
+            let (block, tail) = block.split_first(pages);
             self.pool.release(tail);
             block
         } else {

@@ -162,3 +162,5 @@ pub const CGROUP_MARGIN_ONE_IN: usize = 8;
 pub const CGROUP_MARGIN_MAX: usize = pages(512 * MIB);
 /// The least growth between two looks at the cgroup.
 pub const CGROUP_STEP: usize = pages(4 * MIB);
+/// The growth after a look that found no limit, which may only have failed to open a file.
+pub const CGROUP_STEP_UNCONFINED: usize = pages(256 * MIB);

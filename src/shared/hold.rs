@@ -35,6 +35,15 @@ impl Hold {
         Ok(Self { segment, extent, since })
     }
 
+    /// As [`join`](Self::join), in a named segment, where the extent may lie past the file's end or
+    /// have no room yet. Room is taken last, so that a refusal does not fill freed chunks again.
+    pub fn join_named(segment: Arc<Segment>, extent: Extent) -> Result<Self, Error> {
+        segment.verify_length()?;
+        let hold = Self::join(segment, extent)?;
+        hold.segment.verify(extent)?;
+        Ok(hold)
+    }
+
     pub fn into_storage(self) -> Result<Storage, Error> {
         let start = self.segment.data(self.extent.offset);
         // SAFETY: the extent was checked against the segment's mapping, which `self` keeps.

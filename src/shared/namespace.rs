@@ -81,8 +81,7 @@ impl Namespace {
     pub fn open(&self, name: &str) -> Result<Storage, Error> {
         let segment = self.attach(self.path(name)?)?;
         let extent = Extent { offset: 0, len: segment.layout().capacity };
-        segment.verify(extent)?;
-        Hold::join(segment, extent)?.into_storage()
+        Hold::join_named(segment, extent)?.into_storage()
     }
 
     /// Opens a segment whatever its length, or makes it with `len` zero bytes. Processes that race

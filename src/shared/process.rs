@@ -30,6 +30,8 @@ impl Moment {
         watch_forks();
         // Unmodelled SeqCst: what is made next must not be in the copy of a fork seen to have ended.
         let forks_ended = ENDED.load(SeqCst);
+        // Without the handlers, any moment may be followed by a fork.
+        let forks_ended = if WATCHING.load(Relaxed) { forks_ended } else { u64::MAX };
         Self {
             process: Process { id: std::process::id(), generation: GENERATION.load(Relaxed) },
             forks_ended,

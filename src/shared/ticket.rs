@@ -77,8 +77,7 @@ impl Ticket {
             return mapping::empty();
         }
         let segment = namespace.find(namespace.path(&self.name)?, self.id)?;
-        segment.verify(self.extent)?;
-        let storage = Hold::join(Arc::clone(&segment), self.extent)?.into_storage()?;
+        let storage = Hold::join_named(Arc::clone(&segment), self.extent)?.into_storage()?;
         hold::release(&segment, self.extent, self.weight);
         segment.transit().redeem(self.weight);
         Ok(storage)

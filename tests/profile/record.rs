@@ -6,7 +6,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::{env, ptr, thread};
 
 use tensalloc::profile::trace::Reader;
@@ -219,12 +219,23 @@ fn addresses_stay_in_order_while_threads_trade_and_recordings_come_and_go() {
 
 #[test]
 fn a_forked_child_has_a_trace_of_its_own() {
-    extern "C" fn another_library() {
-        drop(block(9));
+    // Another library, whose handler allocates in the child before the recorder's has run.
+    static IN_USE: AtomicBool = AtomicBool::new(false);
+    extern "C" fn in_child() {
+        if IN_USE.load(Relaxed) {
+            drop(block(9));
+        }
     }
-    let messages = alone(|| {
+    extern "C" fn load() {
         // SAFETY: the heap may be called in a child.
-        unsafe { libc::pthread_atfork(None, None, Some(another_library)) };
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
+    #[used]
+    #[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array.00101"))]
+    static LOAD_FIRST: extern "C" fn() = load;
+
+    let messages = alone(|| {
+        IN_USE.store(true, Relaxed);
         start_recording("trace").unwrap();
         let mut inherited = Some(block(1));
         start_trading();

@@ -143,7 +143,9 @@ fn a_ticket_that_is_delivered_twice_harms_no_other() {
     (0..3).for_each(|_| assert!(is_all(&first.redeem(namespace).unwrap(), 2)));
     assert!(is_all(&alone.redeem(namespace).unwrap(), 1));
     // An error, and not the zeros that are now there.
+    let before = held().bytes;
     assert_error!(alone.redeem(namespace), Error::Refused(Refusal::Released));
+    assert_eq!(held().bytes, before, "the refusal filled freed chunks");
     assert!(is_all(&second.redeem(namespace).unwrap(), 2));
 }
 

@@ -2,23 +2,23 @@
 
 use super::Pool;
 use crate::heap::geometry::PAGE;
-use crate::heap::tuning::{CGROUP_MARGIN_MAX, CGROUP_MARGIN_ONE_IN, CGROUP_STEP};
+use crate::heap::tuning::{
+    CGROUP_MARGIN_MAX, CGROUP_MARGIN_ONE_IN, CGROUP_STEP, CGROUP_STEP_UNCONFINED,
+};
 use crate::os::{Os, blank};
-use crate::sync::{AtomicIsize, Relaxed};
+use crate::sync::{AtomicBool, AtomicIsize, Relaxed};
 
 pub struct Cgroup {
     /// Pages that the heap may fault in before it looks again. A look reads several files.
     credit: AtomicIsize,
+    confined: AtomicBool,
 }
-blank!(Cgroup { credit });
+blank!(Cgroup { credit, confined });
 
 impl Cgroup {
-    /// The credit outside any limit, which only the reclaimer's next look ends.
-    const UNCONFINED: isize = isize::MAX;
-
     /// Whether the last look found a limit.
     pub fn is_confined(&self) -> bool {
-        self.credit.load(Relaxed) < Self::UNCONFINED / 2
+        self.confined.load(Relaxed)
     }
 }
 
@@ -34,8 +34,10 @@ impl<O: Os> Pool<O> {
 
     /// How many pages must go for the cgroup to keep its margin with `pages` more.
     pub fn cgroup_shortfall(&self, pages: usize) -> usize {
-        let Some(room) = self.os.room() else {
-            self.cgroup.credit.store(Cgroup::UNCONFINED, Relaxed);
+        let room = self.os.room();
+        self.cgroup.confined.store(room.is_some(), Relaxed);
+        let Some(room) = room else {
+            self.cgroup.credit.store(CGROUP_STEP_UNCONFINED as isize, Relaxed);
             return 0;
         };
         let margin = CGROUP_MARGIN_MAX.min(room.limit / PAGE / CGROUP_MARGIN_ONE_IN);

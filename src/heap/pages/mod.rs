@@ -78,7 +78,7 @@ impl<O: Os> Pool<O> {
 
     /// Takes a run that is warm already. A span goes among the large blocks only to save memory.
     pub fn take_warm(&self, want: Want, fill: Fill) -> Option<Claim> {
-        if fill == Fill::SparseZeros {
+        if self.zeroed.wants_cold(fill) {
             return None;
         }
         let elsewhere = || {
@@ -92,9 +92,11 @@ impl<O: Os> Pool<O> {
     /// Takes the lowest run, mapping, moving and faulting as it needs.
     pub fn take_any(&self, want: Want, fill: Fill) -> Option<Claim> {
         loop {
-            // Warm pages would only be purged for a sparse block, and others could use them.
-            let cold =
-                if fill == Fill::SparseZeros { self.claim_or_grow(want, Kind::Cold) } else { None };
+            let cold = if self.zeroed.wants_cold(fill) {
+                self.claim_or_grow(want, Kind::Cold)
+            } else {
+                None
+            };
             match self.furnish(
                 cold.or_else(|| self.claim_or_grow(want, Kind::Any))?,
                 fill,

@@ -91,16 +91,12 @@ impl<O: Os> Pool<O> {
             // SAFETY: both runs are claimed, and the hole holds nothing.
             let Transfer { moved, error } = unsafe { self.transfer(source.run(), hole.start) };
             self.trade_warmth(source.run().first(moved), hole.start);
-            let (emptied, unmoved) = {
-                let at = source.run().start + moved;
-                source.split(at)
-            };
+            let (emptied, unmoved) = source.split_first(moved);
             self.map.release(emptied);
             match error {
                 // The program split this frame's mapping, so it could never move.
                 Some((MoveError::Split, _)) => {
-                    let at = unmoved.run().start + FRAME;
-                    let (frame, others) = unmoved.split(at);
+                    let (frame, others) = unmoved.split_first(FRAME);
                     self.map.release(others);
                     self.remap(frame);
                 }

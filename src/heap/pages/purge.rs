@@ -22,9 +22,8 @@ impl<O: Os> Pool<O> {
         }
         self.shrink_edges(run);
         // SAFETY: the run is claimed.
-        let purged = unsafe { self.os.purge(run.extent()) };
-        self.zeroed.note_purge(purged);
-        if !purged {
+        if !unsafe { self.os.purge(run.extent()) } {
+            self.zeroed.note_failed_purge();
             return 0;
         }
         let cooled = self.map.set_cold(run);

@@ -168,9 +168,15 @@ impl Claim {
 
     /// The pages before `at`, and the rest.
     #[inline]
-    pub fn split(self, at: Page) -> (Self, Self) {
+    fn split(self, at: Page) -> (Self, Self) {
         let at = at.max(self.0.start).min(self.0.end);
         (Self(Run { end: at, ..self.0 }), Self(Run { start: at, ..self.0 }))
+    }
+
+    /// The first `len` pages, and the rest.
+    pub fn split_first(self, len: usize) -> (Self, Self) {
+        let at = self.0.start + len;
+        self.split(at)
     }
 
     /// The pages before `part`, those of it, and those after it.

@@ -18,17 +18,21 @@ pub struct Zeroed {
     /// The latest block that was taken to be sparse, while it is live and not yet seen written.
     latest_start: AtomicUsize,
     latest_len: AtomicUsize,
-    /// The latest purge failed. Freed pages then never turn cold, and sparse blocks, which take only
-    /// cold ones, would grow the heap for ever.
-    purge_fails: AtomicBool,
+    purge_failed: AtomicBool,
 }
-blank!(Zeroed { written, latest_start, latest_len, purge_fails });
+blank!(Zeroed { written, latest_start, latest_len, purge_failed });
 
 impl Zeroed {
-    pub(super) fn note_purge(&self, succeeded: bool) {
-        if self.purge_fails.load(Relaxed) == succeeded {
-            self.purge_fails.store(!succeeded, Relaxed);
-        }
+    /// Whether a request for `fill` should leave warm pages to others, who need not purge them.
+    ///
+    /// Not once a purge has failed: freed pages may then never turn cold, and the heap would grow
+    /// with every such request.
+    pub(super) fn wants_cold(&self, fill: Fill) -> bool {
+        fill == Fill::SparseZeros && !self.purge_failed.load(Relaxed)
+    }
+
+    pub(super) fn note_failed_purge(&self) {
+        self.purge_failed.store(true, Relaxed);
     }
 
     pub(super) fn note_sparse(&self, run: Run) {
@@ -49,7 +53,7 @@ impl<O: Os> Pool<O> {
     pub fn zeros_for(&self, pages: usize) -> Fill {
         let zeroed = &self.zeroed;
         let is_dense = || pages <= 2 * zeroed.written.load(Relaxed);
-        if pages <= ZEROED_DENSE_MAX || is_dense() || zeroed.purge_fails.load(Relaxed) {
+        if pages <= ZEROED_DENSE_MAX || is_dense() {
             return Fill::Zeros;
         }
         // Blocks such as a model's weights are never freed, but their small pages tell just as well.
