@@ -59,7 +59,7 @@ impl Report<'_> {
     fn setting(&self) -> String {
         let threads = self.results.threads;
         let mut text =
-            format!("Medians on {threads} threads. Means are of ratios to {BASELINE}.\n\n");
+            format!("Medians on {threads} threads. Ratios are to {BASELINE}, round by round.\n\n");
         for allocator in self.results.measured_allocators() {
             let description = &self.results.allocators[allocator.name];
             text += &format!("- {}: {description}\n", allocator.name);

@@ -97,23 +97,31 @@ impl Results {
         members.map(|workload| workload.name).filter(ran).collect()
     }
 
+    /// The figure from each run, in the order of the rounds.
+    fn rounds(&self, metric: Metric, workload: &str, allocator: &str) -> impl Iterator<Item = f64> {
+        let wanted = move |s: &&Sample| s.workload == workload && s.allocator == allocator;
+        self.samples.iter().filter(wanted).map(metric)
+    }
+
     /// The figure from each run, in ascending order.
     pub fn values(&self, metric: Metric, workload: &str, allocator: &str) -> Vec<f64> {
-        let wanted = |s: &&Sample| s.workload == workload && s.allocator == allocator;
-        let mut values: Vec<_> = self.samples.iter().filter(wanted).map(metric).collect();
-        values.sort_by(f64::total_cmp);
-        values
+        sorted(self.rounds(metric, workload, allocator))
     }
 
     pub fn median(&self, metric: Metric, workload: &str, allocator: &str) -> Option<f64> {
-        let values = self.values(metric, workload, allocator);
-        let last = values.len().checked_sub(1)?;
-        Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
+        median(self.rounds(metric, workload, allocator))
     }
 
-    /// The median over the baseline's median.
+    /// The median of the rounds' ratios. A machine's speed drifts less within a round than between
+    /// rounds, so this is steadier than the ratio of two medians.
+    fn ratio_to(&self, metric: Metric, workload: &str, allocator: &str, peer: &str) -> Option<f64> {
+        let [ours, theirs] = [allocator, peer].map(|name| self.rounds(metric, workload, name));
+        median(ours.zip(theirs).map(|(ours, theirs)| ours / theirs))
+    }
+
+    /// The ratio to the baseline.
     pub fn ratio(&self, metric: Metric, workload: &str, allocator: &str) -> Option<f64> {
-        Some(self.median(metric, workload, allocator)? / self.median(metric, workload, BASELINE)?)
+        self.ratio_to(metric, workload, allocator, BASELINE)
     }
 
     /// The geometric mean of the ratios, if there is one for every workload.
@@ -125,13 +133,25 @@ impl Results {
 
     /// The fastest of the other default peers, and the allocator's time over that peer's.
     pub fn against_fastest(&self, workload: &str, allocator: &str) -> Option<(&'static str, f64)> {
-        let (peer, fastest) = self
-            .measured_allocators()
+        self.measured_allocators()
             .filter(|peer| peer.role == Role::Default && peer.name != allocator)
-            .filter_map(|peer| Some((peer.name, self.median(WALL_MS, workload, peer.name)?)))
-            .min_by(|a, b| a.1.total_cmp(&b.1))?;
-        Some((peer, self.median(WALL_MS, workload, allocator)? / fastest))
+            .filter_map(|peer| {
+                Some((peer.name, self.ratio_to(WALL_MS, workload, allocator, peer.name)?))
+            })
+            .max_by(|a, b| a.1.total_cmp(&b.1))
     }
+}
+
+fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values
+}
+
+fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let values = sorted(values);
+    let last = values.len().checked_sub(1)?;
+    Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
 }
 
 #[cfg(test)]
@@ -163,6 +183,14 @@ mod tests {
         assert_eq!(median(&[]), None);
         assert_eq!(median(&[9.0, 1.0, 2.0]), Some(2000.0));
         assert_eq!(median(&[9.0, 1.0, 2.0, 4.0]), Some(3000.0));
+    }
+
+    #[test]
+    fn a_ratio_compares_runs_of_one_round() {
+        let rounds = [(1.0, 2.0), (2.0, 8.0), (4.0, 8.0)];
+        let runs = rounds
+            .map(|(baseline, other)| [("json", "mimalloc", baseline), ("json", "system", other)]);
+        assert_eq!(results(runs.as_flattened()).ratio(WALL_MS, "json", "system"), Some(2.0));
     }
 
     #[test]
