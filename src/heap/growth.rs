@@ -86,9 +86,14 @@ impl<O: Os> Heap<O> {
     }
 
     /// Returns all that can be reached to the pool: the caller's bins, and every thread's stash.
-    pub(super) fn give_up_caches(&self, local: Option<Local<'_>>) {
+    pub(super) fn empty_caches(&self, local: Option<Local<'_>>) {
         local.into_iter().for_each(|local| self.flush_bins(local));
         self.threads.caches().for_each(|cache| self.empty_stash(cache));
+    }
+
+    /// The last resort before a request fails. Free pages inside spans count against a limit too.
+    pub(super) fn give_up_caches(&self, local: Option<Local<'_>>) {
+        self.empty_caches(local);
         if self.pool.budget.is_limited() {
             self.hollow_spans(|_| true);
         }

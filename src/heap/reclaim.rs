@@ -135,7 +135,7 @@ impl<O: Os> Heap<O> {
     /// Gives back every free page that can be reached, and says how many bytes that was.
     pub fn trim(&self, local: Option<Local<'_>>) -> usize {
         let before = self.pool.budget.resident();
-        self.give_up_caches(local);
+        self.empty_caches(local);
         self.hollow_spans(|_| true);
         self.pool.purge_idle(usize::MAX);
         self.pool.mend();
@@ -145,7 +145,7 @@ impl<O: Os> Heap<O> {
 
     /// Gives back the pages that nothing has used since the last call.
     pub fn decay(&self) {
-        self.threads.caches().for_each(|cache| self.empty_stash(cache));
+        self.empty_caches(None);
         self.hollow_spans(|span| {
             !span.take_used()
                 && span.state().count() * DECAY_SPAN_ONE_IN >= span.class().span_blocks()

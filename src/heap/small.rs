@@ -90,7 +90,7 @@ impl<O: Os> Heap<O> {
     #[cold]
     fn scavenge(&self, local: Option<Local<'_>>, class: Class, one: &[Cell<usize>; 1]) -> bool {
         let new_span = || {
-            let pages = self.pool.take_any(Self::span_shape(class), Fill::Anything)?;
+            let pages = self.take_any(Self::span_shape(class), Fill::Anything)?;
             self.open_span(shard_of(local), class, pages)
         };
         while let Some(id) = self.free_list.steal(class, None).or_else(new_span) {
