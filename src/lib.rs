@@ -2,6 +2,8 @@
 #![cfg_attr(tensalloc_loom, allow(clippy::modulo_one, reason = "loom shrinks tables to one entry"))]
 
 pub mod adapters;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 mod global;
 #[cfg(has_heap)]
@@ -11,6 +13,8 @@ pub mod host;
 mod on_load;
 #[cfg(has_heap)]
 mod os;
+#[cfg(feature = "plan")]
+pub mod plan;
 pub mod profile;
 #[cfg(target_os = "linux")]
 pub mod shared;
@@ -24,6 +28,12 @@ pub use storage::{Storage, WeakStorage};
 /// For this workspace's models, fuzzers and libraries. Anything here may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    #[cfg(feature = "cuda")]
+    pub use crate::cuda::internal as cuda;
+    #[cfg(has_heap)]
+    pub use crate::global::internal as global;
+    #[cfg(feature = "plan")]
+    pub use crate::plan::internal as plan;
     /// The heap as a value, and the layer that it stands on.
     #[cfg(has_heap)]
     pub mod heap {

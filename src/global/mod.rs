@@ -8,6 +8,10 @@ pub mod observer_slot;
 
 use core::alloc::{GlobalAlloc, Layout};
 
+/// What the preloaded library needs.
+#[cfg(has_heap)]
+pub mod internal {}
+
 /// The tensalloc heap, as a global allocator.
 ///
 /// ```

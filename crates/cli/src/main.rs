@@ -1,8 +1,13 @@
 //! The `tensalloc` command.
 
+mod doctor;
+mod gpu;
 mod memory;
+mod plan;
 mod progress;
 mod replay;
+mod report;
+mod run;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -23,12 +28,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a program with tensalloc as its malloc
+    Run(run::Args),
+    /// Draw a trace as one HTML page: memory over time, the peak, sizes, and what a plan would save
+    Report(report::Args),
+    /// Give every buffer of a trace or a CSV file an offset in one block
+    Plan(plan::Args),
+    /// Say what this machine offers, and what to change
+    Doctor(doctor::Args),
     /// Replay an allocation trace, writing each block, and report time and peak memory
     Replay(replay::Args),
 }
 
 fn main() -> ExitCode {
     let report = match Cli::parse().command {
+        Command::Run(args) => run::run(&args),
+        Command::Report(args) => report::run(&args),
+        Command::Plan(args) => plan::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Replay(args) => replay::run(&args),
     };
     match report.and_then(|report| print(&report)) {

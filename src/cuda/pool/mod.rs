@@ -1,0 +1,3 @@
+//! One device's pool.
+
+pub(super) mod hidden {}

@@ -1,0 +1,3 @@
+//! Offsets for buffers whose lifetimes are known.
+
+pub(super) mod hidden {}

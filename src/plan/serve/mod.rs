@@ -1,0 +1,3 @@
+//! Allocators that serve a program from one block.
+
+pub(super) mod hidden {}
