@@ -1,1 +1,24 @@
-//! Every call to the driver.
+//! Every call to the driver: a thin, typed layer over cudarc's bindings.
+//!
+//! - Nothing here panics, whether the library, a symbol or the GPU is missing.
+//! - A call runs in its device's primary context, and leaves the caller's current.
+//! - A query or a wait never invalidates a capture on another stream.
+//! - A forked child makes no call. What a drop cannot give back, there or at exit, leaks.
+
+mod context;
+mod error;
+mod event;
+mod graph;
+mod library;
+mod memory;
+mod pool;
+mod stream;
+
+pub use context::{Context, Entered, Memory};
+pub use error::{DriverError, DriverErrorKind, Result};
+pub use event::Event;
+pub use graph::{Capture, CaptureMode, Graph, GraphExec, Relaxed};
+pub use library::{device_count, is_forked, version};
+pub use memory::{Address, Handle};
+pub use pool::DriverPool;
+pub use stream::{OwnedStream, StreamRef};

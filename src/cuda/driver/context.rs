@@ -1,0 +1,163 @@
+//! A device, by way of its primary context.
+
+use core::ffi::{CStr, c_int};
+use core::marker::PhantomData;
+use core::ptr;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use super::Relaxed;
+use super::error::{Cause, Result};
+use super::library::{call, device_count};
+use crate::Device;
+
+/// A device's primary context: the one that the CUDA runtime, PyTorch and cudarc use. It is never
+/// released, so copies stay valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Context {
+    raw: sys::CUcontext,
+    device: sys::CUdevice,
+    ordinal: u16,
+}
+
+// SAFETY: a context may be current on any number of threads.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    /// What no process holds.
+    pub free: usize,
+    /// All of it.
+    pub total: usize,
+}
+
+/// Keeps a context current on this thread, then restores the one before.
+#[must_use = "the context is current only while this lives"]
+pub struct Entered {
+    pushed: bool,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: the place is writable, and the top of the stack is what `enter` pushed.
+            let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
+        }
+    }
+}
+
+impl Context {
+    /// Loads the driver, and retains the context of the device with this ordinal.
+    pub fn open(ordinal: u16) -> Result<Self> {
+        let count = device_count()?;
+        if ordinal >= count {
+            return Err(Cause::NoDevice { ordinal, count }.into());
+        }
+        let mut context = Self { raw: ptr::null_mut(), device: 0, ordinal };
+        // SAFETY: both fields are writable.
+        unsafe {
+            call!(cuDeviceGet(&mut context.device, ordinal.into()))?;
+            call!(cuDevicePrimaryCtxRetain(&mut context.raw, context.device))?;
+        }
+        Ok(context)
+    }
+
+    /// The device's index.
+    pub fn ordinal(self) -> u16 {
+        self.ordinal
+    }
+
+    /// The device, as storages name it.
+    pub fn device(self) -> Device {
+        Device::Cuda(self.ordinal)
+    }
+
+    pub(super) fn raw(self) -> sys::CUcontext {
+        self.raw
+    }
+
+    /// Makes this context current. Inside a host callback this fails, and so stops whichever call
+    /// was to follow.
+    #[inline]
+    pub fn enter(self) -> Result<Entered> {
+        let mut current = ptr::null_mut();
+        // SAFETY: `current` is writable.
+        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
+        let pushed = current != self.raw;
+        if pushed {
+            // SAFETY: the context is retained.
+            unsafe { call!(cuCtxPushCurrent_v2(self.raw)) }?;
+        }
+        Ok(Entered { pushed, this_thread: PhantomData })
+    }
+
+    /// Runs `calls` with this context current.
+    #[inline]
+    pub(super) fn run<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _entered = self.enter()?;
+        calls()
+    }
+
+    /// As [`run`](Self::run), for calls that would otherwise invalidate a capture in progress.
+    #[inline]
+    pub(super) fn run_relaxed<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _entered = self.enter()?;
+        let _relaxed = Relaxed::enter()?;
+        calls()
+    }
+
+    /// The device's name, such as `NVIDIA H100 80GB HBM3`.
+    pub fn name(self) -> Result<String> {
+        let mut name = [0u8; 256];
+        let room = name.len() as c_int - 1;
+        // SAFETY: `name` has that much room.
+        unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), room, self.device)) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    /// How much memory the device has, and how much of it is free.
+    pub fn memory(self) -> Result<Memory> {
+        let mut memory = Memory { free: 0, total: 0 };
+        // SAFETY: both fields are writable.
+        self.run_relaxed(|| unsafe {
+            call!(cuMemGetInfo_v2(&mut memory.free, &mut memory.total))
+        })?;
+        Ok(memory)
+    }
+
+    /// Waits for every stream. This invalidates any capture on the device.
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the context is current.
+        self.run(|| unsafe { call!(cuCtxSynchronize()) })
+    }
+
+    /// Whether the device has virtual memory management.
+    pub fn has_virtual_memory(self) -> Result<bool> {
+        self.has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
+    }
+
+    /// Whether the device has the driver's own pools.
+    pub fn has_pools(self) -> Result<bool> {
+        self.has(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)
+    }
+
+    fn has(self, attribute: Attribute) -> Result<bool> {
+        let mut value = 0;
+        // SAFETY: `value` is writable.
+        unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, self.device)) }?;
+        Ok(value != 0)
+    }
+
+    /// Whether this device can be given access to the memory of `peer`.
+    pub fn can_access(self, peer: Self) -> Result<bool> {
+        let mut can = 0;
+        // SAFETY: `can` is writable.
+        unsafe { call!(cuDeviceCanAccessPeer(&mut can, self.device, peer.device)) }?;
+        Ok(can != 0)
+    }
+}

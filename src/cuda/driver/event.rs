@@ -1,0 +1,64 @@
+//! Points in a stream's work.
+
+use core::ptr;
+
+use cudarc::driver::sys;
+
+use super::error::{Result, completion};
+use super::library::call;
+use super::{Context, StreamRef};
+
+/// An event without timing, which is five times cheaper to record. One that was never recorded is
+/// complete.
+#[derive(Debug)]
+pub struct Event {
+    raw: sys::CUevent,
+    context: Context,
+}
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl Event {
+    /// An event for the streams of `context`.
+    pub fn new(context: Context) -> Result<Self> {
+        let (mut raw, flags) =
+            (ptr::null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: `raw` is writable.
+        context.run(|| unsafe { call!(cuEventCreate(&mut raw, flags)) })?;
+        Ok(Self { raw, context })
+    }
+
+    pub(super) fn raw(&self) -> sys::CUevent {
+        self.raw
+    }
+
+    /// Makes this stand for the work queued so far on `stream`, which is of the same device.
+    #[inline]
+    pub fn record(&self, stream: StreamRef<'_>) -> Result<()> {
+        // SAFETY: the event and the stream are alive.
+        stream.context().run(|| unsafe { call!(cuEventRecord(self.raw, stream.raw())) })
+    }
+
+    /// Whether that work is done. Never ask an event that was recorded in a capture.
+    #[inline]
+    pub fn is_complete(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        self.context.run_relaxed(|| completion(unsafe { call!(cuEventQuery(self.raw)) }))
+    }
+
+    /// Blocks the host until that work is done.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.context.run_relaxed(|| unsafe { call!(cuEventSynchronize(self.raw)) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the handle again. Streams that wait on the event go on waiting.
+        let _ = self.context.run(|| unsafe { call!(cuEventDestroy_v2(self.raw)) });
+    }
+}
