@@ -1,8 +1,103 @@
 //! `tensalloc report`.
+//!
+//! The trace is read once. Each part of the page keeps a summary of bounded size, or one that grows
+//! only with the blocks live at once, and gives it to the page's script as JSON.
+
+mod analysis;
+mod device;
+#[cfg_attr(
+    not(all(
+        any(target_os = "linux", target_os = "macos"),
+        any(target_arch = "x86_64", target_arch = "aarch64"),
+        target_pointer_width = "64"
+    )),
+    path = "no_dry_run.rs"
+)]
+mod dry_run;
+mod life;
+mod page;
+mod peak;
+mod saving;
+mod sizes;
+mod timeline;
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tensalloc::profile::trace::Reader;
+
+use crate::progress;
+use analysis::Analysis;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The trace, or - for standard input
+    trace: PathBuf,
 
-pub fn run(_: &Args) -> anyhow::Result<String> {
-    anyhow::bail!("`report` is not built yet")
+    /// Where to write the page, or - for standard output [default: TRACE.html]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+fn is_standard_stream(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+impl Args {
+    fn output(&self) -> PathBuf {
+        self.output.clone().unwrap_or_else(|| {
+            if is_standard_stream(&self.trace) {
+                return "report.html".into();
+            }
+            // Added to the name, since the traces of one run differ only in their extensions.
+            let mut name = self.trace.clone().into_os_string();
+            name.push(".html");
+            name.into()
+        })
+    }
+}
+
+/// Writes the page, and returns where it is; or returns the page itself, for standard output.
+pub fn run(args: &Args) -> Result<String> {
+    let output = args.output();
+    let (name, analysis) = if is_standard_stream(&args.trace) {
+        (Path::new("standard input"), read(io::stdin(), None))
+    } else {
+        (args.trace.as_path(), read_file(&args.trace, &output))
+    };
+    let analysis = analysis.with_context(|| name.display().to_string())?;
+    if analysis.allocations() == 0 {
+        let _ = writeln!(io::stderr(), "warning: {}: the trace has no allocations", name.display());
+    }
+    // Pages get passed around, and the folder is nobody else's business.
+    let title = name.file_name().unwrap_or_default().to_string_lossy();
+    let page = page::render(&analysis.finish(&title));
+    if is_standard_stream(&output) {
+        return Ok(page);
+    }
+    fs::write(&output, page).with_context(|| {
+        format!("cannot write {} (--output names another place)", output.display())
+    })?;
+    Ok(format!("wrote {}", output.display()))
+}
+
+fn read_file(path: &Path, output: &Path) -> Result<Analysis> {
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    ensure!(!metadata.is_dir(), "this is a folder: give one trace");
+    let is_output = output.canonicalize().is_ok_and(|page| path.canonicalize().ok() == Some(page));
+    ensure!(!is_output, "the page would replace the trace: give another --output");
+    read(file, metadata.is_file().then_some(metadata.len()))
+}
+
+fn read(input: impl Read, bytes: Option<u64>) -> Result<Analysis> {
+    let bar = progress::bar("reading", bytes);
+    let mut reader = Reader::new(BufReader::new(bar.wrap_read(input)));
+    let mut analysis = Analysis::default();
+    while let Some(event) = reader.next().transpose()? {
+        analysis.add(event, reader.line());
+    }
+    Ok(analysis)
 }
