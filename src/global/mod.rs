@@ -8,9 +8,22 @@ pub mod observer_slot;
 
 use core::alloc::{GlobalAlloc, Layout};
 
-/// What the preloaded library needs.
+#[cfg(all(has_heap, not(tensalloc_loom)))]
+pub(crate) use backend::preloaded;
+
+/// What the libraries for C and Python need.
 #[cfg(has_heap)]
-pub mod internal {}
+pub mod internal {
+    #[cfg(not(tensalloc_loom))]
+    pub use super::backend::{
+        by_pointer::{ByPointer, allocate, allocate_zeroed, free, reallocate},
+        preloaded::{Table, is_preloaded},
+        thread::{NOT_YET, Slot},
+        trim_own, usable_size,
+    };
+    #[cfg(not(tensalloc_loom))]
+    pub use crate::os::warn;
+}
 
 /// The tensalloc heap, as a global allocator.
 ///

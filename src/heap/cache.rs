@@ -1,6 +1,7 @@
 //! A thread's cache: a stack of free blocks for each class. Both fast paths are here.
 //!
-//! They take the class from the layout, so they read no span, no block and nothing shared.
+//! They take the class from the layout, so they read no span, no block and nothing shared. A free
+//! by pointer takes it from one tag of the page map.
 
 use core::alloc::Layout;
 use core::marker::PhantomData;
@@ -11,6 +12,7 @@ use super::geometry::SMALL_MAX;
 use super::slab::{Id, Record};
 use super::stash::{Shelves, Stash};
 use super::tuning::{BIN_WARM_UP, FREES_PER_CHECK, PREFETCH_AHEAD};
+use super::window::Window;
 use crate::os::{blank, prefetch};
 use crate::sync::{AtomicU32, AtomicU64, AtomicUsize, Cell, Relaxed};
 
@@ -41,6 +43,7 @@ pub struct Cache {
     /// Frees until the next one is checked.
     countdown: Cell<u32>,
     id: Cell<u32>,
+    window: Window,
     bins: [Bin; CLASSES],
     shelves: Shelves,
     pub(super) tally: Tally,
@@ -50,7 +53,19 @@ pub struct Cache {
     pub(super) stash: Stash,
     slots: [Cell<usize>; BIN_SLOTS],
 }
-blank!(Cache { fast_below, countdown, id, bins, shelves, tally, owner, link, stash, slots });
+blank!(Cache {
+    fast_below,
+    countdown,
+    id,
+    window,
+    bins,
+    shelves,
+    tally,
+    owner,
+    link,
+    stash,
+    slots
+});
 
 // SAFETY: only a `Local` reaches the cells, and only one thread at a time has one.
 unsafe impl Sync for Cache {}
@@ -78,8 +93,8 @@ pub struct Local<'a> {
 impl<'a> Local<'a> {
     /// # Safety
     ///
-    /// The calling thread owns `cache`. Or `cache` stays closed, and only the `try_` methods and
-    /// [`fast_class`](Self::fast_class) are called.
+    /// The calling thread owns `cache`. Or `cache` stays closed, and only the `try_` and `fast_`
+    /// methods are called.
     #[inline]
     pub unsafe fn new(cache: &'a Cache) -> Self {
         Self { cache, on_one_thread: PhantomData }
@@ -94,19 +109,44 @@ impl<'a> Local<'a> {
     /// The class of `layout`, if the fast paths serve it.
     #[inline]
     pub fn fast_class(self, layout: Layout) -> Option<Class> {
-        let last = last_byte(layout);
+        self.fast_class_for(layout.size(), layout.align())
+    }
+
+    /// The same for any size, and an alignment that is a power of two. Size 0 is not served.
+    #[inline]
+    pub fn fast_class_for(self, size: usize, align: usize) -> Option<Class> {
+        let last = last_byte(size, align);
         if last >= self.cache.fast_below.load(Relaxed) {
             return None;
         }
         // SAFETY: `fast_below` is never above `SMALL_MAX`.
         unsafe { core::hint::assert_unchecked(last < SMALL_MAX) };
-        Class::of(layout)
+        Class::ending_at(last)
+    }
+
+    /// The class of the small block that starts at `addr`, if the fast paths can tell.
+    #[inline]
+    pub fn fast_class_at(self, addr: usize) -> Option<Class> {
+        let tag = self.cache.window.tag(addr)?;
+        // One comparison finds both a page that is in no span and a cache that is closed.
+        if tag.class_index() >= self.cache.fast_below.load(Relaxed) {
+            return None;
+        }
+        // SAFETY: the tag is a span's, so it was made from a class.
+        let class = unsafe { Class::nth(tag.class_index()).unwrap_unchecked() };
+        (class.divides(tag.offset_of(addr)) && self.below_top(class) != addr).then_some(class)
     }
 
     /// The fast path of allocation.
     #[inline]
     pub fn try_alloc(self, layout: Layout) -> Option<usize> {
         self.pop(self.fast_class(layout)?)
+    }
+
+    /// The same, with a class that one of the `fast_` methods gave.
+    #[inline]
+    pub fn try_alloc_of(self, class: Class) -> Option<usize> {
+        self.pop(class)
     }
 
     /// The fast path of freeing.
@@ -116,9 +156,22 @@ impl<'a> Local<'a> {
     /// `block` is live and has `layout`, in this cache's heap. After `true` it is freed.
     #[inline]
     pub unsafe fn try_free(self, block: usize, layout: Layout) -> bool {
-        let Some(class) = self.fast_class(layout) else {
-            return false;
-        };
+        self.fast_class(layout).is_some_and(|class| self.count_and_push(class, block))
+    }
+
+    /// The fast path of freeing by pointer. It declines an address at which no block starts, and
+    /// the block that was freed last.
+    ///
+    /// # Safety
+    ///
+    /// `block` is not a small block of this cache's heap, or it is live. After `true` it is freed.
+    #[inline]
+    pub unsafe fn try_free_by_pointer(self, block: usize) -> bool {
+        self.fast_class_at(block).is_some_and(|class| self.count_and_push(class, block))
+    }
+
+    #[inline]
+    fn count_and_push(self, class: Class, block: usize) -> bool {
         let countdown = self.cache.countdown.get().wrapping_sub(1);
         self.cache.countdown.set(countdown);
         countdown != 0 && self.push(class, block)
@@ -127,6 +180,24 @@ impl<'a> Local<'a> {
     #[inline]
     fn bin(self, class: Class) -> &'a Bin {
         &self.cache.bins[class.index()]
+    }
+
+    /// The newest block in a bin. For an empty one, some address that has been in another.
+    #[inline]
+    fn below_top(self, class: Class) -> usize {
+        // SAFETY: a bin's bounds lie within the slots, and above the first.
+        unsafe { self.cache.slots.get_unchecked(self.bin(class).top.get() as usize - 1) }.get()
+    }
+
+    /// Whether `block` is the newest in its bin.
+    #[inline]
+    pub(super) fn is_on_top(self, class: Class, block: usize) -> bool {
+        self.blocks(class).last().is_some_and(|top| top.get() == block)
+    }
+
+    #[inline]
+    pub(super) fn window(self) -> &'a Window {
+        &self.cache.window
     }
 
     #[inline]

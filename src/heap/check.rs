@@ -7,7 +7,7 @@ use super::Heap;
 use super::cache::Local;
 use super::class::Class;
 use super::geometry::{GROUP, PAGE, REGION};
-use super::pages::{Entry, Kind, Page, Run, Summary, coalesce};
+use super::pages::{Entry, Kind, Page, Run, Summary, Tag, coalesce};
 use super::slab::Id;
 use crate::os::{Extent, Os};
 use crate::sync::Relaxed;
@@ -135,9 +135,10 @@ impl<O: Os> Heap<O> {
                 taken.iter().all(|block| words[block / 64] >> (block % 64) & 1 == 0),
                 "{id:?} frees a live block"
             );
-            assert!(
-                span.run().cut(1).all(|page| self.pool.map.entry(page.start) == Entry::Span(id))
-            );
+            for page in span.run().cut(1).map(|page| page.start) {
+                assert_eq!(self.pool.map.entry(page), Entry::Span(id));
+                assert_eq!(self.pool.map.tag(page), Tag::of_span(span.start(), class));
+            }
             runs.push(span.run());
         }
         runs
@@ -172,6 +173,7 @@ impl<O: Os> Heap<O> {
             warm += map.count(used, |word| word.warm());
             for free in map.select(used, |word| word.free(Kind::Any)) {
                 assert_eq!(map.entry(free.start), Entry::None, "{free:?} is free but entered");
+                assert_eq!(map.tag(free.start), Tag::NONE, "{free:?} is free but tagged");
                 owned.push(free);
             }
         }

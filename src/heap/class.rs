@@ -21,8 +21,8 @@ pub const BIN_SLOTS: usize =
 
 /// The offset of a request's last byte, once its size is rounded up to its alignment.
 #[inline]
-pub fn last_byte(layout: Layout) -> usize {
-    layout.size().wrapping_sub(1) | (layout.align() - 1)
+pub fn last_byte(size: usize, align: usize) -> usize {
+    size.wrapping_sub(1) | (align - 1)
 }
 
 /// A size class. It is always below [`CLASSES`].
@@ -33,7 +33,19 @@ impl Class {
     /// The class that serves `layout`, or `None` if it is large.
     #[inline]
     pub fn of(layout: Layout) -> Option<Self> {
-        BY_GRAIN.get(last_byte(layout) / GRAIN).copied()
+        Self::ending_at(last_byte(layout.size(), layout.align()))
+    }
+
+    /// The class that serves a request with this [`last_byte`], or `None` if it is large.
+    #[inline]
+    pub fn ending_at(last: usize) -> Option<Self> {
+        BY_GRAIN.get(last / GRAIN).copied()
+    }
+
+    /// The class with this [`index`](Self::index), if there is one.
+    #[inline]
+    pub fn nth(index: usize) -> Option<Self> {
+        (index < CLASSES).then_some(Self(index as u8))
     }
 
     /// The class with this [`index`](Self::index), or the last one.
@@ -85,6 +97,12 @@ impl Class {
     #[inline]
     pub fn block_at(self, offset: usize) -> usize {
         (offset * self.shape().reciprocal as usize) >> 32
+    }
+
+    /// Whether `offset` in a span is a multiple of the size: the quotient then has no fraction.
+    #[inline]
+    pub fn divides(self, offset: u32) -> bool {
+        offset.wrapping_mul(self.shape().reciprocal) < self.shape().reciprocal
     }
 
     /// Where this class's bin starts among a cache's slots, and how many it may come to use.
@@ -140,7 +158,8 @@ impl Shape {
 }
 
 static SHAPES: [Shape; CLASSES] = {
-    let mut shapes = [Shape::new(GRAIN, 0); CLASSES];
+    // Slot 0 is no bin's, so that there is a slot below the top of every bin, even an empty one.
+    let mut shapes = [Shape::new(GRAIN, 1); CLASSES];
     let mut index = 1;
     while index < CLASSES {
         shapes[index] = shapes[index - 1].next();
@@ -189,6 +208,7 @@ mod tests {
             assert!(class.span_blocks() * class.size() <= class.span_pages() * PAGE);
             for offset in 0..class.span_pages() * PAGE {
                 assert_eq!(class.block_at(offset), offset / class.size());
+                assert_eq!(class.divides(offset as u32), offset % class.size() == 0);
             }
         }
     }

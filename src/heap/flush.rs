@@ -7,7 +7,7 @@ use super::cache::Local;
 use super::class::Class;
 use super::free_list::Shard;
 use super::geometry::PAGE;
-use super::pages::{Entry, Page};
+use super::pages::{Entry, Page, Tag};
 use super::slab::Id;
 use super::span::{Duties, Span};
 use crate::os::{Os, fatal};
@@ -121,6 +121,7 @@ impl<O: Os> Heap<O> {
     pub(super) fn unpark(&self, id: Id) {
         if let Some(pages) = self.free_list.spans.get(id).unpark() {
             self.pool.map.set_entries(pages.run(), Entry::None);
+            self.pool.map.set_tags(pages.run(), Tag::NONE);
             self.pool.release(pages);
         }
     }

@@ -8,6 +8,7 @@
 //! A heap is a value over an [`Os`], and every call names the cache that it may use. So loom, the
 //! fuzzers and the fault tests run this code on heaps of their own.
 
+mod by_pointer;
 mod cache;
 mod check;
 mod class;
@@ -25,6 +26,7 @@ mod stash;
 mod table;
 mod threads;
 mod tuning;
+mod window;
 
 use core::alloc::Layout;
 
@@ -36,7 +38,7 @@ use self::cache::Tally;
 use self::class::Class;
 use self::free_list::FreeList;
 use self::geometry::PAGE;
-use self::pages::{Entry, Page, Pool};
+use self::pages::Pool;
 use self::reclaim::Reclaimer;
 use self::threads::Threads;
 use crate::os::{Blank, Extent, Os};
@@ -58,6 +60,8 @@ pub struct Heap<O> {
 
 /// What a heap holds, in bytes.
 #[derive(Clone, Copy, Debug)]
+// Other copies of the crate get it from the preloaded library.
+#[repr(C)]
 pub struct Usage {
     /// In blocks that are live or in a thread's bins.
     pub live: usize,
@@ -141,21 +145,6 @@ impl<O: Os> Heap<O> {
             }
             Some(new)
         })
-    }
-
-    /// The bytes that the live block at `addr` can hold, or `None` if no block could start there.
-    pub fn usable_size(&self, addr: usize) -> Option<usize> {
-        match self.pool.map.entry(Page::containing(addr)) {
-            Entry::None => None,
-            Entry::Large { pages, .. } => Some(pages * PAGE - addr % PAGE),
-            Entry::Span(id) => {
-                // If the block is not live, the descriptor may be changing.
-                let (_, span) = self.free_list.spans.nth(id.index())?;
-                let (class, offset) = (span.class(), addr.wrapping_sub(span.run().start.addr()));
-                (offset % class.size() == 0 && offset / class.size() < class.span_blocks())
-                    .then(|| class.size())
-            }
-        }
     }
 
     /// What the heap holds now.

@@ -4,7 +4,7 @@ use super::Heap;
 use super::cache::Local;
 use super::class::Class;
 use super::free_list::Shard;
-use super::pages::{Claim, Entry, Fill, Want, Zone};
+use super::pages::{Claim, Entry, Fill, Tag, Want, Zone};
 use super::slab::Id;
 use super::span::Reservation;
 use super::tuning::{FREES_PER_CHECK, METADATA_ROOM};
@@ -198,6 +198,7 @@ impl<O: Os> Heap<O> {
             return None;
         };
         self.pool.map.set_entries(pages.run(), Entry::Span(id));
+        self.pool.map.set_tags(pages.run(), Tag::of_span(pages.run().start, class));
         self.free_list.spans.get(id).open(pages, class);
         Some(id)
     }

@@ -205,6 +205,12 @@ impl Span {
         }
     }
 
+    /// Whether the span's `block`th block is marked free. For a live block's owner it never is.
+    #[inline]
+    pub fn is_free(&self, block: usize) -> bool {
+        self.free[block / 64 % SPAN_WORDS].load(Relaxed) >> (block % 64) & 1 != 0
+    }
+
     /// Marks the caller's blocks free. They must then be counted with [`add_free`](Self::add_free).
     #[inline]
     pub fn put_bits(&self, index: usize, bits: u64) {

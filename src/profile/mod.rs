@@ -53,6 +53,8 @@ pub fn step() {
 #[doc(hidden)]
 pub mod internal {
     pub use super::inbox::Inbox;
+    #[cfg(all(has_heap, not(tensalloc_loom)))]
+    pub use super::record::CALLS as RECORDER_CALLS;
     pub use super::record::cursor::Cursor;
     pub use super::report::{report_alloc, report_free, report_out_of_memory};
 }

@@ -3,10 +3,15 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use super::{HEAP, settings, thread};
+use super::thread::{self, Slot, ThreadLocal};
+use super::{HEAP, preloaded, settings};
 use crate::heap::Clocks;
 use crate::on_load::on_load;
 use crate::os::process;
+use crate::sync::{AtomicU32, Relaxed};
+
+/// The process that the heap was started or forked in. Zero before the constructor.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 on_load!(first start);
 
@@ -14,13 +19,22 @@ on_load!(first start);
 /// without a cache.
 fn start() {
     process::pin_module();
-    settings::apply();
-    process::on_fork_in_child(on_fork_in_child);
-    thread::init();
+    if !preloaded::connect() {
+        start_heap::<ThreadLocal>();
+    }
 }
 
-extern "C" fn on_fork_in_child() {
-    HEAP.after_fork(thread::existing());
+/// Readies this copy's own heap.
+pub extern "C" fn start_heap<S: Slot>() {
+    settings::apply();
+    process::on_fork_in_child(on_fork_in_child::<S>);
+    thread::init::<S>();
+    PROCESS.store(std::process::id(), Relaxed);
+}
+
+extern "C" fn on_fork_in_child<S: Slot>() {
+    PROCESS.store(std::process::id(), Relaxed);
+    HEAP.after_fork(thread::existing::<S>());
 }
 
 /// Only allocation calls this: libc frees while it holds locks that `pthread_create` needs.
@@ -33,6 +47,11 @@ pub fn start_reclaimer_if_due() {
 
 #[cold]
 fn start_reclaimer() {
+    // Before the constructor, libc may not be ready and the settings are unread. In the child of a
+    // `vfork`, the thread would die at `exec` and the parent would never know.
+    if PROCESS.load(Relaxed) != std::process::id() {
+        return;
+    }
     if HEAP.reclaimer.take_start() && settings::may_reclaim() && !process::spawn(reclaim) {
         HEAP.note_failed_start();
     }

@@ -1,17 +1,21 @@
 //! The process's heap: the fast paths inline, and everything else behind one call each.
 
+pub mod by_pointer;
 mod hooks;
 mod observe;
+pub mod preloaded;
 mod settings;
-mod thread;
+pub mod thread;
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr;
 
 pub use observe::observe;
 
+use self::preloaded::Table;
+use self::thread::{Slot, ThreadLocal};
 use super::Stats;
-use crate::heap::Heap;
+use crate::heap::{Heap, Local};
 use crate::os::{Kernel, pointer};
 
 // SAFETY: a new heap is blank but for its `Os`, and `Kernel` has no bytes.
@@ -29,7 +33,7 @@ fn unlikely() {}
 unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let Some(block) = thread::fast().try_alloc(layout) else {
+        let Some(block) = thread::fast::<ThreadLocal>().try_alloc(layout) else {
             unlikely();
             return alloc_slowly(layout, false);
         };
@@ -38,7 +42,7 @@ unsafe impl GlobalAlloc for Allocator {
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        let Some(block) = thread::fast().try_alloc(layout).map(pointer) else {
+        let Some(block) = thread::fast::<ThreadLocal>().try_alloc(layout).map(pointer) else {
             unlikely();
             return alloc_slowly(layout, true);
         };
@@ -51,7 +55,7 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's contract.
         unsafe {
-            if !thread::fast().try_free(block.addr(), layout) {
+            if !thread::fast::<ThreadLocal>().try_free(block.addr(), layout) {
                 unlikely();
                 free_slowly(block, layout);
             }
@@ -60,7 +64,7 @@ unsafe impl GlobalAlloc for Allocator {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let local = thread::fast();
+        let local = thread::fast::<ThreadLocal>();
         // SAFETY: by the caller's contract the new layout is valid, and `block` holds the old one.
         unsafe {
             let new_layout = Layout::from_size_align_unchecked(size, layout.align());
@@ -79,14 +83,75 @@ unsafe impl GlobalAlloc for Allocator {
     }
 }
 
-#[inline(never)]
-fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
-    let block = HEAP.alloc(thread::local(), layout, zeroed).map_or(ptr::null_mut(), pointer);
+/// Which heap serves a call that the fast paths have not.
+enum Route {
+    Own(Option<Local<'static>>),
+    Preloaded(&'static Table),
+}
+
+/// The route for a call about `block`, or about no block yet if that is null.
+///
+/// A copy that uses the preloaded heap gives no thread a cache, so a thread with one asks no further.
+#[inline]
+fn route<S: Slot>(block: *const u8) -> Route {
+    match thread::existing::<S>() {
+        Some(local) => Route::Own(Some(local)),
+        None => match preloaded::table() {
+            // A block from before the constructor stays in the heap that it came from.
+            Some(table) if HEAP.usable_size(block.addr()).is_none() => Route::Preloaded(table),
+            _ => Route::Own(thread::local::<S>()),
+        },
+    }
+}
+
+/// Ends a call that has allocated `size` bytes at `block`, or failed to.
+#[inline]
+fn allocated(block: Option<usize>, size: usize) -> *mut u8 {
+    let block = block.map_or(ptr::null_mut(), pointer);
     if let Some(observer) = observe::current() {
-        (observer.allocated)(block, layout.size());
+        (observer.allocated)(block, size);
     }
     hooks::start_reclaimer_if_due();
     block
+}
+
+/// Begins a call that frees `block`.
+#[inline]
+fn freeing(block: *mut u8) {
+    if let Some(observer) = observe::current() {
+        (observer.freeing)(block);
+    }
+}
+
+/// Runs `resize`, which gives the block `old` of `old_size` bytes the new `size`, as observed.
+#[inline]
+fn resizing(
+    old: *mut u8,
+    old_size: impl FnOnce() -> usize,
+    size: usize,
+    resize: impl FnOnce() -> Option<usize>,
+) -> *mut u8 {
+    let observer = observe::current();
+    if let Some(observer) = observer {
+        (observer.freeing)(old);
+    }
+    let new = resize().map_or(ptr::null_mut(), pointer);
+    if let Some(observer) = observer {
+        (observer.allocated)(new, size);
+        if new.is_null() {
+            (observer.allocated)(old, old_size());
+        }
+    }
+    hooks::start_reclaimer_if_due();
+    new
+}
+
+#[inline(never)]
+fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
+    match route::<ThreadLocal>(ptr::null()) {
+        Route::Own(local) => allocated(HEAP.alloc(local, layout, zeroed), layout.size()),
+        Route::Preloaded(table) => table.allocate(layout, zeroed),
+    }
 }
 
 /// # Safety
@@ -94,11 +159,15 @@ fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
 /// As for [`GlobalAlloc::dealloc`].
 #[inline(never)]
 unsafe fn free_slowly(block: *mut u8, layout: Layout) {
-    if let Some(observer) = observe::current() {
-        (observer.freeing)(block);
+    match route::<ThreadLocal>(block) {
+        Route::Own(local) => {
+            freeing(block);
+            // SAFETY: the caller's contract.
+            unsafe { HEAP.free(local, block.addr(), layout) }
+        }
+        // SAFETY: as above.
+        Route::Preloaded(table) => unsafe { (table.free)(block) },
     }
-    // SAFETY: the caller's contract.
-    unsafe { HEAP.free(thread::local(), block.addr(), layout) }
 }
 
 /// # Safety
@@ -106,29 +175,24 @@ unsafe fn free_slowly(block: *mut u8, layout: Layout) {
 /// As for [`GlobalAlloc::realloc`].
 #[inline(never)]
 unsafe fn realloc_slowly(block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-    let observer = observe::current();
-    if let Some(observer) = observer {
-        (observer.freeing)(block);
-    }
-    // SAFETY: the caller's contract.
-    let new = unsafe { HEAP.realloc(thread::local(), block.addr(), layout, size) }
-        .map_or(ptr::null_mut(), pointer);
-    if let Some(observer) = observer {
-        (observer.allocated)(new, size);
-        if new.is_null() {
-            (observer.allocated)(block, layout.size());
+    match route::<ThreadLocal>(block) {
+        Route::Own(local) => {
+            // SAFETY: the caller's contract.
+            let resize = || unsafe { HEAP.realloc(local, block.addr(), layout, size) };
+            resizing(block, || layout.size(), size, resize)
         }
+        // SAFETY: as above.
+        Route::Preloaded(table) => unsafe { (table.reallocate)(block, size, layout.align()) },
     }
-    hooks::start_reclaimer_if_due();
-    new
 }
 
+/// How many bytes the live block at `block` can hold, or `None` if no block starts there.
 pub fn usable_size(block: *const u8) -> Option<usize> {
-    HEAP.usable_size(block.addr())
+    HEAP.usable_size(block.addr()).or_else(|| preloaded::table()?.usable_size(block))
 }
 
 pub fn stats() -> Stats {
-    let usage = HEAP.usage();
+    let usage = preloaded::table().map_or_else(|| HEAP.usage(), |table| (table.usage)());
     Stats {
         live: usage.live,
         cached: usage.resident - usage.live,
@@ -138,9 +202,20 @@ pub fn stats() -> Stats {
 }
 
 pub fn trim() -> usize {
-    HEAP.trim(thread::existing())
+    preloaded::table().map_or_else(|| trim_own::<ThreadLocal>(), |table| (table.trim)())
 }
 
 pub fn set_limit(bytes: Option<usize>) {
-    HEAP.set_limit(thread::existing(), bytes);
+    let set = preloaded::table().map_or(limit_own::<ThreadLocal> as _, |table| table.set_limit);
+    set(bytes.unwrap_or(usize::MAX));
+}
+
+/// [`trim`](crate::trim), for this copy's own heap.
+pub extern "C" fn trim_own<S: Slot>() -> usize {
+    HEAP.trim(thread::existing::<S>())
+}
+
+/// [`set_limit`](crate::set_limit), for this copy's own heap. `usize::MAX` is no limit.
+extern "C" fn limit_own<S: Slot>(bytes: usize) {
+    HEAP.set_limit(thread::existing::<S>(), Some(bytes).filter(|&bytes| bytes != usize::MAX));
 }

@@ -14,7 +14,7 @@ use crate::sync::{Acquire, AtomicUsize, Release};
 
 /// Stands in until a thread's first call.
 // SAFETY: a cache is `Blank`.
-static NOT_YET: Cache = unsafe { core::mem::zeroed() };
+pub static NOT_YET: Cache = unsafe { core::mem::zeroed() };
 /// Stands in once a thread has given its cache back. Later destructors are served without one.
 // SAFETY: as above.
 static NO_LONGER: Cache = unsafe { core::mem::zeroed() };
@@ -22,12 +22,44 @@ static NO_LONGER: Cache = unsafe { core::mem::zeroed() };
 /// The [`ExitHook`] that gives caches back. Until there is one, no thread gets a cache.
 static EXIT_HOOK: AtomicUsize = AtomicUsize::new(0);
 
+/// Where a thread keeps its pointer.
+///
+/// # Safety
+///
+/// `get` returns what the calling thread last `set`, and before that [`NOT_YET`].
+pub unsafe trait Slot {
+    /// The calling thread's pointer.
+    fn get() -> &'static Cache;
+    /// Changes it.
+    ///
+    /// # Safety
+    ///
+    /// `cache` is the calling thread's, or a stand-in.
+    unsafe fn set(cache: &'static Cache);
+}
+
+/// An ordinary thread-local. In a shared library, reading one may call `malloc`.
+pub struct ThreadLocal;
+
 thread_local! {
     static CACHE: Cell<&'static Cache> = const { Cell::new(&NOT_YET) };
 }
 
-pub fn init() {
-    if let Some(hook) = ExitHook::new(on_exit) {
+// SAFETY: that is what a thread-local does.
+unsafe impl Slot for ThreadLocal {
+    #[inline]
+    fn get() -> &'static Cache {
+        CACHE.get()
+    }
+
+    #[inline]
+    unsafe fn set(cache: &'static Cache) {
+        CACHE.set(cache);
+    }
+}
+
+pub fn init<S: Slot>() {
+    if let Some(hook) = ExitHook::new(on_exit::<S>) {
         // Release pairs with the Acquire in `acquire`, and publishes the key.
         // Unmodelled Release: what it publishes is inside libc, where loom cannot look.
         EXIT_HOOK.store(hook.to_bits(), Release);
@@ -36,48 +68,61 @@ pub fn init() {
 
 /// The calling thread's cache or its stand-in, for the fast paths alone.
 #[inline]
-pub fn fast() -> Local<'static> {
+pub fn fast<S: Slot>() -> Local<'static> {
     // SAFETY: the cache is this thread's, or a stand-in, which is never opened.
-    unsafe { Local::new(CACHE.get()) }
+    unsafe { Local::new(S::get()) }
 }
 
 /// The calling thread's cache, if it has one.
 #[inline]
-pub fn existing() -> Option<Local<'static>> {
-    Some(fast())
+pub fn existing<S: Slot>() -> Option<Local<'static>> {
+    Some(fast::<S>())
         .filter(|local| !ptr::eq(local.cache(), &NOT_YET) && !ptr::eq(local.cache(), &NO_LONGER))
 }
 
 /// The calling thread's cache, which its first call creates.
 #[inline]
-pub fn local() -> Option<Local<'static>> {
-    existing().or_else(acquire)
+pub fn local<S: Slot>() -> Option<Local<'static>> {
+    existing::<S>().or_else(acquire::<S>)
 }
 
 #[cold]
-fn acquire() -> Option<Local<'static>> {
+fn acquire<S: Slot>() -> Option<Local<'static>> {
     // Unmodelled Acquire: it pairs with `init`, for state inside libc.
     let hook =
-        ExitHook::from_bits(EXIT_HOOK.load(Acquire)).filter(|_| ptr::eq(CACHE.get(), &NOT_YET))?;
-    // SAFETY: the hook is only ever armed with the thread's cache.
-    if let Some(cache) = unsafe { hook.value().cast::<Cache>().as_ref() } {
-        // macOS resets thread-locals while a thread exits, before the hook has run.
-        CACHE.set(cache);
-        return existing();
+        ExitHook::from_bits(EXIT_HOOK.load(Acquire)).filter(|_| ptr::eq(S::get(), &NOT_YET))?;
+    if let Some(cache) = forgotten(hook.value()) {
+        // SAFETY: it is this thread's.
+        unsafe { S::set(cache) };
+        return existing::<S>();
     }
     let local = HEAP.acquire_cache()?;
     observe::follow(|open| local.cache().set_open(open));
-    CACHE.set(local.cache());
+    // SAFETY: it has just become this thread's.
+    unsafe { S::set(local.cache()) };
     // Last, because libc may allocate here. If the hook never runs, a later thread adopts the cache.
     hook.arm(ptr::from_ref(local.cache()).cast());
     Some(local)
 }
 
+/// The thread's cache by the `value` of its hook. macOS resets thread-locals while a thread exits,
+/// before the hook has run.
+///
+/// On Linux the value proves nothing. glibc calls `free` after a thread's last destructor, and what
+/// such a call arms the hook with is still there for the next thread that gets the same stack.
+fn forgotten(value: *mut c_void) -> Option<&'static Cache> {
+    // SAFETY: the hook is only ever armed with a cache, and caches are never unmapped.
+    unsafe { value.cast::<Cache>().as_ref() }.filter(|_| cfg!(target_os = "macos"))
+}
+
 /// # Safety
 ///
-/// `cache` is the calling thread's.
-unsafe extern "C" fn on_exit(cache: *mut c_void) {
-    CACHE.set(&NO_LONGER);
-    // SAFETY: the caller's contract. The hook and the thread's pointer were the only ways to it.
-    unsafe { HEAP.release_cache(Local::new(&*cache.cast())) };
+/// The calling thread is exiting, and `value` is its hook's.
+unsafe extern "C" fn on_exit<S: Slot>(value: *mut c_void) {
+    let cache = existing::<S>().map(Local::cache).or_else(|| forgotten(value));
+    // SAFETY: the cache is this thread's. The hook and the thread's pointer were the only ways to it.
+    unsafe {
+        S::set(&NO_LONGER);
+        cache.into_iter().for_each(|cache| HEAP.release_cache(Local::new(cache)));
+    }
 }

@@ -2,6 +2,7 @@
 
 use super::run::{Page, Run};
 use super::summary::Summaries;
+use super::tag::Tag;
 use crate::heap::geometry::{AtomicBits, DIRECTORY, FRAME, GROUP, REGION, WORD};
 use crate::heap::slab::Id;
 use crate::heap::table::{Lazy, Table};
@@ -21,8 +22,9 @@ pub struct Region {
     pub whole: Summaries,
     frames: [Frame; REGION / FRAME],
     entries: [AtomicU32; REGION],
+    tags: [AtomicU32; REGION],
 }
-blank!(Region { free, warm, stale, groups, whole, frames, entries });
+blank!(Region { free, warm, stale, groups, whole, frames, entries, tags });
 
 /// What a page in use belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -220,5 +222,30 @@ impl PageMap {
                 &self.region(piece.start).entries[piece.start.0 % REGION..][..piece.len()];
             entries.iter().for_each(|slot| slot.store(entry.pack(), Relaxed));
         }
+    }
+
+    /// Tags are Relaxed, as entries are.
+    #[inline]
+    pub fn tag(&self, page: Page) -> Tag {
+        self.find_region(page)
+            .map_or(Tag::NONE, |region| Tag(region.tags[page.0 % REGION].load(Relaxed)))
+    }
+
+    #[inline]
+    pub fn set_tag(&self, page: Page, tag: Tag) {
+        self.region(page).tags[page.0 % REGION].store(tag.0, Relaxed);
+    }
+
+    pub fn set_tags(&self, run: Run, tag: Tag) {
+        for piece in run.cut(REGION) {
+            let tags = &self.region(piece.start).tags[piece.start.0 % REGION..][..piece.len()];
+            tags.iter().for_each(|slot| slot.store(tag.0, Relaxed));
+        }
+    }
+
+    /// The first page of the region of `page`, and the tags of all its pages.
+    #[inline]
+    pub fn tags_around(&self, page: Page) -> (Page, &[AtomicU32]) {
+        (Page(page.0 - page.0 % REGION), &self.region(page).tags)
     }
 }

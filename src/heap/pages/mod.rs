@@ -2,7 +2,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `map`, `bits` | What is known about each page, and claiming runs of them |
+//! | `map`, `tag`, `bits` | What is known about each page, and claiming runs of them |
 //! | `search`, `summary` | Finding the lowest run that fits |
 //! | `grow` | Mapping more addresses |
 //! | `furnish` | Putting memory behind a claimed run, with `moving` and `backing` |
@@ -22,6 +22,7 @@ mod purge;
 mod run;
 mod search;
 mod summary;
+mod tag;
 mod zeroed;
 
 pub use backing::HugePages;
@@ -31,6 +32,7 @@ pub use map::{Entry, PageMap, Zone};
 pub use run::{Claim, Page, Run, coalesce};
 pub use search::Want;
 pub use summary::Summary;
+pub use tag::Tag;
 
 use self::backing::Advice;
 use self::budget::Budget;

@@ -8,6 +8,8 @@ mod platform;
 use std::io;
 use std::path::{Path, PathBuf};
 
+#[cfg(all(has_heap, not(tensalloc_loom)))]
+pub use platform::CALLS;
 pub use platform::step;
 
 /// Starts writing every call to [`Tensalloc`](crate::Tensalloc) to a trace at `path`, replacing

@@ -15,6 +15,7 @@ use std::os::unix::fs::MetadataExt;
 use std::ptr;
 
 use super::name::Name;
+use crate::os::process::uncancelled;
 use crate::sync::{Acquire, AtomicU8, AtomicU64, Relaxed, Release};
 
 /// The longest recording, at some eight billion calls. It is address space, not memory.
@@ -65,7 +66,7 @@ impl MappedFile {
         let end = offset + 1 + line.len() as u64;
         // Unmodelled Acquire: it pairs with `grow`, so that a page fault sees the file's new length.
         if end > self.backed.load(Acquire) {
-            self.grow(end)?;
+            uncancelled(|| self.grow(end))?;
         }
         // SAFETY: `backed` never passes `capacity`, so the bytes are mapped and in the file.
         let place = unsafe { self.start.add(offset as usize) };

@@ -3,12 +3,16 @@
 mod file;
 mod name;
 mod recorder;
+mod remote;
 mod text;
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+pub use remote::CALLS;
+
+use crate::global::preloaded;
 use crate::os::warn;
 use crate::sync::{AtomicBool, Relaxed};
 use name::Name;
@@ -19,6 +23,19 @@ const VARIABLE: &str = "TENSALLOC_RECORD";
 crate::on_load::on_load!(at_load);
 
 pub fn start(path: &Path) -> io::Result<()> {
+    preloaded::table().map_or_else(|| start_own(path), |table| remote::start(&table.recorder, path))
+}
+
+pub fn stop() -> io::Result<Option<PathBuf>> {
+    preloaded::table().map_or_else(|| RECORDER.stop(), |table| remote::stop(&table.recorder))
+}
+
+#[inline]
+pub fn step() {
+    preloaded::table().map_or_else(|| step_own(), |table| (table.recorder.step)());
+}
+
+fn start_own(path: &Path) -> io::Result<()> {
     register_handlers()?;
     RECORDER.start(|| {
         let name = Name::new(path)?;
@@ -30,16 +47,15 @@ pub fn start(path: &Path) -> io::Result<()> {
     })
 }
 
-pub fn stop() -> io::Result<Option<PathBuf>> {
-    RECORDER.stop()
-}
-
 #[inline]
-pub fn step() {
+extern "C" fn step_own() {
     RECORDER.note(format_args!("s"));
 }
 
 fn at_load() {
+    if preloaded::is_preloaded() {
+        return;
+    }
     // Now, because a fork that is under way misses handlers added later. `start` reports a failure.
     let _ = register_handlers();
     let Some(path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()) else {

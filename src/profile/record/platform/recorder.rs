@@ -133,12 +133,12 @@ impl Recorder {
             return;
         }
         // C's `free` must leave `errno` alone, and so should a `malloc` that succeeds.
-        let saved = errno::errno();
-        // SAFETY: the reservation is of these bytes.
-        if let Err(error) = unsafe { recording.file.write_line(place.offset, line) } {
-            self.fail(recording, &error);
-        }
-        errno::set_errno(saved);
+        os::process::keeping_errno(|| {
+            // SAFETY: the reservation is of these bytes.
+            if let Err(error) = unsafe { recording.file.write_line(place.offset, line) } {
+                self.fail(recording, &error);
+            }
+        });
     }
 
     fn recording<'a>(&'a self, _held: &'a Reservation<'_>) -> Option<&'a Recording> {

@@ -1,0 +1,32 @@
+//! `libtensalloc_preload.so`: tensalloc as the `malloc` and `operator new` of any program.
+//!
+//! ```sh
+//! LD_PRELOAD=libtensalloc_preload.so program
+//! ```
+//!
+//! It stands in for glibc's allocator, on x86-64 and aarch64. For other targets it is empty.
+
+#![cfg(all(
+    target_os = "linux",
+    target_env = "gnu",
+    target_pointer_width = "64",
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    not(any(miri, tensalloc_loom))
+))]
+
+mod cxx;
+mod info;
+mod malloc;
+mod runtime;
+mod slot;
+
+use tensalloc::internal::global::{ByPointer, Table};
+use tensalloc::internal::profile::RECORDER_CALLS;
+
+use crate::slot::InitialExec;
+
+type Heap = ByPointer<InitialExec>;
+
+/// Each copy of the crate looks for this at load. Ours then starts the heap, and the others use it.
+#[unsafe(export_name = "tensalloc_preloaded_heap_v1")]
+static TABLE: Table = Table::new::<InitialExec>(RECORDER_CALLS);
