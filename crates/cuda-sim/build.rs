@@ -1,0 +1,17 @@
+//! Names the library `libcuda.so` on the inside.
+//!
+//! The loader matches a request against the names of what is loaded before it searches. So once a
+//! program has opened the simulator on purpose, cudarc's `dlopen("libcuda.so")` finds it.
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
+        println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libcuda.so");
+        if std::env::var_os("CARGO_CFG_FUZZING").is_some() {
+            // The linker is a C compiler.
+            let hooks = concat!(env!("CARGO_MANIFEST_DIR"), "/src/no_coverage.c");
+            println!("cargo::rustc-link-arg-cdylib=-fPIC");
+            println!("cargo::rustc-link-arg-cdylib={hooks}");
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! What machine to simulate, and the text form in which that crosses the C boundary.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// The most devices that a machine can have.
+pub(crate) const MAX_DEVICES: usize = 16;
+
+/// When queued work runs. A host that waits always gets the work that it waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Schedule {
+    /// Each driver call runs a random amount of work, on random streams.
+    Random,
+    /// Only when [`Sim`](crate::Sim) says so.
+    Manual,
+    /// As `Manual`, and this many [ticks](crate::Sim::tick) after it was queued.
+    Lag(u64),
+    /// At once.
+    Eager,
+}
+
+/// A simulated machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// How many devices it has, at most 16. The default is 2.
+    pub devices: usize,
+    /// Bytes of memory on each. The default is 80 GiB.
+    pub capacity: u64,
+    /// Whether they have virtual memory management.
+    pub vmm: bool,
+    /// Whether they have the driver's pools.
+    pub pools: bool,
+    /// Whether they can reach each other's memory.
+    pub peer_access: bool,
+    /// When queued work runs.
+    pub schedule: Schedule,
+    /// Decides the order of streams, and random failures.
+    pub seed: u64,
+    /// Whether to print the first violation and abort.
+    pub fatal: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            devices: 2,
+            capacity: 80 << 30,
+            vmm: true,
+            pools: true,
+            peer_access: true,
+            schedule: Schedule::Random,
+            seed: 0,
+            fatal: false,
+        }
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { devices, capacity, seed, .. } = self;
+        let [vmm, pools, peers, fatal] =
+            [self.vmm, self.pools, self.peer_access, self.fatal].map(u8::from);
+        write!(f, "devices={devices} capacity={capacity} seed={seed} ")?;
+        write!(f, "vmm={vmm} pools={pools} peer_access={peers} fatal={fatal} schedule=")?;
+        match self.schedule {
+            Schedule::Random => f.write_str("random"),
+            Schedule::Manual => f.write_str("manual"),
+            Schedule::Lag(ticks) => write!(f, "lag:{ticks}"),
+            Schedule::Eager => f.write_str("eager"),
+        }
+    }
+}
+
+impl FromStr for Config {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut config = Self::default();
+        read_settings(text, |key, value| {
+            match key {
+                "devices" => {
+                    config.devices = value.parse().ok().filter(|&count| count <= MAX_DEVICES)?
+                }
+                "capacity" => config.capacity = value.parse().ok()?,
+                "seed" => config.seed = value.parse().ok()?,
+                "vmm" => config.vmm = flag(value)?,
+                "pools" => config.pools = flag(value)?,
+                "peer_access" => config.peer_access = flag(value)?,
+                "fatal" => config.fatal = flag(value)?,
+                "schedule" => {
+                    config.schedule = match value {
+                        "random" => Schedule::Random,
+                        "manual" => Schedule::Manual,
+                        "eager" => Schedule::Eager,
+                        _ => Schedule::Lag(value.strip_prefix("lag:")?.parse().ok()?),
+                    }
+                }
+                _ => return None,
+            }
+            Some(())
+        })?;
+        Ok(config)
+    }
+}
+
+/// Hands each `key=value` word to `set`, which refuses one by returning `None`.
+pub(crate) fn read_settings(
+    text: &str,
+    mut set: impl FnMut(&str, &str) -> Option<()>,
+) -> Result<(), String> {
+    text.split_whitespace().try_for_each(|word| {
+        word.split_once('=')
+            .and_then(|(key, value)| set(key, value))
+            .ok_or_else(|| format!("bad setting `{word}`"))
+    })
+}
+
+pub(crate) fn flag(value: &str) -> Option<bool> {
+    match value {
+        "0" => Some(false),
+        "1" => Some(true),
+        _ => None,
+    }
+}
