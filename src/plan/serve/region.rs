@@ -1,0 +1,197 @@
+//! One block of an allocator, handed out in slots that never overlap.
+
+use core::alloc::Layout;
+use core::mem;
+use core::ops::Range;
+use core::ptr::NonNull;
+use std::sync::Arc;
+
+use super::ranges::Ranges;
+use crate::Device;
+use crate::storage::lock::Mutex;
+use crate::storage::{ALIGN, Allocator, Block, Error, Stream};
+
+/// Bytes of a region, counted from its start. Never empty.
+pub type Slot = Range<usize>;
+
+/// The block goes back when the region is dropped, so whoever holds a slot holds the region too.
+pub struct Region {
+    allocator: Arc<dyn Allocator>,
+    block: Block,
+    /// The stream that the block was made on.
+    home: Stream,
+    on_host: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    held: Ranges,
+    /// The bytes on which each stream may have work queued. On a device every byte is under some
+    /// stream, and the allocator has been told of each. On the host the default stream queues nothing
+    /// unless a use is recorded.
+    users: Vec<(Stream, Ranges)>,
+}
+
+impl State {
+    fn users_of(&self, slot: &Slot, except: Option<&Stream>) -> Vec<Stream> {
+        let mut found = Vec::new();
+        for (stream, bytes) in &self.users {
+            if Some(stream) != except && bytes.overlaps(slot) {
+                found.push(stream.clone());
+            }
+        }
+        found
+    }
+
+    fn add_user(&mut self, slot: &Slot, stream: &Stream) {
+        let known = self.users.iter().position(|(user, _)| user == stream);
+        let index = known.unwrap_or_else(|| {
+            self.users.push((stream.clone(), Ranges::default()));
+            self.users.len() - 1
+        });
+        self.users[index].1.join(slot);
+    }
+
+    /// Returns the streams that are left with no bytes, to be dropped outside the lock.
+    fn pass_to(&mut self, slot: &Slot, stream: Option<&Stream>) -> Vec<(Stream, Ranges)> {
+        self.users.iter_mut().for_each(|(_, bytes)| bytes.subtract(slot));
+        if let Some(stream) = stream {
+            self.add_user(slot, stream);
+        }
+        self.users.extract_if(.., |(_, bytes)| bytes.is_empty()).collect()
+    }
+}
+
+impl Region {
+    /// A region of no bytes, which never calls the allocator.
+    pub fn empty(allocator: Arc<dyn Allocator>, home: Stream) -> Arc<Self> {
+        Self::of(allocator, no_block(), home)
+    }
+
+    /// Asks the allocator once. `layout` has a size.
+    pub fn new(
+        allocator: &Arc<dyn Allocator>,
+        layout: Layout,
+        home: &Stream,
+    ) -> Result<Arc<Self>, Error> {
+        let block = allocator.allocate(layout, home)?;
+        Ok(Self::of(allocator.clone(), block, home.clone()))
+    }
+
+    fn of(allocator: Arc<dyn Allocator>, block: Block, home: Stream) -> Arc<Self> {
+        let on_host = allocator.device() == Device::Host;
+        let mut state = State::default();
+        if !on_host && block.size() != 0 {
+            state.add_user(&(0..block.size()), &home);
+        }
+        Arc::new(Self { allocator, block, home, on_host, state: Mutex::new(state) })
+    }
+
+    pub fn allocator(&self) -> &Arc<dyn Allocator> {
+        &self.allocator
+    }
+
+    pub fn home(&self) -> &Stream {
+        &self.home
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.block.layout()
+    }
+
+    pub fn address(&self, offset: usize) -> NonNull<u8> {
+        self.block.start().map_addr(|start| start.saturating_add(offset))
+    }
+
+    /// The bytes of `block`, if it starts in the region.
+    pub fn slot_of(&self, block: &Block) -> Option<Slot> {
+        let start = block.start().addr().get().wrapping_sub(self.block.start().addr().get());
+        (start < self.block.size()).then(|| start..start + block.size())
+    }
+
+    /// Takes `slot` for work on `stream`, behind the work of its earlier holders. Answers `false` if
+    /// some of it is held.
+    pub fn claim(&self, slot: &Slot, stream: &Stream) -> Result<bool, Error> {
+        assert!(slot.start < slot.end && slot.end <= self.block.size(), "no such slot");
+        // The host writes at once, so it follows even the work of its own stream.
+        let in_order = (!self.on_host).then_some(stream);
+        let earlier = self
+            .state
+            .with(|state| state.held.try_insert(slot).then(|| state.users_of(slot, in_order)));
+        let Some(earlier) = earlier else {
+            return Ok(false);
+        };
+        if !earlier.is_empty() || self.on_host && *stream != Stream::DEFAULT {
+            self.hand_over(slot, &earlier, stream).inspect_err(|_| self.release(slot))?;
+        }
+        Ok(true)
+    }
+
+    fn hand_over(&self, slot: &Slot, earlier: &[Stream], stream: &Stream) -> Result<(), Error> {
+        if self.on_host {
+            earlier.iter().try_for_each(|user| self.allocator.synchronize(user))?;
+        } else {
+            self.order(earlier, stream)?;
+        }
+        let queues = !self.on_host || *stream != Stream::DEFAULT;
+        drop(self.state.with(|state| state.pass_to(slot, queues.then_some(stream))));
+        Ok(())
+    }
+
+    /// [`Allocator::record_use`] for a slot that the caller holds.
+    pub fn record_use(&self, slot: &Slot, stream: &Stream) -> Result<(), Error> {
+        let others = self.state.with(|state| state.users_of(slot, Some(stream)));
+        if self.on_host || !others.is_empty() {
+            self.order(&others, stream)?;
+            self.state.with(|state| state.add_user(slot, stream));
+        }
+        Ok(())
+    }
+
+    /// Puts the work that `stream` queues next behind all that `earlier` have queued.
+    ///
+    /// The allocator orders each use of the block after those before it. It has not heard of the work
+    /// that a stream did in its own slots, so each earlier stream is named again first.
+    fn order(&self, earlier: &[Stream], stream: &Stream) -> Result<(), Error> {
+        let mut uses = earlier.iter().chain([stream]);
+        // SAFETY: the allocator made the block.
+        uses.try_for_each(|user| unsafe { self.allocator.record_use(&self.block, user) })
+    }
+
+    /// Gives back a slot that the caller holds. Work on it may still be queued.
+    pub fn release(&self, slot: &Slot) {
+        self.state.with(|state| state.held.remove(slot));
+    }
+
+    /// Gives back all of `slot` but `part`.
+    pub fn narrow(&self, slot: &Slot, part: &Slot) {
+        assert!(slot.start <= part.start && part.start < part.end && part.end <= slot.end);
+        self.state.with(|state| {
+            state.held.remove(slot);
+            state.held.try_insert(part);
+        });
+    }
+}
+
+fn no_block() -> Block {
+    Block::empty(Layout::from_size_align(0, ALIGN).expect("a power of two"))
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let users = self.state.with(|state| mem::take(&mut state.users));
+        for (user, _) in users.iter().filter(|(user, _)| *user != self.home) {
+            if self.order(&[], user).is_err() {
+                // Even if this fails too, none of the stream's work runs later.
+                _ = self.allocator.synchronize(user);
+            }
+        }
+        let block = mem::replace(&mut self.block, no_block());
+        if block.size() != 0 {
+            // SAFETY: the allocator made the block on this stream, no slot is held, and the allocator
+            // knows of every stream that may still be at work on it.
+            unsafe { self.allocator.deallocate(block, &self.home) };
+        }
+    }
+}

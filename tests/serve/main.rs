@@ -1,0 +1,9 @@
+//! Arenas, record and replay, and defragmentation, through their public calls.
+
+mod arena;
+mod defragment;
+mod model;
+mod replay;
+mod streams;
+mod support;
+mod workers;
