@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::Failure;
+
 /// The most devices that a machine can have.
 pub(crate) const MAX_DEVICES: usize = 16;
 
@@ -100,6 +102,33 @@ impl FromStr for Config {
             Some(())
         })?;
         Ok(config)
+    }
+}
+
+/// A machine, and the failures that it starts with.
+pub(crate) struct Setup {
+    pub config: Config,
+    pub failures: Vec<Failure>,
+}
+
+impl From<Config> for Setup {
+    fn from(config: Config) -> Self {
+        Self { config, failures: Vec::new() }
+    }
+}
+
+impl Setup {
+    /// What `CUDA_SIM` and `CUDA_SIM_FAIL` say, and then `settings`.
+    pub fn from_environment(settings: &str) -> Result<Self, String> {
+        let read = |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
+        let (config, rules) = (read("CUDA_SIM"), read("CUDA_SIM_FAIL"));
+        config.parse::<Config>().map_err(|error| format!("{error} in CUDA_SIM"))?;
+        let rules = rules.split(';').filter(|rule| !rule.trim().is_empty());
+        let failures: Result<_, _> = rules.map(str::parse).collect();
+        Ok(Self {
+            config: format!("{config} {settings}").parse()?,
+            failures: failures.map_err(|error| format!("{error} in CUDA_SIM_FAIL"))?,
+        })
     }
 }
 

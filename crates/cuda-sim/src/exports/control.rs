@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Text;
+use crate::config::{Config, Setup};
 use crate::model::{Handle, Mode};
 use crate::process::{Locked, calls, life, locked, published, thread};
 use crate::status::{Fault, Status};
@@ -11,17 +12,26 @@ use crate::violation::Kind;
 /// How long a reset waits for host functions, which may be blocked for good.
 const RESET_PATIENCE: Duration = Duration::from_secs(1);
 
-fn parse<T: std::str::FromStr<Err = String>>(text: Text) -> Result<T, Status> {
-    let parsed = text.get().map_err(|fault| fault.status)?.parse();
+fn read<T>(text: Text, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, Status> {
+    let parsed = parse(text.get().map_err(|fault| fault.status)?);
     parsed.inspect_err(|error| eprintln!("cuda-sim: {error}")).or(Err(Status::INVALID_VALUE))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cudasim_reset(config: Text) -> Status {
+    reset(read(config, str::parse::<Config>).map(Setup::from))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudasim_configure(settings: Text) -> Status {
+    reset(read(settings, Setup::from_environment))
+}
+
+fn reset(setup: Result<Setup, Status>) -> Status {
     locked("cudasim_reset", |machine| {
-        let config = parse(config)?;
+        let setup = setup?;
         machine.wait_for_jobs(RESET_PATIENCE);
-        machine.reset(config);
+        machine.reset(setup);
         calls::reset();
         published::remove_streams(None);
         life::take_child_calls();
@@ -33,7 +43,7 @@ extern "C" fn cudasim_reset(config: Text) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cudasim_fail(rule: Text) -> Status {
     let mut machine = Locked::new("cudasim_fail");
-    match (!rule.0.is_null()).then(|| parse(rule)) {
+    match (!rule.0.is_null()).then(|| read(rule, str::parse)) {
         Some(Ok(rule)) => machine.failures.push(rule),
         Some(Err(status)) => return status,
         None => machine.failures.clear(),

@@ -34,7 +34,7 @@ pub use queues::Job;
 pub use streams::{LEGACY, slot_of};
 pub use work::{HostFunction, Work};
 
-use crate::config::{Config, MAX_DEVICES};
+use crate::config::{Config, MAX_DEVICES, Setup};
 use crate::failure::Failure;
 use crate::status::Status;
 use crate::violation::{Kind, Violation};
@@ -94,14 +94,14 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(config: Config, epoch: u64) -> Self {
+    pub fn new(Setup { config, failures }: Setup, epoch: u64) -> Self {
         Self {
             config,
             epoch,
             caller: Caller::default(),
             totals: Totals::default(),
             violations: Vec::new(),
-            failures: Vec::new(),
+            failures,
             devices: (0..config.devices).map(|_| memory::Device::new(config.capacity)).collect(),
             queues: queues::Queues::new(config.seed),
             retained: [0; MAX_DEVICES],
@@ -125,8 +125,8 @@ impl Machine {
     }
 
     /// Forgets everything but the primary contexts. Queued work is dropped.
-    pub fn reset(&mut self, config: Config) {
-        *self = Self { retained: self.retained, ..Self::new(config, self.epoch + 1) };
+    pub fn reset(&mut self, setup: Setup) {
+        *self = Self { retained: self.retained, ..Self::new(setup, self.epoch + 1) };
     }
 
     /// Records that the current call broke a rule.

@@ -7,7 +7,7 @@ use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::{calls, thread};
-use crate::config::{Config, Schedule};
+use crate::config::{Config, Schedule, Setup};
 use crate::model::{Job, Machine, Point};
 use crate::status::{Result, Status};
 
@@ -19,10 +19,11 @@ const GRACE: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_millis(2);
 
 static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
-    Mutex::new(from_environment().unwrap_or_else(|error| {
+    let setup = Setup::from_environment("").unwrap_or_else(|error| {
         eprintln!("cuda-sim: {error}, so there is no device");
-        Machine::new(Config { devices: 0, ..Config::default() }, 0)
-    }))
+        Config { devices: 0, ..Config::default() }.into()
+    });
+    Mutex::new(Machine::new(setup, 0))
 });
 
 /// Signalled when a job ends.
@@ -30,17 +31,6 @@ static JOB_ENDED: Condvar = Condvar::new();
 
 /// Whether the thread of `run_unattended` exists. It is used under the lock.
 static UNATTENDED: AtomicBool = AtomicBool::new(false);
-
-/// The machine of a program that does not reset it.
-fn from_environment() -> Result<Machine, String> {
-    let read = |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
-    let config = read("CUDA_SIM").parse().map_err(|error| format!("{error} in CUDA_SIM"))?;
-    let mut machine = Machine::new(config, 0);
-    for rule in read("CUDA_SIM_FAIL").split(';').filter(|rule| !rule.trim().is_empty()) {
-        machine.failures.push(rule.parse().map_err(|error| format!("{error} in CUDA_SIM_FAIL"))?);
-    }
-    Ok(machine)
-}
 
 /// The machine, locked. The guard is absent only during a wait.
 pub struct Locked(Option<MutexGuard<'static, Machine>>);
