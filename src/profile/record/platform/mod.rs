@@ -8,7 +8,7 @@ mod text;
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, process};
 
 pub use remote::CALLS;
 
@@ -76,9 +76,14 @@ fn start_without_replacing(path: &Path) -> io::Result<()> {
         let name = Name::new(path)?;
         match name.create() {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                let writer = name.writer();
                 let (own, file) = name.create_for_this_process()?;
+                // After an `exec`, the program is what the user wants to see, not its launcher.
+                if writer == Some(process::id()) && name.exchange(&own) {
+                    return Ok((name, file));
+                }
                 // Only to a person: a parent that captures this output may be parsing it.
-                if io::stderr().is_terminal() {
+                if io::stderr().is_terminal() && !writer.is_some_and(is_running) {
                     let (taken, own) = (path.display(), own.as_path().display());
                     warn(format_args!("{taken} exists, so this process records to {own}"));
                 }
@@ -87,6 +92,11 @@ fn start_without_replacing(path: &Path) -> io::Result<()> {
             created => Ok((name, created?)),
         }
     })
+}
+
+fn is_running(process: u32) -> bool {
+    // SAFETY: signal 0 only asks whether the process exists.
+    unsafe { libc::kill(process.cast_signed(), 0) == 0 }
 }
 
 /// Whether the environment comes from a user who may not create files as this process can.

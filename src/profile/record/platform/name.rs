@@ -2,13 +2,16 @@
 
 use std::ffi::{CStr, OsStr, c_int};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::FromRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path};
 use std::{fs, process};
 
 use super::text::Text;
+
+/// How every recording starts. The id of its process follows.
+pub const HEADER: &str = "v 2 heap\n# process ";
 
 /// An absolute path, so that it survives a change of directory.
 #[derive(Clone)]
@@ -47,6 +50,29 @@ impl Name {
     /// Opens the file again.
     pub fn reopen(&self) -> io::Result<File> {
         open(self.path.as_c_str(), 0)
+    }
+
+    /// The process whose recording the file is, if it is one.
+    pub fn writer(&self) -> Option<u32> {
+        let mut start = [0; HEADER.len() + 16];
+        let len = self.reopen().ok()?.read(&mut start).ok()?;
+        let rest = start[..len].strip_prefix(HEADER.as_bytes())?;
+        str::from_utf8(rest.split(|byte| !byte.is_ascii_digit()).next()?).ok()?.parse().ok()
+    }
+
+    /// Swaps the names of two files in one step, where the file system can.
+    pub fn exchange(&self, other: &Self) -> bool {
+        let paths = (self.path.as_c_str(), other.path.as_c_str());
+        #[cfg(target_os = "linux")]
+        {
+            use rustix::fs::{CWD, RenameFlags, renameat_with};
+            renameat_with(CWD, paths.0, CWD, paths.1, RenameFlags::EXCHANGE).is_ok()
+        }
+        // SAFETY: both are C strings.
+        #[cfg(target_os = "macos")]
+        unsafe {
+            libc::renamex_np(paths.0.as_ptr(), paths.1.as_ptr(), libc::RENAME_SWAP) == 0
+        }
     }
 
     /// Creates `PATH.PID`, or if that exists (as after an `exec`) `PATH.PID.1`, and so on.

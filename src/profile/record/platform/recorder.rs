@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::{fmt, io, process, thread};
 
 use super::file::MappedFile;
-use super::name::Name;
+use super::name::{HEADER, Name};
 use super::text::{Reason, Text};
 use crate::global::{self, Observer};
 use crate::os::{self, warn};
@@ -63,7 +63,7 @@ impl Recorder {
             return Err(io::Error::new(io::ErrorKind::ResourceBusy, message));
         }
         let process = process::id();
-        let header = Text::<64>::format(format_args!("v 2 heap\n# process {process}"));
+        let header = Text::<64>::format(format_args!("{HEADER}{process}"));
         let file = create()
             .and_then(|(name, file)| MappedFile::new(name, file, header.as_bytes()))
             .inspect_err(|_| self.cursor.release())?;
