@@ -1,0 +1,82 @@
+//! The `exec`. With no process in between, status, signals and the terminal need no forwarding.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{mem, ptr};
+
+use super::library::Library;
+use super::{Args, program, record};
+
+// As `env` and `nice` have them, apart from the statuses that programs commonly use.
+const FAILED: i32 = 125;
+const CANNOT_RUN: i32 = 126;
+const NOT_FOUND: i32 = 127;
+
+/// Does not return.
+pub fn run(args: &Args) -> anyhow::Result<String> {
+    let Err((status, error)) = launch(args);
+    say(format_args!("error: {error:#}"));
+    process::exit(status)
+}
+
+fn launch(args: &Args) -> Result<Infallible, (i32, anyhow::Error)> {
+    let name = &args.command[0];
+    let failed = |error| (FAILED, error);
+    let cannot_run = |error: io::Error| {
+        let status = if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
+        (status, anyhow::Error::new(error).context(format!("cannot run {}", name.display())))
+    };
+
+    // Before the last recording is removed, so that a mistyped command loses nothing.
+    let file = program::locate(name).map_err(cannot_run)?;
+    let mut command = Command::new(&file);
+    command.arg0(name).args(&args.command[1..]).envs(Library::find().map_err(failed)?.variables());
+    if let Some(reason) = program::obstacle(&file) {
+        say(format_args!("warning: {} {reason}, so it will not use tensalloc", name.display()));
+    }
+    if let Some(trace) = &args.record {
+        command.env("TENSALLOC_RECORD", record::prepare(trace).map_err(failed)?);
+        if io::stderr().is_terminal() {
+            let trace = trace.display();
+            say(format_args!("tensalloc: recording to {trace}, child processes to {trace}.PID"));
+        }
+    }
+    // SAFETY: there is no fork, and `signal` would be safe after one too.
+    unsafe { command.pre_exec(restore_sigpipe) };
+    Err(cannot_run(command.exec()))
+}
+
+fn say(line: impl Display) {
+    // A closed standard error is no reason not to run the program.
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Rust ignores `SIGPIPE` before `main` and resets it for `exec`, whatever the caller had chosen.
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: `sigaction` is plain data, and without a new action the call only reads the old.
+        let action = unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            libc::sigaction(libc::SIGPIPE, ptr::null(), &mut action);
+            action
+        };
+        SIGPIPE_WAS_IGNORED.store(action.sa_sigaction == libc::SIG_IGN, Relaxed);
+    }
+    note
+};
+
+fn restore_sigpipe() -> io::Result<()> {
+    if SIGPIPE_WAS_IGNORED.load(Relaxed) {
+        // SAFETY: ignoring a signal runs no code.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    }
+    Ok(())
+}
