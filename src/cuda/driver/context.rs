@@ -96,6 +96,19 @@ impl Context {
         Ok(Entered { pushed, this_thread: PhantomData })
     }
 
+    /// The primary context of another device, if that is what is current on this thread.
+    pub fn other_current(self) -> Result<Option<Self>> {
+        let (mut current, mut device) = (ptr::null_mut(), 0);
+        // SAFETY: `current` is writable.
+        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
+        if current.is_null() || current == self.raw {
+            return Ok(None);
+        }
+        // SAFETY: `device` is writable. A device's handle is its ordinal.
+        unsafe { call!(cuCtxGetDevice(&mut device)) }?;
+        Ok(Some(Self::open(device as u16)?).filter(|primary| primary.raw == current))
+    }
+
     /// Runs `calls` with this context current.
     #[inline]
     pub(super) fn run<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -113,11 +126,22 @@ impl Context {
 
     /// The device's name, such as `NVIDIA H100 80GB HBM3`.
     pub fn name(self) -> Result<String> {
-        let mut name = [0u8; 256];
+        Ok(Self::describe(self.ordinal)?.0)
+    }
+
+    /// A device's name and size in bytes. This makes no context, which would take memory on it.
+    pub fn describe(ordinal: u16) -> Result<(String, usize)> {
+        device_count()?;
+        let (mut device, mut name, mut bytes) = (0, [0u8; 256], 0);
         let room = name.len() as c_int - 1;
-        // SAFETY: `name` has that much room.
-        unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), room, self.device)) }?;
-        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+        // SAFETY: the places are writable, and `name` has that much room.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal.into()))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), room, device))?;
+            call!(cuDeviceTotalMem_v2(&mut bytes, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        Ok((name.to_string_lossy().into_owned(), bytes))
     }
 
     /// How much memory the device has, and how much of it is free.

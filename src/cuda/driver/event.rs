@@ -31,6 +31,13 @@ impl Event {
         Ok(Self { raw, context })
     }
 
+    /// # Safety
+    ///
+    /// `raw` is an event of `context`, which dropping the result may destroy.
+    pub(super) unsafe fn from_raw(context: Context, raw: sys::CUevent) -> Self {
+        Self { raw, context }
+    }
+
     pub(super) fn raw(&self) -> sys::CUevent {
         self.raw
     }

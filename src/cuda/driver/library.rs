@@ -27,8 +27,8 @@ macro_rules! entry_points {
 
 entry_points! {
     cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute
-    cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain
-    cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxSynchronize cuMemGetInfo_v2
+    cuDeviceTotalMem_v2 cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain
+    cuCtxGetCurrent cuCtxGetDevice cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxSynchronize cuMemGetInfo_v2
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamQuery cuStreamWaitEvent
     cuStreamGetId cuStreamGetCtx
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
@@ -81,6 +81,12 @@ static FORKED: AtomicBool = AtomicBool::new(false);
 pub fn is_forked() -> bool {
     // Relaxed: written only while the child has one thread.
     FORKED.load(Relaxed)
+}
+
+/// Fails in such a process, where a lock may be held by a thread that is gone.
+#[inline]
+pub fn unless_forked() -> Result<()> {
+    if is_forked() { Err(Cause::Forked.into()) } else { Ok(()) }
 }
 
 #[cfg(unix)]

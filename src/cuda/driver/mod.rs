@@ -5,6 +5,7 @@
 //! - A query or a wait never invalidates a capture on another stream.
 //! - A forked child makes no call. What a drop cannot give back, there or at exit, leaks.
 
+mod bridge;
 mod context;
 mod error;
 mod event;
@@ -14,11 +15,12 @@ mod memory;
 mod pool;
 mod stream;
 
+pub use bridge::Marker;
 pub use context::{Context, Entered, Memory};
 pub use error::{DriverError, DriverErrorKind, Result};
 pub use event::Event;
 pub use graph::{Capture, CaptureMode, Graph, GraphExec, Relaxed};
-pub use library::{device_count, is_forked, version};
+pub use library::{device_count, is_forked, unless_forked, version};
 pub use memory::{Address, Handle};
 pub use pool::DriverPool;
 pub use stream::{OwnedStream, StreamRef};

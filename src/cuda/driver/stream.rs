@@ -3,17 +3,22 @@
 use core::ffi::c_void;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
+use std::sync::{Arc, OnceLock};
 
+use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUevent_wait_flags as Wait};
 
 use super::error::{Result, completion};
 use super::library::call;
-use super::{Address, Context, Event};
+use super::{Address, Context, Event, bridge};
 use crate::Device;
 
 /// A stream that is not ordered with the legacy stream, and is destroyed when dropped.
 #[derive(Debug)]
-pub struct OwnedStream(StreamRef<'static>);
+pub struct OwnedStream {
+    stream: StreamRef<'static>,
+    lent: OnceLock<Arc<CudaStream>>,
+}
 
 impl OwnedStream {
     /// A new stream on the device of `context`.
@@ -22,20 +27,36 @@ impl OwnedStream {
             (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: `raw` is writable.
         context.run(|| unsafe { call!(cuStreamCreate(&mut raw, flags)) })?;
-        Ok(Self(StreamRef { raw, context, alive: PhantomData }))
+        bridge::sweep();
+        Ok(Self { stream: StreamRef { raw, context, alive: PhantomData }, lent: OnceLock::new() })
     }
 
     /// The stream, for as long as this lives.
     #[inline]
     pub fn as_ref(&self) -> StreamRef<'_> {
-        self.0
+        self.stream
+    }
+
+    /// The stream, for cudarc's calls. A clone puts its destruction off.
+    pub fn cudarc(&self) -> Result<&Arc<CudaStream>> {
+        match self.lent.get() {
+            Some(lent) => Ok(lent),
+            // SAFETY: `drop` spares the handle while a clone exists.
+            None => unsafe { self.stream.lend() }.map(|lent| self.lent.get_or_init(|| lent)),
+        }
     }
 }
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
+        let stream = self.stream;
+        if let Some(mut lent) = self.lent.take()
+            && Arc::get_mut(&mut lent).is_none()
+        {
+            return bridge::adopt(lent, Self { stream, lent: OnceLock::new() });
+        }
         // SAFETY: nothing borrows the handle any more. Work that is queued still runs.
-        let _ = self.0.context.run(|| unsafe { call!(cuStreamDestroy_v2(self.0.raw)) });
+        let _ = stream.context.run(|| unsafe { call!(cuStreamDestroy_v2(stream.raw)) });
     }
 }
 
@@ -124,6 +145,13 @@ impl StreamRef<'_> {
     /// In a capture: has each launch of the graph wait for what `event` stands for at the time.
     pub fn wait_external(self, event: &Event) -> Result<()> {
         self.wait_with(event, Wait::CU_EVENT_WAIT_EXTERNAL)
+    }
+
+    /// Orders later work after the work queued so far on `other`, which may be of any device.
+    pub fn wait_for(self, other: StreamRef<'_>) -> Result<()> {
+        let event = Event::new(other.context)?;
+        event.record(other)?;
+        self.wait(&event)
     }
 
     fn wait_with(self, event: &Event, flags: Wait) -> Result<()> {

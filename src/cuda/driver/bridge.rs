@@ -1,0 +1,176 @@
+//! Contexts, streams and events as cudarc's safe types.
+
+use core::mem::{self, ManuallyDrop};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop, sys};
+
+use super::error::{Cause, Result};
+use super::library::{call, is_forked};
+use super::{Context, Event, OwnedStream, StreamRef};
+
+/// Who a `CudaContext` is for. Each holds a switch for event tracking and the last error, and a
+/// [`Marker`] must have both to itself.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Holder {
+    Caller,
+    Markers,
+}
+
+fn named<T>(name: &'static str, answer: Result<T, cudarc::driver::DriverError>) -> Result<T> {
+    answer.map_err(|error| Cause::Call { name, code: error.0 as u32 }.into())
+}
+
+impl Context {
+    /// The primary context that cudarc's `context` stands for; `None` if it stands for another.
+    pub fn of_cudarc(context: &CudaContext) -> Result<Option<Self>> {
+        let ordinal = u16::try_from(context.ordinal()).unwrap_or(u16::MAX);
+        Ok(Some(Self::open(ordinal)?).filter(|primary| primary.is(context)))
+    }
+
+    /// Whether cudarc's `context` stands for this one.
+    #[inline]
+    pub fn is(self, context: &CudaContext) -> bool {
+        self.raw() == context.cu_ctx()
+    }
+
+    /// The legacy default stream, for cudarc's calls.
+    pub fn cudarc_default_stream(self) -> Result<Arc<CudaStream>> {
+        Ok(self.cudarc(Holder::Caller)?.default_stream())
+    }
+
+    fn cudarc(self, holder: Holder) -> Result<Arc<CudaContext>> {
+        static MADE: Mutex<BTreeMap<(u16, Holder), Arc<CudaContext>>> = Mutex::new(BTreeMap::new());
+
+        // First, so that cudarc leaves the caller's context alone and a forked child takes no lock.
+        let _entered = self.enter()?;
+        let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(context) = made.get(&(self.ordinal(), holder)) {
+            return Ok(context.clone());
+        }
+        let context = named("cuDevicePrimaryCtxRetain", CudaContext::new(self.ordinal().into()))?;
+        // cudarc tracks events only while a context counts a stream of its own. `fork` adds to that
+        // count without waiting for the device, as `new_stream` would.
+        let parent = OwnedStream::new(self)?;
+        // SAFETY: the wrapper is gone before `parent` is, and the fork is never used or dropped.
+        unsafe {
+            let parent = context.wrap_borrowed_stream(parent.as_ref().raw());
+            let fork = ManuallyDrop::new(named("cuStreamCreate", parent.fork())?);
+            let _ = call!(cuStreamDestroy_v2(fork.cu_stream()));
+        }
+        made.insert((self.ordinal(), holder), context.clone());
+        Ok(context)
+    }
+}
+
+impl<'a> StreamRef<'a> {
+    /// Borrows cudarc's `stream`; `None` if it is not of a primary context. `likely` saves a look-up.
+    pub fn of_cudarc(stream: &'a CudaStream, likely: Context) -> Result<Option<Self>> {
+        let context = match likely.is(stream.context()) {
+            true => Some(likely),
+            false => Context::of_cudarc(stream.context())?,
+        };
+        // SAFETY: the stream is borrowed for as long.
+        Ok(context.map(|context| unsafe { Self::new(context, stream.cu_stream().cast()) }))
+    }
+
+    /// Whether cudarc's `stream` is this one.
+    #[inline]
+    pub fn is(self, stream: &CudaStream) -> bool {
+        self.raw() == stream.cu_stream() && self.context().is(stream.context())
+    }
+
+    /// # Safety
+    ///
+    /// The stream is not destroyed while the result is in use.
+    pub(super) unsafe fn lend(self) -> Result<Arc<CudaStream>> {
+        let context = self.context().cudarc(Holder::Caller)?;
+        // SAFETY: the caller's contract.
+        Ok(unsafe { context.wrap_borrowed_stream(self.raw()) })
+    }
+}
+
+/// An event that cudarc records on one stream, behind each call that it is given a guard for.
+pub struct Marker {
+    context: Context,
+    /// Ours, because cudarc records nothing on a stream whose context does not track events.
+    stream: Arc<CudaStream>,
+    event: ManuallyDrop<CudaEvent>,
+}
+
+impl Marker {
+    /// A marker that is complete until a guard is dropped.
+    pub fn new(stream: StreamRef<'_>) -> Result<Self> {
+        let context = stream.context();
+        let tracking = context.cudarc(Holder::Markers)?;
+        cover_lost_records(context, &tracking)?;
+        let event = context.run(|| named("cuEventCreate", tracking.new_event(None)))?;
+        // SAFETY: only a guard uses the handle, and a guard borrows the stream.
+        let stream = unsafe { tracking.wrap_borrowed_stream(stream.raw()) };
+        Ok(Self { context, stream, event: ManuallyDrop::new(event) })
+    }
+
+    /// Whether this was made for the handle of `stream`, which may have named another stream then.
+    pub fn has_handle_of(&self, stream: StreamRef<'_>) -> bool {
+        (self.context, self.stream.cu_stream()) == (stream.context(), stream.raw())
+    }
+
+    /// Moves the marker behind the work that is on `stream` when the result is dropped.
+    ///
+    /// # Panics
+    ///
+    /// If the marker was made for another handle.
+    pub fn guard<'a>(&'a self, stream: StreamRef<'a>) -> SyncOnDrop<'a> {
+        assert!(self.has_handle_of(stream));
+        SyncOnDrop::Record(Some((&self.event, &self.stream)))
+    }
+
+    /// Waits for the marked work, or asks about it, through `look`.
+    pub fn with<T>(&self, look: impl FnOnce(&Event) -> Result<T>) -> Result<T> {
+        cover_lost_records(self.context, self.event.context())?;
+        let raw: sys::CUevent = self.event.cu_event();
+        // SAFETY: the event is alive, and is not destroyed through this copy.
+        look(&ManuallyDrop::new(unsafe { Event::from_raw(self.context, raw) }))
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        // cudarc would change the current context, and would call the driver in a forked child.
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.event) };
+        }
+    }
+}
+
+/// A guard whose record fails leaves only an error in the context, and an event that is too early.
+/// Waiting for the device makes every event late enough.
+fn cover_lost_records(context: Context, tracking: &CudaContext) -> Result<()> {
+    let lost = tracking.check_err();
+    if lost.is_ok() {
+        return Ok(());
+    }
+    context.synchronize().inspect_err(|_| tracking.record_err(lost))
+}
+
+/// Streams whose owner has gone while cudarc could still reach them.
+static ORPHANS: Mutex<Vec<(Arc<CudaStream>, OwnedStream)>> = Mutex::new(Vec::new());
+
+/// Keeps `stream` alive until `lent` has no other holder.
+pub(super) fn adopt(lent: Arc<CudaStream>, stream: OwnedStream) {
+    if is_forked() {
+        return mem::forget((lent, stream));
+    }
+    ORPHANS.lock().unwrap_or_else(PoisonError::into_inner).push((lent, stream));
+}
+
+/// Destroys the adopted streams that nothing can reach any more.
+pub(super) fn sweep() {
+    let mut orphans = ORPHANS.lock().unwrap_or_else(PoisonError::into_inner);
+    let unreachable: Vec<_> =
+        orphans.extract_if(.., |(lent, _)| Arc::get_mut(lent).is_some()).collect();
+    drop(orphans);
+    drop(unreachable);
+}
