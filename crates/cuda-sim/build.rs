@@ -7,6 +7,8 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
         println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libcuda.so");
+        // For `cudasim_stand_in_for_cublas`. The older tag comes before `LD_LIBRARY_PATH`.
+        println!("cargo::rustc-link-arg-cdylib=-Wl,--disable-new-dtags,-rpath,$ORIGIN");
         if std::env::var_os("CARGO_CFG_FUZZING").is_some() {
             // The linker is a C compiler.
             let hooks = concat!(env!("CARGO_MANIFEST_DIR"), "/src/no_coverage.c");

@@ -25,11 +25,14 @@ pub fn library() -> PathBuf {
         .expect("libcuda_sim.so should be built with this program")
 }
 
-/// A private directory in which `libcuda.so` is the simulator, for a child's `LD_LIBRARY_PATH`.
+/// A private directory in which `libcuda.so` and `libcublas.so` are the simulator, for a child's
+/// `LD_LIBRARY_PATH`.
 pub fn link_dir() -> TempDir {
     let dir = tempfile::tempdir().expect("a temporary directory");
-    std::os::unix::fs::symlink(library(), dir.path().join("libcuda.so"))
-        .expect("a link to the simulator");
+    for name in ["libcuda.so", "libcublas.so"] {
+        std::os::unix::fs::symlink(library(), dir.path().join(name))
+            .expect("a link to the simulator");
+    }
     dir
 }
 
@@ -40,7 +43,8 @@ pub fn symbol(name: &CStr) -> Option<*mut c_void> {
         let dir = link_dir();
         let path = CString::new(dir.path().join("libcuda.so").into_os_string().into_vec())
             .expect("a path has no NUL");
-        // SAFETY: the strings end in NUL, and the simulator runs no code when it is loaded.
+        // SAFETY: the strings end in NUL, the simulator runs no code when it is loaded, and
+        // `exports::blas` defines the function with this signature.
         unsafe {
             let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
             assert!(
@@ -50,6 +54,9 @@ pub fn symbol(name: &CStr) -> Option<*mut c_void> {
             );
             let found = libc::dlopen(c"libcuda.so".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
             assert!(found == library, "another libcuda.so was loaded before the simulator");
+            let stand_in: Option<extern "C" fn() -> bool> =
+                std::mem::transmute(libc::dlsym(library, c"cudasim_stand_in_for_cublas".as_ptr()));
+            assert!(stand_in.is_some_and(|it| it()), "the simulator cannot stand in for cuBLAS");
             library.expose_provenance()
         }
     });

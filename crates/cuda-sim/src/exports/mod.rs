@@ -5,6 +5,7 @@
 
 #![allow(non_snake_case, reason = "the names are the driver's")]
 
+mod blas;
 mod contexts;
 mod control;
 mod copies;

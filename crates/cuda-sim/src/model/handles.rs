@@ -19,6 +19,7 @@ pub enum Tag {
     Function,
     Memory,
     Pool,
+    Blas,
 }
 
 /// It looks like an aligned user-space pointer. Bits 4..32 are an index, 32..36 the tag, and

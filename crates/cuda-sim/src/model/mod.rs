@@ -3,6 +3,7 @@
 //! Work is checked when it is queued and takes effect when it runs. The check uses vector clocks,
 //! so it does not depend on the order that the schedule picks.
 
+mod blas;
 mod capture;
 mod clock;
 mod contents;
@@ -23,6 +24,7 @@ mod work;
 
 use std::collections::BTreeMap;
 
+pub use blas::{Matrix, Product};
 pub use capture::CaptureMode;
 pub use clock::Point;
 pub use contexts::ContextId;
@@ -85,6 +87,7 @@ pub struct Machine {
     objects: Table<graphs::UserObject>,
     modules: Table<kernels::Module>,
     functions: Table<kernels::Function>,
+    blas: Table<Handle>,
     space: memory::Space,
     reservations: BTreeMap<u64, u64>,
     physical: Table<mapping::Physical>,
@@ -115,6 +118,7 @@ impl Machine {
             objects: Table::new(Tag::UserObject, epoch),
             modules: Table::new(Tag::Module, epoch),
             functions: Table::new(Tag::Function, epoch),
+            blas: Table::new(Tag::Blas, epoch),
             space: memory::Space::new(),
             reservations: BTreeMap::new(),
             physical: Table::new(Tag::Memory, epoch),

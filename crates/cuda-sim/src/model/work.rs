@@ -3,12 +3,13 @@
 use std::ffi::c_void;
 use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
+use std::slice;
 
 use super::clock::{Clock, Point};
 use super::contents::Data;
 use super::history::{Access, Mode};
 use super::memory::Place;
-use super::{Handle, Machine};
+use super::{Handle, Machine, Product};
 use crate::violation::Kind;
 
 /// How many bytes at each end of a pinned source are watched while its copy is pending.
@@ -43,6 +44,8 @@ pub enum Work {
         word: [u8; 4],
         errors: Place,
     },
+    /// The places are those of its matrices.
+    Multiply(Product, Box<[Place; 3]>),
     /// An allocation or a free in a driver pool. It counts as a write, so that every access must
     /// be ordered between the two.
     Discard(Place),
@@ -78,15 +81,16 @@ impl Work {
     }
 
     pub(super) fn accesses(&self) -> impl Iterator<Item = (&Place, Mode)> {
-        let accesses = match self {
-            Self::Store { to, .. } | Self::Discard(to) => [Some((to, Mode::Write)), None],
-            Self::Copy { to, from, .. } => [Some((from, Mode::Read)), Some((to, Mode::Write))],
+        let (reads, update) = match self {
+            Self::Store { to, .. } | Self::Discard(to) => (&[][..], Some((to, Mode::Write))),
+            Self::Copy { to, from, .. } => (slice::from_ref(from), Some((to, Mode::Write))),
             Self::Check { from, errors, .. } => {
-                [Some((from, Mode::Read)), Some((errors, Mode::Atomic))]
+                (slice::from_ref(from), Some((errors, Mode::Atomic)))
             }
-            Self::Marker | Self::Spin | Self::Call { .. } | Self::Release(_) => [None, None],
+            Self::Multiply(_, places) => (&places[..2], Some((&places[2], Mode::Write))),
+            Self::Marker | Self::Spin | Self::Call { .. } | Self::Release(_) => (&[][..], None),
         };
-        accesses.into_iter().flatten()
+        reads.iter().map(|place| (place, Mode::Read)).chain(update)
     }
 }
 
@@ -159,6 +163,9 @@ impl Machine {
                     &errors,
                     &Data::of(&u32::from_le_bytes(count).wrapping_add(wrong).to_le_bytes()),
                 );
+            }
+            Work::Multiply(product, places) => {
+                self.store(&places[2], &self.evaluate(product, &places))
             }
             Work::Discard(place) => {
                 place.extents.into_iter().for_each(|extent| self.contents.forget(extent))
