@@ -1,5 +1,4 @@
 //! tensalloc's driver layer, unchanged, on the simulator.
-#![cfg(target_os = "linux")]
 
 use std::ptr::NonNull;
 use std::sync::mpsc;
