@@ -6,10 +6,14 @@
 
 use std::ops::Range;
 
+use super::meter::Meter;
 use super::shapes::{Packing, Shapes, Span};
 
 /// Ranges that can be moved in the time of one step of work.
 const MOVES_PER_STEP: usize = 16;
+
+/// A piece takes at least this many steps, so a packing that could not end is not begun.
+const LEAST_WORK_PER_PIECE: u64 = 64;
 
 /// Disjoint ranges of addresses, in order, none touching the next.
 #[derive(Clone, Default)]
@@ -17,11 +21,11 @@ struct Taken(Vec<Range<u64>>);
 
 impl Taken {
     /// Returns whether anything was new.
-    fn insert(&mut self, new: Range<u64>, work: &mut u64) -> bool {
+    fn insert(&mut self, new: Range<u64>, meter: &mut Meter) -> bool {
         let ranges = &mut self.0;
         let first = ranges.partition_point(|range| range.end < new.start);
         let touched = ranges[first..].iter().take_while(|range| range.start <= new.end).count();
-        *work += 1 + ((ranges.len() - first) / MOVES_PER_STEP) as u64;
+        meter.charge(2 + (ranges.len() - first) / MOVES_PER_STEP);
         if touched == 0 {
             ranges.insert(first, new);
             return true;
@@ -49,9 +53,10 @@ struct Obstacles<'a> {
     slab: Range<u64>,
 }
 
-/// Packs the pieces in `order`, unless `work` passes `limit` first.
-pub fn pack(shapes: &Shapes, order: &[u32], work: &mut u64, limit: u64) -> Option<Packing> {
-    let width = shapes.loads.len().next_power_of_two();
+/// Packs the pieces in `order`, unless the meter stops it.
+pub fn pack(shapes: &Shapes, order: &[u32], meter: &mut Meter) -> Option<Packing> {
+    meter.affords(order.len() as u64 * LEAST_WORK_PER_PIECE).then_some(())?;
+    let width = shapes.sections.next_power_of_two();
     let mut nodes = vec![Node::default(); 2 * width];
     let mut packing = Packing { offsets: vec![0; order.len()], height: 0 };
     let (mut inner, mut outer) = (Vec::new(), Vec::new());
@@ -68,7 +73,7 @@ pub fn pack(shapes: &Shapes, order: &[u32], work: &mut u64, limit: u64) -> Optio
         let (mut offset, mut moved) = (0_u64, true);
         while std::mem::take(&mut moved) {
             obstacles.retain_mut(|Obstacles { ranges, slab }| {
-                *work += 1;
+                meter.charge(1);
                 while let Some((range, rest)) = ranges.split_first() {
                     if range.start >= offset.saturating_add(slab.end) {
                         return true;
@@ -77,13 +82,11 @@ pub fn pack(shapes: &Shapes, order: &[u32], work: &mut u64, limit: u64) -> Optio
                         (offset, moved) = (piece.align(range.end - slab.start), true);
                     }
                     *ranges = rest;
-                    *work += 1;
+                    meter.charge(1);
                 }
                 false
             });
-            if *work > limit {
-                return None;
-            }
+            meter.go_on()?;
         }
         packing.offsets[index as usize] = offset;
         packing.height = packing.height.max(offset.checked_add(piece.height)?);
@@ -92,11 +95,11 @@ pub fn pack(shapes: &Shapes, order: &[u32], work: &mut u64, limit: u64) -> Optio
             split(slab.span, width, &mut inner, &mut outer);
             for &node in &inner {
                 if node < width {
-                    nodes[node].throughout.insert(range.clone(), work);
+                    nodes[node].throughout.insert(range.clone(), meter);
                 }
                 let mut node = node;
                 // What a node already has, so do all above it.
-                while node > 0 && nodes[node].sometime.insert(range.clone(), work) {
+                while node > 0 && nodes[node].sometime.insert(range.clone(), meter) {
                     node /= 2;
                 }
             }

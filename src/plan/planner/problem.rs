@@ -1,17 +1,15 @@
 //! The planner's front door.
 
-use std::cmp::Reverse;
 use std::ops::ControlFlow;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::shapes::{Packing, Piece, Shapes};
-use super::{Buffer, Plan, PlanError, Progress, first_fit, skyline};
+use super::meter::Meter;
+use super::reduction::Reduction;
+use super::shapes::Packing;
+use super::{Buffer, Plan, PlanError, Progress, first_fit, search, skyline};
 
 /// The greedy pass gives first fit this many steps, about a third of a second.
 const FIRST_FIT_WORK: u64 = 20_000_000;
-
-/// First fit takes at least this many steps for a piece, so it is not begun on more than can end.
-const FIRST_FIT_WORK_PER_PIECE: u64 = 64;
 
 /// Buffers to be placed in one block, so that those live at the same time do not overlap.
 ///
@@ -32,7 +30,7 @@ const FIRST_FIT_WORK_PER_PIECE: u64 = 64;
 #[derive(Clone, Debug)]
 pub struct Problem {
     buffers: Vec<Buffer>,
-    shapes: Shapes,
+    reduction: Reduction,
 }
 
 impl Problem {
@@ -50,7 +48,7 @@ impl Problem {
         for (index, buffer) in buffers.iter().enumerate() {
             buffer.validate(&buffers).map_err(|flaw| flaw.of(index))?;
         }
-        Ok(Self { shapes: Shapes::new(&buffers)?, buffers })
+        Ok(Self { reduction: Reduction::new(&buffers)?, buffers })
     }
 
     /// The buffers, as they were given.
@@ -61,18 +59,18 @@ impl Problem {
     /// A size that no plan is below: the most bytes live at once, with their padding and with
     /// what the alignment that they share must waste. Not every problem has a plan this small.
     pub fn lower_bound(&self) -> u64 {
-        self.shapes.bound
+        self.reduction.bound
     }
 
     /// Makes a plan in O(n log n) time, on this thread. It is the same plan every time.
     pub fn greedy(&self) -> Result<Plan, PlanError> {
-        let shapes = &self.shapes;
-        let longest_first = order_by(shapes, |piece| (piece.span.len().into(), piece.height));
-        let mut best = skyline::pack(shapes, &longest_first, &mut 0);
-        let affordable = shapes.pieces.len() as u64 <= FIRST_FIT_WORK / FIRST_FIT_WORK_PER_PIECE;
-        if best.height > shapes.peak && affordable {
-            let largest_first = order_by(shapes, |piece| (piece.height, piece.span.len().into()));
-            let other = first_fit::pack(shapes, &largest_first, &mut 0, FIRST_FIT_WORK);
+        let Reduction { shapes, peak, .. } = &self.reduction;
+        let longest_first = shapes.order_by(|piece| (piece.span.len(), piece.height));
+        let mut best = skyline::pack(shapes, &longest_first, &mut Meter::new(u64::MAX))
+            .expect("the meter has no limit");
+        if best.height > *peak {
+            let largest_first = shapes.order_by(|piece| (piece.height, piece.span.len()));
+            let other = first_fit::pack(shapes, &largest_first, &mut Meter::new(FIRST_FIT_WORK));
             best = other.filter(|other| other.height < best.height).unwrap_or(best);
         }
         self.plan(&best)
@@ -85,13 +83,58 @@ impl Problem {
         Ok(plan)
     }
 
-    /// Searches for a smaller plan.
+    /// Searches for a plan smaller than `plan`, and puts the best there. It stops when that is
+    /// [optimal](Plan::is_optimal), when `budget` is spent, or when `watch` breaks.
+    ///
+    /// `watch` is called on this thread, at the start and about twenty times a second. The search
+    /// has a rayon pool of its own, with a thread for each core or `RAYON_NUM_THREADS`. Its course
+    /// does not depend on timing, so an optimal plan is the same one each time on a given machine.
+    /// On an error, such as a plan that does not fit these buffers, `plan` is left as it was.
+    ///
+    /// ```
+    /// use std::ops::ControlFlow;
+    /// use std::time::Duration;
+    /// use tensalloc::plan::{Buffer, Problem};
+    ///
+    /// let buffers = (0..200).map(|i| Buffer::new(i..i + 1 + i % 7, 1 + i * i % 13));
+    /// let problem = Problem::new(buffers.collect())?;
+    /// let mut plan = problem.greedy()?;
+    /// let good_enough = problem.lower_bound() * 21 / 20;
+    /// problem.improve(&mut plan, Duration::from_secs(2), |progress| {
+    ///     if progress.total <= good_enough { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    /// })?;
+    /// println!("{} bytes", plan.total());
+    /// # Ok::<(), tensalloc::plan::PlanError>(())
+    /// ```
     pub fn improve(
         &self,
-        _plan: &mut Plan,
-        _budget: Duration,
-        _watch: impl FnMut(Progress) -> ControlFlow<()>,
+        plan: &mut Plan,
+        budget: Duration,
+        mut watch: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<(), PlanError> {
+        if budget.is_zero() {
+            return Ok(());
+        }
+        let started = Instant::now();
+        // It may be the plan of another problem.
+        let mut best = self.check(plan.offsets().to_vec())?;
+        let mut watch = |height: u64| {
+            let total = best.total().min(height.saturating_mul(self.reduction.unit));
+            let elapsed = started.elapsed();
+            watch(Progress { total, elapsed })?;
+            if elapsed < budget { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        if !best.optimal && watch(u64::MAX).is_continue() {
+            let Reduction { shapes, peak, .. } = &self.reduction;
+            let outcome =
+                search::run(shapes, *peak, self.reduction.packing(best.offsets()), watch)?;
+            let found = self.plan(&outcome.packing)?;
+            if found.total() < best.total() {
+                best = found;
+            }
+            best.optimal |= outcome.optimal;
+        }
+        *plan = best;
         Ok(())
     }
 
@@ -109,19 +152,11 @@ impl Problem {
     /// ```
     pub fn check(&self, offsets: Vec<u64>) -> Result<Plan, PlanError> {
         let mut plan = Plan::checked(self, offsets)?;
-        plan.optimal = plan.total().saturating_sub(plan.lower_bound()) < self.shapes.grain;
+        plan.optimal = plan.total().saturating_sub(plan.lower_bound()) < self.reduction.grain;
         Ok(plan)
     }
 
     fn plan(&self, packing: &Packing) -> Result<Plan, PlanError> {
-        self.check(self.shapes.buffer_offsets(packing))
+        self.check(self.reduction.buffer_offsets(packing))
     }
-}
-
-/// The pieces, highest key first.
-fn order_by(shapes: &Shapes, key: impl Fn(&Piece) -> (u64, u64)) -> Vec<u32> {
-    let mut keyed: Vec<_> =
-        shapes.pieces.iter().map(|piece| Reverse(key(piece))).zip(0..).collect();
-    keyed.sort_unstable();
-    keyed.into_iter().map(|(_, index)| index).collect()
 }

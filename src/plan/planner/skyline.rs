@@ -3,6 +3,7 @@
 //! The skyline is the top of what is placed. Each step takes a valley of it and lays there the
 //! first piece that fits between its walls, or, if none does, fills it up to the lower wall.
 
+use super::meter::Meter;
 use super::shapes::{Packing, Shapes, Span};
 use super::waiting::Waiting;
 
@@ -14,13 +15,13 @@ struct Ledge {
 }
 
 /// Packs the pieces, preferring those early in `order`. A chain takes its enclosing rectangle.
-pub fn pack(shapes: &Shapes, order: &[u32], work: &mut u64) -> Packing {
+/// Gives up if the meter says so.
+pub fn pack(shapes: &Shapes, order: &[u32], meter: &mut Meter) -> Option<Packing> {
     let mut waiting = Waiting::new(&shapes.pieces, order);
     let mut packing = Packing { offsets: vec![0; order.len()], height: 0 };
     // The skyline is `left`, which descends, and then `right` backwards.
     let mut left = Vec::<Ledge>::new();
-    let mut right =
-        vec![Ledge { span: Span { start: 0, end: shapes.loads.len() as u32 }, height: 0 }];
+    let mut right = vec![Ledge { span: Span { start: 0, end: shapes.sections as u32 }, height: 0 }];
     while let Some(mut ledge) = right.pop() {
         while let Some(next) = right.pop_if(|next| next.height == ledge.height) {
             ledge.span.end = next.span.end;
@@ -32,7 +33,8 @@ pub fn pack(shapes: &Shapes, order: &[u32], work: &mut u64) -> Packing {
             right.extend([ledge, previous]);
         } else if right.last().is_some_and(|next| next.height < ledge.height) {
             left.push(ledge);
-        } else if let Some(rank) = waiting.take(ledge.span) {
+        } else if let Some(rank) = waiting.take(ledge.span, meter) {
+            meter.go_on()?;
             let index = order[rank] as usize;
             let piece = &shapes.pieces[index];
             packing.offsets[index] = piece.align(ledge.height);
@@ -50,6 +52,5 @@ pub fn pack(shapes: &Shapes, order: &[u32], work: &mut u64) -> Packing {
             right.push(Ledge { height, ..ledge });
         }
     }
-    *work += waiting.work;
-    packing
+    Some(packing)
 }

@@ -2,6 +2,7 @@
 //!
 //! This is a k-d tree of the points (start, end), stored like a binary heap.
 
+use super::meter::Meter;
 use super::shapes::{Piece, Span};
 
 /// A query settles for the best so far once it has seen this many nodes. It takes O(log n) to find
@@ -38,8 +39,6 @@ pub struct Waiting {
     nodes: Vec<Node>,
     /// The leaf of each rank.
     leaves: Vec<u32>,
-    /// Nodes visited so far.
-    pub work: u64,
 }
 
 impl Waiting {
@@ -58,14 +57,14 @@ impl Waiting {
         for node in (1..width).rev() {
             nodes[node] = nodes[2 * node].join(nodes[2 * node + 1]);
         }
-        Self { nodes, leaves, work: 0 }
+        Self { nodes, leaves }
     }
 
     /// Removes the first piece that lies within `span`, and returns its rank.
-    pub fn take(&mut self, span: Span) -> Option<usize> {
+    pub fn take(&mut self, span: Span, meter: &mut Meter) -> Option<usize> {
         let (mut best, mut visits) = (u32::MAX, 0);
         self.find(1, span, &mut best, &mut visits);
-        self.work += u64::from(visits);
+        meter.charge(visits as usize + self.nodes.len().ilog2() as usize);
         let mut node = *self.leaves.get(best as usize)? as usize;
         let mut value = Node::EMPTY;
         while node > 0 && self.nodes[node] != value {
