@@ -86,7 +86,7 @@ impl Problem {
     /// Searches for a plan smaller than `plan`, and puts the best there. It stops when that is
     /// [optimal](Plan::is_optimal), when `budget` is spent, or when `watch` breaks.
     ///
-    /// `watch` is called on this thread, at the start and about twenty times a second. The search
+    /// `watch` is called on this thread, at the start and at least twenty times a second. The search
     /// has a rayon pool of its own, with a thread for each core or `RAYON_NUM_THREADS`. Its course
     /// does not depend on timing, so an optimal plan is the same one each time on a given machine.
     /// On an error, such as a plan that does not fit these buffers, `plan` is left as it was.

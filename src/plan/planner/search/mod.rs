@@ -38,6 +38,9 @@ pub struct Progress {
 /// How often the caller's `watch` runs.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
+/// It runs sooner at first, so that a small budget is not overrun many times.
+const FIRST_WATCH_INTERVAL: Duration = Duration::from_millis(1);
+
 /// A descent takes a few frames for each piece that it places.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -76,9 +79,10 @@ pub fn run(
             let _ = sender.send(lower(shapes, peak, packing, stop, height));
         });
         let _stop = StopOnDrop(stop);
+        let mut interval = FIRST_WATCH_INTERVAL;
         loop {
-            match receiver.recv_timeout(WATCH_INTERVAL) {
-                Err(RecvTimeoutError::Timeout) => {}
+            match receiver.recv_timeout(interval) {
+                Err(RecvTimeoutError::Timeout) => interval = WATCH_INTERVAL.min(2 * interval),
                 outcome => return outcome.ok(),
             }
             if watch(height.load(Ordering::Relaxed)).is_break() {
