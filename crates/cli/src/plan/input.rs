@@ -1,0 +1,63 @@
+//! Opens the input, and tells a trace from a CSV.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use indicatif::HumanBytes;
+use tensalloc::Device;
+
+use super::is_standard_stream;
+use super::table::{self, Table};
+use crate::{memory, progress};
+
+/// How much is looked at to tell the format.
+const HEAD_BYTES: u64 = 64 << 10;
+
+/// The least memory that planning takes for a buffer, beyond what reading it took.
+const PLANNING_BYTES: u64 = 200;
+
+pub fn read(path: &Path, device: Option<Device>) -> Result<Table> {
+    let (input, length): (Box<dyn Read>, _) = if is_standard_stream(path) {
+        (Box::new(io::stdin()), None)
+    } else {
+        let file = File::open(path)?;
+        let metadata = file.metadata()?;
+        ensure!(!metadata.is_dir(), "this is a folder: give one trace or CSV file");
+        (Box::new(file), metadata.is_file().then_some(metadata.len()))
+    };
+    let bar = progress::bar("reading", length);
+    let (mut input, mut head) = (bar.wrap_read(input), Vec::new());
+    input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    let input = BufReader::new(head.chain(input));
+    let mut table = if is_csv(path, &head) {
+        ensure!(device.is_none(), "--device chooses among a trace's blocks, and this is a CSV");
+        table::read_csv(input)?
+    } else {
+        table::read_trace(input, device)?
+    };
+    if table.rows() == 0 {
+        table.warnings.push("there are no buffers".into());
+    }
+    let needed = table.rows() as u64 * PLANNING_BYTES;
+    ensure!(
+        memory::available().is_none_or(|available| needed <= available),
+        "{} buffers take another {} to plan, and less is available: plan fewer steps at once",
+        table.rows(),
+        HumanBytes(needed),
+    );
+    Ok(table)
+}
+
+/// The first line that is not blank or a comment decides. If it is like neither, the name does.
+fn is_csv(path: &Path, head: &[u8]) -> bool {
+    let head = String::from_utf8_lossy(head);
+    let lines = head.trim_start_matches('\u{feff}').split(['\r', '\n']);
+    let mut lines = lines.map(|line| line.split('#').next().unwrap_or(line).trim());
+    let line = lines.find(|line| !line.is_empty()).unwrap_or_default();
+    let is_event = matches!(line.split_whitespace().next(), Some("a" | "f" | "s" | "o" | "v"));
+    let is_header = line.contains([',', ';', '\t']) && !line.contains('\u{fffd}');
+    let is_named = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv"));
+    !is_event && (is_header || is_named)
+}
