@@ -108,7 +108,6 @@ impl Analysis {
             "name": name,
             "version": env!("CARGO_PKG_VERSION"),
             "end": self.now.to_json(),
-            "allocations": self.allocations,
             "leftOut": self.left_out,
             "steps": self.steps.into_iter().map(Moment::to_json).collect::<Value>(),
             "stepStride": 1_u64 << self.step_shift,

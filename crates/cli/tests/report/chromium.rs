@@ -140,6 +140,7 @@ impl Chromium {
     /// Sends a mouse event to `share` of the way across the element, at half its height.
     pub fn mouse(&mut self, kind: &str, selector: &str, share: f64) {
         let element = format!("document.querySelector({})", json!(selector));
+        self.evaluate(&format!("{element}.scrollIntoView({{ block: 'nearest' }})"));
         let area = self.evaluate(&format!("{element}.getBoundingClientRect().toJSON()"));
         let [left, top, width, height] =
             ["left", "top", "width", "height"].map(|key| area[key].as_f64().unwrap());

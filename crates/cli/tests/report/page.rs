@@ -111,4 +111,8 @@ fn odd_and_real_traces_are_drawn() {
         assert!(browser.texts(".tooltip")[0].contains("Live"));
         browser.assert_sound();
     }
+    let rows = "#by-block tbody tr:not([hidden])";
+    assert_eq!(browser.texts(rows).len(), 10);
+    browser.click("#by-block button");
+    assert!(browser.texts(rows).len() > 10);
 }

@@ -35,13 +35,13 @@ function stretches({ width, buckets }, end) {
   return result;
 }
 
-/** The stretches in view, in pixels. Those that start in one pixel become one. */
+/** The stretches in view, in pixels. Those that would be thinner than a line become one. */
 function columns(all, [from, to], x) {
   const result = [];
   for (const stretch of all.filter((it) => it.to > from && it.from < to)) {
     const [left, right] = [x(Math.max(stretch.from, from)), x(Math.min(stretch.to, to))];
     const last = result.at(-1);
-    if (last && right - last.left <= 2) {
+    if (last && right - last.left <= 1.5) {
       Object.assign(last, { right, to: stretch.to });
       last.low = Math.min(last.low, stretch.low);
       last.high = Math.max(last.high, stretch.high);
@@ -86,7 +86,7 @@ class Chart {
     const [left, right, bottom] = [MARGIN.left, this.width - MARGIN.right, HEIGHT - MARGIN.bottom];
     const most = Math.max(device.peak.live, device.reserved.peak, planTotal(device), 4);
     const unit = byteUnit(most);
-    const yStep = Math.max(unit[0] * roundStep(most / unit[0] / 6), 1);
+    const yStep = Math.max(unit[0] * roundStep(most / unit[0] / 8), 1);
     const top = most * 1.05;
     const x = (position) => left + ((position - from) / (to - from)) * (right - left);
     const y = (bytes) => bottom - (bytes / top) * (bottom - MARGIN.top);

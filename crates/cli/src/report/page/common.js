@@ -61,6 +61,18 @@ function table(rows, ...columns) {
     html("tbody", {}, rows.map((row) => line("td", ([, , cell]) => cell(row))))));
 }
 
+/** Shows only a long table's first rows, until asked for the rest. */
+function folded(node, shown = 10) {
+  const rest = [...node.querySelectorAll("tbody tr")].slice(shown);
+  const button = html("button", { class: "more" }, `Show ${plural(rest.length, "more row")}`);
+  rest.forEach((row) => (row.hidden = true));
+  button.onclick = () => {
+    rest.forEach((row) => (row.hidden = false));
+    button.remove();
+  };
+  return fill(node, {}, [rest.length && button]);
+}
+
 /** Buttons of which one is pressed. Each option is a value and its label. */
 function choices(options, chosen, choose) {
   const buttons = options.map(([value, label]) => {

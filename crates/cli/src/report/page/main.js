@@ -9,8 +9,8 @@ function showDevice(device) {
     timelineSection(device),
     device.failureCount && failureSection(device),
     device.peak.live && peakSection(device),
-    device.sizes.length && sizeSection(device),
     planSection(device),
+    device.sizes.length && sizeSection(device),
   ];
   view.replaceChildren(...sections.filter(Boolean));
 }

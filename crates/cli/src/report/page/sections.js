@@ -21,7 +21,7 @@ function tiles(device) {
   const base = baseline(device);
   const saved = plan.error || !base.source ? null : base.peak - planTotal(device);
   const ratio = peak.live ? `, ${(reserved.peak / peak.live).toFixed(2)}× peak live` : "";
-  const sum = (key) => sizes.reduce((total, band) => total + band[key], 0);
+  const allocations = sizes.reduce((total, band) => total + band.count, 0);
   return html("div", { class: "tiles" },
     tile("live", "Peak live", exactSize(peak.live), peak.live ? `at ${describeMoment(peak.at)}` : ""),
     reserved.source
@@ -32,7 +32,7 @@ function tiles(device) {
       : saved > 0
         ? tile("plan", "A static plan saves", exactSize(saved), `${percent(saved, base.peak)} of the ${SOURCES[base.source]} peak`)
         : tile("plan", "A static plan saves", "nothing", `it takes ${size(planTotal(device))}`),
-    tile("", "Allocations", count(sum("count")), `${size(sum("bytes"))} in all, ${size(device.liveAtEnd)} never freed`));
+    tile("", "Allocations", count(allocations), `${size(device.liveAtEnd)} never freed`));
 }
 
 function reservedNote({ reserved: { source, noted }, events, hasStreams, isHost }) {
@@ -90,8 +90,8 @@ function peakSection({ peak, hasStreams }) {
   ];
   const group = (id, title, { rows, rest }, ...columns) => html("div", { id },
     html("h3", {}, title),
-    table(rows, ...columns),
-    rest.rows && note(`${plural(rest.rows, "more row")}: ${plural(rest.count, "block")}, ${size(rest.bytes)}, ${percent(rest.bytes, peak.live)}.`));
+    folded(table(rows, ...columns)),
+    rest.rows && note(`Not listed: ${plural(rest.count, "block")}, ${size(rest.bytes)}, ${percent(rest.bytes, peak.live)}.`));
   const lifetimes = {
     kept: "Never freed",
     carried: "Freed in a later step",
@@ -108,12 +108,12 @@ function peakSection({ peak, hasStreams }) {
     html("div", { class: "columns" },
       group("by-lifetime", "By lifetime", peak.byLifetime, ["Lifetime", "text", (row) => lifetimes[row.key]], ...share),
       hasStreams && group("by-stream", "By stream", peak.byStream, ["Stream", "text", (row) => row.key], ...share)),
-    group("by-block", "Blocks, with alike ones together", peak.byBlock,
+    group("by-block", "By size", peak.byBlock,
       hasTags && ["Tag", "text", (row) => tagText(row.key.tag)],
       hasStreams && ["Stream", "number", (row) => row.key.stream],
-      ["Each", "number", (row) => exactSize(row.key.size)],
+      ["Size", "number", (row) => exactSize(row.key.size)],
       ...share,
-      ["Alive, and the peak", "graphic", span]));
+      ["Lifetime, with the peak marked", "graphic", span]));
 }
 
 function sizeSection({ sizes }) {
@@ -124,7 +124,7 @@ function sizeSection({ sizes }) {
   const range = ({ band }) => (band ? `${size(2 ** (band - 1))} to under ${size(2 ** band)}` : "0 B");
   return html("section", { id: "sizes" },
     html("h2", {}, "Sizes"),
-    table(sizes,
+    table(sizes.toReversed(),
       ["Size", "number", range],
       ...measure("Allocations", "count", "other", count),
       ...measure("Bytes in all", "bytes", "other", exactSize),
