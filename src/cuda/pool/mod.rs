@@ -1,3 +1,210 @@
-//! One device's pool.
+//! One device's pool. `docs/cuda.md` follows an allocation through it.
+//!
+//! | Without a lock | Under the device's lock |
+//! |---|---|
+//! | `cache` of each `queue`, over `tickets` | `state`: `pieces` in `bins`; `order` of each `lane`; `backing` |
+//! | `allocator`, `stream`, `global` | `visit`, `uses`, `raw`, `grow`, `shrink`, `inspect` |
 
-pub(super) mod hidden {}
+mod allocator;
+mod backing;
+mod bins;
+mod cache;
+mod global;
+mod grow;
+mod inspect;
+mod lane;
+mod mark;
+mod order;
+mod pieces;
+mod queue;
+mod raw;
+mod shrink;
+mod state;
+mod stream;
+mod tickets;
+mod tuning;
+mod uses;
+mod visit;
+
+use core::fmt;
+use core::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use inspect::PoolStats;
+pub use stream::{Graph, PoolStream};
+#[allow(unused_imports)]
+pub(super) use visit::driver_stream;
+
+use self::lane::Kind;
+use self::queue::{Keeper, Queue};
+use self::state::{Need, State};
+use self::tickets::{PieceId, Tickets};
+use super::driver::{self, Context};
+use crate::storage::{Error, OutOfMemory, Stream};
+
+pub(super) mod hidden {
+    pub use super::cache::Cache;
+    pub use super::inspect::{BlockState, Segment, SegmentBlock};
+    pub use super::mark::LaneId;
+    pub use super::tickets::{PieceId, Tickets};
+}
+
+/// A stream-ordered pool of one GPU's memory. Clones share the pool.
+///
+/// ```no_run
+/// use tensalloc::cuda::Pool;
+///
+/// let pool = Pool::global(0)?;
+/// let stream = pool.stream()?;
+/// let weights = stream.builder().copy_of_slice(&[1.0f32, 2.0, 3.0])?;
+/// assert_eq!(pool.stats().live, 512);
+/// drop(weights);
+/// # Ok::<(), tensalloc::storage::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    context: Context,
+    /// Where every block is, unless memory comes from the driver's pool.
+    range: Option<Range<u64>>,
+    tickets: Arc<Tickets>,
+    legacy: Arc<Queue>,
+    state: Apart<Mutex<State>>,
+}
+
+/// Keeps what is written often off the cache lines of what is only read.
+#[repr(align(128))]
+struct Apart<T>(T);
+
+impl Pool {
+    /// An empty pool for the GPU with this ordinal. Most programs want [`global`](Self::global).
+    ///
+    /// Dropping the last clone, stream and storage waits for pending frees and gives the memory back.
+    pub fn new(ordinal: u16) -> Result<Self, Error> {
+        let (context, tickets) = (Context::open(ordinal)?, Arc::<Tickets>::default());
+        let mut state = State::new(context, Arc::clone(&tickets))?;
+        let legacy = Arc::new(Queue::new(Keeper::Legacy(context), state.order.next_id()));
+        state.order.open(Kind::Own(Arc::clone(&legacy)), None);
+        let (range, state) = (state.backing.range(), Apart(Mutex::new(state)));
+        Ok(Self(Arc::new(Shared { context, range, tickets, legacy, state })))
+    }
+
+    /// The GPU's index.
+    pub fn ordinal(&self) -> u16 {
+        self.0.context.ordinal()
+    }
+
+    /// Waits for pending frees, gives all idle memory back to the driver, and says how many bytes.
+    pub fn trim(&self) -> usize {
+        self.0.shrink()
+    }
+
+    /// Stops the pool from growing beyond `limit` bytes, and trims it if it holds more.
+    pub fn set_limit(&self, limit: Option<usize>) {
+        let limit = limit.unwrap_or(usize::MAX);
+        let is_over = self.0.lock().is_ok_and(|mut state| {
+            state.limit = limit;
+            state.backing.reserved > limit
+        });
+        if is_over {
+            self.trim();
+        }
+    }
+
+    /// Whether a stream may be made to wait for another's pending free, where the pool would otherwise
+    /// grow. It may, by default. Forbidding it keeps streams independent, and takes more memory.
+    pub fn set_stream_waits(&self, allowed: bool) {
+        if let Ok(mut state) = self.0.lock() {
+            state.may_wait = allowed;
+        }
+    }
+
+    /// Lets the GPU with the ordinal `peer` read and write this pool's memory, present and future.
+    pub fn grant_access(&self, peer: u16) -> Result<(), Error> {
+        let mut state = self.0.lock()?;
+        if state.backing.is_open_to(peer) {
+            return Ok(());
+        }
+        if !Context::open(peer)?.can_access(self.0.context)? {
+            return Err(Error::Unsupported("peer access between these two GPUs"));
+        }
+        Ok(state.backing.open_to(peer)?)
+    }
+}
+
+impl Shared {
+    /// The device's lock. A forked child is refused it, since a thread of the parent's may hold it.
+    #[inline]
+    fn lock(&self) -> Result<MutexGuard<'_, State>, Error> {
+        driver::unless_forked()?;
+        Ok(self.state.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// A block of `size` bytes, for a request of `asked`. `enter` sees it before the lock is released.
+    #[inline]
+    fn allocate(
+        &self,
+        size: usize,
+        asked: usize,
+        stream: &Stream,
+        enter: impl Fn(&mut State, PieceId),
+    ) -> Result<PieceId, Error> {
+        let attempt = |need| {
+            let state = &mut *self.lock()?;
+            if size > state.backing.total {
+                return Err(state.shortage(size));
+            }
+            let visit = self.visit(state, stream)?;
+            let found = state.allocate(visit, size, need);
+            state.leave(visit);
+            let id = found?;
+            if self.queue(stream).is_none_or(|queue| queue.lane != visit.lane) {
+                state.track(id, visit.lane, Some(stream));
+            }
+            enter(state, id);
+            Ok(id)
+        };
+        match attempt(Need::Ordinary) {
+            Err(Error::OutOfMemory(_)) => self.insist(asked, &|| attempt(Need::Pressing)),
+            result => result,
+        }
+    }
+
+    /// Tries with all idle memory moved; then with pending frees waited for and idle memory released.
+    #[cold]
+    fn insist(
+        &self,
+        asked: usize,
+        attempt: &dyn Fn() -> Result<PieceId, Error>,
+    ) -> Result<PieceId, Error> {
+        for shrink in [false, true] {
+            if shrink {
+                self.shrink();
+            }
+            match attempt() {
+                Err(Error::OutOfMemory(_)) => {}
+                result => return result,
+            }
+        }
+        let mut shortage = OutOfMemory::new(self.context.device(), asked);
+        shortage.usage = self.usage();
+        shortage.usage.free = self.context.memory().ok().map(|memory| memory.free);
+        Err(shortage.into())
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.shrink();
+        if let Ok(mut state) = self.lock() {
+            state.backing.close();
+        }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pool").field(&self.0.context.device()).field(&self.stats()).finish()
+    }
+}

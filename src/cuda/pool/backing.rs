@@ -1,0 +1,229 @@
+//! The memory behind the pool's addresses. Every driver memory call is made, and counted, here.
+
+use core::ops::Range;
+use std::collections::BTreeMap;
+
+use super::tuning::{ADDRESS_ROOM, HANDLE_MAX};
+use crate::cuda::driver::{Address, Context, DriverError, DriverPool, Handle, OwnedStream, Result};
+
+/// What the driver's own pool is asked for in multiples of.
+const SEGMENT_GRANULE: usize = 2 << 20;
+
+#[derive(Debug)]
+enum Source {
+    /// One range of addresses, with handles mapped into it.
+    Range { start: Address, size: usize },
+    /// Separate segments. The stream carries only their allocation and release.
+    Segments { pool: DriverPool, stream: OwnedStream },
+}
+
+/// Memory that is given back, or moved, as a whole.
+#[derive(Debug)]
+struct Unit {
+    size: usize,
+    /// `None` for a segment.
+    handle: Option<Handle>,
+}
+
+#[derive(Debug)]
+pub struct Backing {
+    context: Context,
+    source: Source,
+    units: BTreeMap<u64, Unit>,
+    /// The devices that may use the memory, this one first.
+    devices: Vec<u16>,
+    pub granule: usize,
+    /// All the memory that the device has.
+    pub total: usize,
+    pub reserved: usize,
+    pub peak: usize,
+    pub calls: u64,
+}
+
+/// A mapping that failed. If undoing it failed too, the addresses are still mapped.
+pub struct MapError {
+    pub error: DriverError,
+    pub still_mapped: bool,
+}
+
+impl Backing {
+    pub fn new(context: Context) -> Result<Self> {
+        let total = context.memory()?.total;
+        let (source, granule) = if context.has_virtual_memory()? {
+            let granule = context.granularity()?;
+            let least = total.next_multiple_of(granule).max(32 * HANDLE_MAX);
+            let reserve = |size| Ok(Source::Range { start: context.reserve(size, granule)?, size });
+            let roomy: Result<_> = reserve(least * (ADDRESS_ROOM + 1));
+            (roomy.or_else(|_| reserve(least * 2))?, granule)
+        } else {
+            let (pool, stream) = (DriverPool::new(context)?, OwnedStream::new(context)?);
+            (Source::Segments { pool, stream }, SEGMENT_GRANULE)
+        };
+        let (units, devices) = (BTreeMap::new(), vec![context.ordinal()]);
+        Ok(Self { context, source, units, devices, granule, total, reserved: 0, peak: 0, calls: 1 })
+    }
+
+    /// The reserved addresses, unless memory comes in segments.
+    pub fn range(&self) -> Option<Range<u64>> {
+        match self.source {
+            Source::Range { start, size } => Some(start.0..start.add(size).0),
+            Source::Segments { .. } => None,
+        }
+    }
+
+    /// The units that lie wholly inside `range`.
+    pub fn units_in(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let end = range.end;
+        let units = self.units.range(range).map(|(&start, unit)| start..start + unit.size as u64);
+        units.filter(move |unit| unit.end <= end)
+    }
+
+    fn insert(&mut self, start: u64, size: usize, handle: Option<Handle>) {
+        self.units.insert(start, Unit { size, handle });
+        self.reserved += size;
+        self.peak = self.peak.max(self.reserved);
+    }
+
+    /// Makes handles of these sizes: all, or none.
+    pub fn create(&mut self, sizes: impl Iterator<Item = usize>) -> Result<Vec<Handle>> {
+        sizes.inspect(|_| self.calls += 1).map(|size| self.context.create(size)).collect()
+    }
+
+    /// Puts new memory behind the addresses from `start`.
+    ///
+    /// # Safety
+    ///
+    /// The addresses are a hole in the pool's range.
+    pub unsafe fn map_new(&mut self, start: u64, handle: Handle) -> Result<(), MapError> {
+        // SAFETY: the caller's contract.
+        unsafe { map(self.context, &self.devices, &mut self.calls, start, &handle) }?;
+        self.insert(start, handle.size(), Some(handle));
+        Ok(())
+    }
+
+    /// Maps the unit at `from` at `to` as well, and files it there. The caller unmaps `from`, later.
+    ///
+    /// # Safety
+    ///
+    /// The addresses from `to` are a hole in the pool's range.
+    pub unsafe fn map_again(&mut self, from: u64, to: u64) -> Result<(), MapError> {
+        let handle = self.units[&from].handle.as_ref().expect("only handles move");
+        // SAFETY: the caller's contract.
+        unsafe { map(self.context, &self.devices, &mut self.calls, to, handle) }?;
+        let unit = self.units.remove(&from);
+        self.units.extend(unit.map(|unit| (to, unit)));
+        Ok(())
+    }
+
+    /// Unmaps addresses whose unit has moved on.
+    ///
+    /// # Safety
+    ///
+    /// All work that uses these addresses has completed.
+    pub unsafe fn unmap(&mut self, start: u64, size: usize) -> Result<()> {
+        self.calls += 1;
+        // SAFETY: the caller's contract.
+        unsafe { self.context.unmap(Address(start), size) }
+    }
+
+    /// Takes a segment from the driver's pool, ready for any stream.
+    pub fn add_segment(&mut self, size: usize) -> Result<u64> {
+        let Source::Segments { pool, stream } = &self.source else {
+            unreachable!("a range grows by mapping");
+        };
+        self.calls += 1;
+        let start = pool.allocate(size, stream.as_ref())?;
+        if let Err(error) = stream.as_ref().synchronize() {
+            // SAFETY: nothing has used the segment.
+            let _ = unsafe { pool.free(start, stream.as_ref()) };
+            return Err(error);
+        }
+        self.insert(start.0, size, None);
+        Ok(start.0)
+    }
+
+    /// Gives the unit at `start` back to the driver. After a failure it is as it was.
+    ///
+    /// # Safety
+    ///
+    /// All work that uses the unit has completed.
+    pub unsafe fn release(&mut self, start: u64) -> Result<()> {
+        let size = self.units[&start].size;
+        match &self.source {
+            // SAFETY: the caller's contract.
+            Source::Range { .. } => unsafe { self.unmap(start, size) }?,
+            Source::Segments { pool, stream } => {
+                // SAFETY: as above.
+                unsafe { pool.free(Address(start), stream.as_ref()) }?
+            }
+        }
+        self.calls += 1;
+        self.reserved -= size;
+        if let Some(Unit { handle: Some(handle), .. }) = self.units.remove(&start) {
+            // If this fails, dropping the handle tries once more.
+            let _ = handle.release();
+        }
+        Ok(())
+    }
+
+    /// Has the driver's pool give up the segments that were released.
+    pub fn flush(&mut self) {
+        if let Source::Segments { pool, stream } = &self.source {
+            self.calls += 1;
+            // After a failure the driver's pool keeps them, and they serve the next segment.
+            let _ = stream.as_ref().synchronize().and_then(|()| pool.trim(0));
+        }
+    }
+
+    pub fn is_open_to(&self, ordinal: u16) -> bool {
+        self.devices.contains(&ordinal)
+    }
+
+    /// Lets another device use all memory, present and future.
+    pub fn open_to(&mut self, ordinal: u16) -> Result<()> {
+        match &self.source {
+            Source::Segments { pool, .. } => pool.share_with(ordinal)?,
+            Source::Range { .. } => {
+                for (&start, unit) in &self.units {
+                    self.calls += 1;
+                    // SAFETY: the mapping is the pool's.
+                    unsafe { self.context.set_access(Address(start), unit.size, &[ordinal]) }?;
+                }
+            }
+        }
+        self.devices.push(ordinal);
+        Ok(())
+    }
+
+    /// Gives the addresses back, if nothing is mapped there.
+    pub fn close(&mut self) {
+        if let Source::Range { start, size } = self.source
+            && self.units.is_empty()
+        {
+            // SAFETY: the range is the pool's. The driver refuses if a vacated mapping remains.
+            let _ = unsafe { self.context.unreserve(start, size) };
+        }
+    }
+}
+
+/// # Safety
+///
+/// The addresses from `start` are reserved by the caller, and not mapped.
+unsafe fn map(
+    context: Context,
+    devices: &[u16],
+    calls: &mut u64,
+    start: u64,
+    handle: &Handle,
+) -> Result<(), MapError> {
+    let (start, size) = (Address(start), handle.size());
+    *calls += 2;
+    // SAFETY: the caller's contract; and no work has seen the mapping that is undone.
+    unsafe {
+        context.map(start, handle).map_err(|error| MapError { error, still_mapped: false })?;
+        context.set_access(start, size, devices).map_err(|error| {
+            let still_mapped = context.unmap(start, size).is_err();
+            MapError { error, still_mapped }
+        })
+    }
+}

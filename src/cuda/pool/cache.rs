@@ -1,0 +1,162 @@
+//! One stream's freed blocks, kept for requests of the same size. Any thread may use it, with no lock.
+//!
+//! A size hashes to a set of a few stacks, and each stack holds one size where it can. Only a stack's
+//! top is ever compared, so sizes that share one cost misses and nothing else.
+
+use super::pieces::Zone;
+use super::tickets::{PieceId, Tickets};
+use crate::sync::{AcqRel, Acquire, AtomicU64, Relaxed};
+
+/// One bit each in a word. The lower half is for small blocks.
+const SETS: usize = if cfg!(tensalloc_loom) { 2 } else { 64 };
+const WAYS: usize = if cfg!(tensalloc_loom) { 1 } else { 4 };
+
+/// A stack's top: the block's number in the low half, and in the high half a count of changes, which
+/// fails an exchange if the same block has left and come back.
+#[derive(Clone, Copy)]
+struct Top(u64);
+
+impl Top {
+    #[inline]
+    fn block(self) -> Option<PieceId> {
+        PieceId::new(self.0 as u32)
+    }
+
+    #[inline]
+    fn replaced_by(self, number: u32) -> Self {
+        Self((self.0 | u64::from(u32::MAX)).wrapping_add(1) | u64::from(number))
+    }
+}
+
+#[derive(Debug)]
+struct Stack(AtomicU64);
+
+impl Stack {
+    #[inline]
+    fn top(&self) -> Top {
+        // Acquire pairs with `replace`, for the top's ticket.
+        Top(self.0.load(Acquire))
+    }
+
+    /// Makes `number` the top, if `top` still is.
+    #[inline]
+    fn replace(&self, top: Top, number: u32) -> bool {
+        // Release hands over the ticket, and the work that was queued on the block. The other half
+        // costs nothing more, and `top` has done its job already.
+        self.0.compare_exchange(top.0, top.replaced_by(number).0, AcqRel, Relaxed).is_ok()
+    }
+}
+
+/// See the [module](self).
+#[derive(Debug)]
+#[repr(align(128))]
+pub struct Cache {
+    sets: [[Stack; WAYS]; SETS],
+    /// The sets that have had a push since they were drained. A hint: a race may lose a bit.
+    used: AtomicU64,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        let set = |_| core::array::from_fn(|_| Stack(AtomicU64::new(0)));
+        Self { sets: core::array::from_fn(set), used: AtomicU64::new(0) }
+    }
+}
+
+impl Cache {
+    #[inline]
+    fn set_of(size: usize) -> usize {
+        // Fibonacci hashing, since sizes share their low bits.
+        let hash = ((size as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize;
+        Zone::of(size) as usize * (SETS / 2) + hash % (SETS / 2)
+    }
+
+    /// Takes a block of exactly `size` bytes.
+    #[inline]
+    pub fn pop(&self, tickets: &Tickets, size: usize) -> Option<PieceId> {
+        self.sets[Self::set_of(size)].iter().find_map(|stack| {
+            loop {
+                let top = stack.top();
+                let block = top.block()?;
+                let ticket = tickets.get(block);
+                if ticket.size() != size {
+                    return None;
+                }
+                if stack.replace(top, ticket.below.load(Relaxed)) {
+                    return Some(block);
+                }
+            }
+        })
+    }
+
+    /// Keeps `block`, which the caller gives up.
+    #[inline]
+    pub fn push(&self, tickets: &Tickets, block: PieceId) {
+        let ticket = tickets.get(block);
+        let size = ticket.size();
+        let index = Self::set_of(size);
+        let suits =
+            |stack: &&Stack| stack.top().block().is_none_or(|b| tickets.get(b).size() == size);
+        let set = &self.sets[index];
+        let stack = set.iter().find(suits).unwrap_or(&set[WAYS - 1]);
+        loop {
+            let top = stack.top();
+            ticket.below.store(PieceId::number(top.block()), Relaxed);
+            ticket.stacked.store(size.wrapping_add(stacked(tickets, top)), Relaxed);
+            if stack.replace(top, PieceId::number(Some(block))) {
+                break;
+            }
+        }
+        if self.used.load(Relaxed) & (1 << index) == 0 {
+            self.used.fetch_or(1 << index, Relaxed);
+        }
+    }
+
+    /// Hands over the large blocks, but for any that a racing push hides.
+    #[inline]
+    pub fn drain_large(&self, tickets: &Tickets, mut each: impl FnMut(PieceId)) {
+        let used = self.used.load(Relaxed);
+        let small = (1 << (SETS / 2)) - 1;
+        let mut sets = used & !small;
+        if sets != 0 {
+            self.used.store(used & small, Relaxed);
+        }
+        while sets != 0 {
+            self.drain_set(sets.trailing_zeros() as usize, tickets, &mut each);
+            sets &= sets - 1;
+        }
+    }
+
+    /// Hands over every block that was pushed before this call and has not been popped.
+    pub fn drain(&self, tickets: &Tickets, mut each: impl FnMut(PieceId)) {
+        self.used.store(0, Relaxed);
+        (0..SETS).for_each(|set| self.drain_set(set, tickets, &mut each));
+    }
+
+    #[inline]
+    fn drain_set(&self, set: usize, tickets: &Tickets, each: &mut impl FnMut(PieceId)) {
+        for stack in &self.sets[set] {
+            let mut next = loop {
+                let top = stack.top();
+                if top.block().is_none() || stack.replace(top, 0) {
+                    break top.block();
+                }
+            };
+            while let Some(block) = next {
+                next = PieceId::new(tickets.get(block).below.load(Relaxed));
+                each(block);
+            }
+        }
+    }
+
+    /// The bytes held: exact, unless other threads are pushing or popping.
+    pub fn bytes(&self, tickets: &Tickets) -> usize {
+        let stacks = self.sets.iter().flatten();
+        stacks.fold(0, |sum, stack| sum.saturating_add(stacked(tickets, stack.top())))
+    }
+}
+
+#[inline]
+fn stacked(tickets: &Tickets, top: Top) -> usize {
+    top.block().map_or(0, |block| tickets.get(block).stacked.load(Relaxed))
+}

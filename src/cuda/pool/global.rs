@@ -1,0 +1,45 @@
+//! The process's one pool for each device.
+
+use std::sync::{Arc, OnceLock};
+
+use super::Pool;
+use crate::cuda::driver::Context;
+use crate::storage::{Error, registry};
+
+/// More than any one machine has.
+const DEVICES: usize = 64;
+
+static POOLS: [OnceLock<Pool>; DEVICES] = [const { OnceLock::new() }; DEVICES];
+
+pub fn contexts() -> impl Iterator<Item = Context> {
+    POOLS.iter().filter_map(OnceLock::get).map(|pool| pool.0.context)
+}
+
+impl Pool {
+    /// The process's pool for the GPU with this ordinal. The first call makes it, and
+    /// [registers](registry::register) it at priority 0, so that storages on that device come from it.
+    pub fn global(ordinal: u16) -> Result<&'static Self, Error> {
+        if let Some(pool) = Self::existing(ordinal) {
+            return Ok(pool);
+        }
+        let made = Self::new(ordinal)?;
+        let slot = POOLS.get(usize::from(ordinal));
+        Ok(slot.ok_or(Error::Unsupported("a global pool beyond the 64th GPU"))?.get_or_init(|| {
+            // An allocator of a higher priority keeps its place.
+            let _ = registry::register(Arc::new(made.clone()), 0);
+            made
+        }))
+    }
+
+    /// The process's pool for this GPU, if [`global`](Self::global) has made it. It never loads the
+    /// driver.
+    #[inline]
+    pub fn existing(ordinal: u16) -> Option<&'static Self> {
+        POOLS.get(usize::from(ordinal))?.get()
+    }
+
+    /// The global pool whose [`allocate_raw`](Self::allocate_raw) gave this live block.
+    pub fn owning(pointer: *const u8) -> Option<&'static Self> {
+        POOLS.iter().filter_map(OnceLock::get).find(|pool| pool.owns(pointer))
+    }
+}

@@ -1,0 +1,150 @@
+//! What a pool holds: its counters, its map, and a check of its books.
+
+use super::mark::LaneId;
+use super::pieces::Status;
+use super::state::State;
+use super::{Pool, Shared};
+use crate::storage::Usage;
+
+/// A pool's counters. Sizes are in bytes, with blocks rounded up to 512.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// In blocks that have not been freed.
+    pub live: usize,
+    /// Held, and in no live block.
+    pub cached: usize,
+    /// Held in all: `live + cached`.
+    pub reserved: usize,
+    /// The most that was ever held.
+    pub peak_reserved: usize,
+    /// The calls that reserved, made, mapped, unmapped or released memory.
+    pub driver_calls: u64,
+    /// How often a stream was made to wait for another, so that the pool need not grow.
+    pub stream_waits: u64,
+    /// How many handles of idle memory were moved to other addresses.
+    pub moves: u64,
+}
+
+/// Mapped addresses that follow one another.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    /// The first byte.
+    pub address: u64,
+    /// The sum of the blocks' sizes.
+    pub size: usize,
+    /// In address order.
+    pub blocks: Vec<SegmentBlock>,
+}
+
+/// A part of a [`Segment`].
+#[derive(Clone, Copy, Debug)]
+pub struct SegmentBlock {
+    /// The first byte.
+    pub address: u64,
+    /// After rounding.
+    pub size: usize,
+    /// Whether it is in use.
+    pub state: BlockState,
+    /// Tells streams apart: the one that made a live block, or that a pending one waits for.
+    pub stream: u64,
+}
+
+/// Whether a [`SegmentBlock`] is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockState {
+    /// Not freed.
+    Live,
+    /// Freed, behind work that is not known to be complete.
+    Pending,
+    /// Any stream may have it.
+    Free,
+}
+
+impl State {
+    fn stats(&self) -> PoolStats {
+        let queues = self.order.ids().filter_map(|lane| self.order[lane].queue());
+        let in_caches = queues.map(|queue| queue.cache.bytes(&self.tickets));
+        let live = in_caches.fold(self.taken, usize::saturating_sub);
+        PoolStats {
+            live,
+            cached: self.backing.reserved - live,
+            reserved: self.backing.reserved,
+            peak_reserved: self.backing.peak,
+            driver_calls: self.backing.calls,
+            stream_waits: self.waits,
+            moves: self.moves,
+        }
+    }
+}
+
+impl Shared {
+    pub fn usage(&self) -> Usage {
+        let stats = self.lock().map(|state| state.stats()).unwrap_or_default();
+        Usage::new(stats.live, stats.cached)
+    }
+}
+
+impl Pool {
+    /// The counters. While other threads allocate and free, `live` and `cached` are approximate.
+    pub fn stats(&self) -> PoolStats {
+        self.0.lock().map(|state| state.stats()).unwrap_or_default()
+    }
+
+    /// Every mapped byte, in address order.
+    #[doc(hidden)]
+    pub fn segments(&self) -> Vec<Segment> {
+        let Ok(mut state) = self.0.lock() else {
+            return Vec::new();
+        };
+        state.gather(None);
+        let mut pieces: Vec<_> = state.pieces.iter().collect();
+        pieces.sort_unstable_by_key(|(_, piece)| piece.start);
+        let mut segments: Vec<Segment> = Vec::new();
+        for (id, piece) in pieces {
+            let (block_state, lane) = match piece.status {
+                Status::Taken => (BlockState::Live, self.0.tickets.get(id).lane()),
+                Status::Free(mark) if mark.lane == LaneId::DONE => (BlockState::Free, mark.lane),
+                Status::Free(mark) => (BlockState::Pending, mark.lane),
+                _ => continue,
+            };
+            let (address, size) = (piece.start, piece.size);
+            let block = SegmentBlock { address, size, state: block_state, stream: lane.0.into() };
+            match segments.last_mut() {
+                Some(last)
+                    if piece.before.is_some() && last.address + last.size as u64 == address =>
+                {
+                    last.size += size;
+                    last.blocks.push(block);
+                }
+                _ => segments.push(Segment { address, size, blocks: vec![block] }),
+            }
+        }
+        segments
+    }
+
+    /// Panics unless the pool's books balance. For tests and fuzzers.
+    #[doc(hidden)]
+    pub fn check(&self) {
+        let state = self.0.lock().expect("the process has not forked");
+        state.pieces.check();
+        let (mut taken, mut free) = (0, 0);
+        for (id, piece) in state.pieces.iter() {
+            match piece.status {
+                Status::Taken => taken += piece.size,
+                Status::Free(mark) => {
+                    free += piece.size;
+                    assert!(
+                        state.order[mark.lane].marked >= mark.epoch || mark.lane == LaneId::JOINT
+                    );
+                }
+                Status::Vacated(_) => assert!(state.vacated.contains(&id)),
+                Status::Hole | Status::Spare => {}
+            }
+        }
+        assert_eq!((taken, taken + free), (state.taken, state.backing.reserved));
+        assert!(state.records.keys().all(|&id| state.pieces[id].status == Status::Taken));
+        let users: usize = state.order.ids().map(|lane| state.order[lane].users).sum();
+        assert_eq!(users, state.records.values().map(Vec::len).sum());
+    }
+}

@@ -1,0 +1,133 @@
+//! How far one lane's work has got, and the events that tell.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Acquire};
+
+use super::mark::Mark;
+use super::queue::Queue;
+use super::tuning::FENCES;
+use crate::cuda::driver::{Context, Event, Result, StreamRef};
+
+/// What a lane is found by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    /// A stream's id, which unlike its handle is never reused.
+    Stream(u64),
+    /// A capture's id, and the handle of one stream in it.
+    Capture(u64, usize),
+}
+
+#[derive(Debug, Default)]
+pub enum Kind {
+    /// The pool keeps the stream alive, so it may record an event whenever it needs one.
+    Own(Arc<Queue>),
+    /// The stream may be gone after any call, so each call that marks it records an event.
+    Foreign,
+    /// Complete once the flag is set: the graph and its launches are gone.
+    Graph(Arc<AtomicBool>),
+    /// No stream.
+    #[default]
+    Vacant,
+}
+
+/// An event that ends an epoch.
+#[derive(Debug)]
+struct Fence {
+    epoch: u64,
+    /// Counted, so that the host can wait for it without the device's lock.
+    event: Arc<Event>,
+}
+
+#[derive(Debug, Default)]
+pub struct Lane {
+    pub kind: Kind,
+    pub key: Option<Key>,
+    /// The context of a foreign stream.
+    pub context: Option<Context>,
+    /// The epoch that is open.
+    pub epoch: u64,
+    /// The latest epoch that a mark names.
+    pub marked: u64,
+    /// The latest epoch that is known to be complete.
+    pub done: u64,
+    /// How many blocks' records name this lane.
+    pub users: usize,
+    /// The latest mark of each other lane that this one has waited for.
+    pub awaited: Vec<Mark>,
+    /// Oldest first.
+    fences: VecDeque<Fence>,
+    spare_events: Vec<Arc<Event>>,
+}
+
+impl Lane {
+    pub fn new(kind: Kind, key: Option<Key>, epoch: u64) -> Self {
+        Self { kind, key, epoch, done: epoch - 1, ..Self::default() }
+    }
+
+    /// The latest epoch that is complete, or that an event stands for.
+    pub fn fenced(&self) -> u64 {
+        self.fences.back().map_or(0, |fence| fence.epoch).max(self.done)
+    }
+
+    /// Whether some mark has no event to tell when it is complete.
+    pub fn owes_fence(&self) -> bool {
+        self.marked > self.fenced()
+    }
+
+    /// Ends the open epoch with an event on `stream`, which is this lane's and is not capturing.
+    pub fn fence(&mut self, stream: StreamRef<'_>, next_epoch: u64) -> Result<()> {
+        if self.fences.len() == FENCES {
+            let newest = &mut self.fences[FENCES - 1];
+            newest.event.record(stream)?;
+            newest.epoch = self.epoch;
+        } else {
+            let event = match self.spare_events.pop() {
+                Some(event) => event,
+                None => Arc::new(Event::new(stream.context())?),
+            };
+            event.record(stream)?;
+            self.fences.push_back(Fence { epoch: self.epoch, event });
+        }
+        self.epoch = next_epoch;
+        Ok(())
+    }
+
+    /// The earliest event that follows `epoch`, and the epoch that it ends.
+    pub fn fence_after(&self, epoch: u64) -> Option<(&Arc<Event>, u64)> {
+        let fence = self.fences.iter().find(|fence| fence.epoch >= epoch)?;
+        Some((&fence.event, fence.epoch))
+    }
+
+    /// Learns what has completed, and says whether anything has. A failed query is not completion.
+    pub fn poll(&mut self) -> bool {
+        let before = self.done;
+        // Acquire pairs with the graph's destructor.
+        if matches!(&self.kind, Kind::Graph(released) if released.load(Acquire)) {
+            self.done = self.epoch;
+        }
+        while self.fences.front().is_some_and(|fence| fence.event.is_complete() == Ok(true)) {
+            if let Some(Fence { epoch, event }) = self.fences.pop_front() {
+                self.done = self.done.max(epoch);
+                self.spare_events.push(event);
+            }
+        }
+        self.done != before
+    }
+
+    pub fn queue(&self) -> Option<&Queue> {
+        match &self.kind {
+            Kind::Own(queue) => Some(queue),
+            _ => None,
+        }
+    }
+
+    pub fn is_graph(&self) -> bool {
+        matches!(self.kind, Kind::Graph(_))
+    }
+
+    /// Whether nothing refers to the lane's work any more.
+    pub fn is_idle(&self) -> bool {
+        self.users == 0 && self.marked <= self.done
+    }
+}

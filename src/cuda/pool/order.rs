@@ -1,0 +1,226 @@
+//! Stream order: which lane may use memory after which mark, and at what price.
+
+use core::ops::{Index, IndexMut};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::lane::{Key, Kind, Lane};
+use super::mark::{LaneId, Mark};
+use crate::cuda::driver::{Event, Result, StreamRef};
+
+/// What a lane must do before it uses memory. Cheapest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Price {
+    Nothing,
+    /// Wait for an event, on the device.
+    Wait,
+    /// No event will do.
+    Impossible,
+}
+
+#[derive(Debug)]
+pub struct Order {
+    lanes: Vec<Lane>,
+    by_key: HashMap<Key, LaneId>,
+    vacant: Vec<LaneId>,
+    /// What each joint mark that is not done stands for.
+    joints: HashMap<u64, Vec<Mark>>,
+    /// The latest epoch of any lane.
+    clock: u64,
+}
+
+impl Index<LaneId> for Order {
+    type Output = Lane;
+
+    #[inline]
+    fn index(&self, id: LaneId) -> &Lane {
+        &self.lanes[id.index()]
+    }
+}
+
+impl IndexMut<LaneId> for Order {
+    #[inline]
+    fn index_mut(&mut self, id: LaneId) -> &mut Lane {
+        &mut self.lanes[id.index()]
+    }
+}
+
+impl Default for Order {
+    fn default() -> Self {
+        let lanes = vec![Lane::default(), Lane::default(), Lane::new(Kind::Foreign, None, 1)];
+        Self { lanes, by_key: HashMap::new(), vacant: Vec::new(), joints: HashMap::new(), clock: 1 }
+    }
+}
+
+impl Order {
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    /// The number that the next lane will have.
+    pub fn next_id(&self) -> LaneId {
+        self.vacant.last().copied().unwrap_or(LaneId(self.lanes.len() as u32))
+    }
+
+    pub fn open(&mut self, kind: Kind, key: Option<Key>) -> LaneId {
+        let (id, lane) = (self.next_id(), Lane::new(kind, key, self.tick()));
+        match self.vacant.pop() {
+            Some(_) => self[id] = lane,
+            None => self.lanes.push(lane),
+        }
+        self.by_key.extend(key.map(|key| (key, id)));
+        id
+    }
+
+    /// Forgets an idle lane whose shelf is empty.
+    pub fn close(&mut self, id: LaneId) {
+        let lane = core::mem::take(&mut self[id]);
+        self[id].done = lane.epoch;
+        if let Some(key) = lane.key.filter(|&key| self.find(key) == Some(id)) {
+            self.by_key.remove(&key);
+        }
+        self.vacant.push(id);
+    }
+
+    pub fn find(&self, key: Key) -> Option<LaneId> {
+        self.by_key.get(&key).copied()
+    }
+
+    /// Every lane that can have work, and some that are vacant.
+    pub fn ids(&self) -> impl Iterator<Item = LaneId> + use<> {
+        (LaneId::UNKNOWN.0..self.lanes.len() as u32).map(LaneId)
+    }
+
+    pub fn open_lanes(&self) -> usize {
+        self.lanes.len() - self.vacant.len()
+    }
+
+    /// Stands for the work that `lane` has been given so far.
+    #[inline]
+    pub fn mark(&mut self, lane: LaneId) -> Mark {
+        let entry = &mut self[lane];
+        entry.marked = entry.epoch;
+        Mark { lane, epoch: entry.epoch }
+    }
+
+    /// One mark for all of `marks`.
+    pub fn join(&mut self, mut marks: Vec<Mark>) -> Mark {
+        marks.retain(|&mark| !self.is_done(mark));
+        match marks[..] {
+            [] => Mark::DONE,
+            [only] => only,
+            _ => {
+                let epoch = self.tick();
+                self.joints.insert(epoch, marks);
+                Mark { lane: LaneId::JOINT, epoch }
+            }
+        }
+    }
+
+    /// Forgets the joint marks that are done, and says whether there were any.
+    pub fn poll_joints(&mut self) -> bool {
+        let (before, lanes) = (self.joints.len(), &self.lanes);
+        let pending = |mark: &Mark| mark.epoch > lanes[mark.lane.index()].done;
+        self.joints.retain(|_, marks| marks.iter().any(pending));
+        self.joints.len() != before
+    }
+
+    /// The marks of single lanes that `mark` stands for.
+    fn parts<'a>(&'a self, mark: &'a Mark) -> &'a [Mark] {
+        match mark.lane {
+            LaneId::JOINT => self.joints.get(&mark.epoch).map_or(&[], Vec::as_slice),
+            _ => core::slice::from_ref(mark),
+        }
+    }
+
+    pub fn is_done(&self, mark: Mark) -> bool {
+        self.parts(&mark).iter().all(|part| part.epoch <= self[part.lane].done)
+    }
+
+    /// What it takes for `user`'s later work to follow `mark`.
+    pub fn price(&self, user: LaneId, mark: Mark) -> Price {
+        let of = |part: &Mark| {
+            let covers = |seen: &Mark| seen.lane == part.lane && seen.epoch >= part.epoch;
+            let lane = &self[part.lane];
+            if part.epoch <= lane.done || part.lane == user || self[user].awaited.iter().any(covers)
+            {
+                Price::Nothing
+            } else if part.epoch <= lane.fenced() && !self[user].is_graph() {
+                Price::Wait
+            } else {
+                Price::Impossible
+            }
+        };
+        self.parts(&mark).iter().map(of).max().unwrap_or(Price::Nothing)
+    }
+
+    /// Has `user`, whose stream is `stream`, follow a mark that it can. Counts the waits in `waits`.
+    pub fn follow(
+        &mut self,
+        user: LaneId,
+        stream: StreamRef<'_>,
+        mark: Mark,
+        waits: &mut u64,
+    ) -> Result<()> {
+        let price = self.price(user, mark);
+        assert_ne!(price, Price::Impossible);
+        while let Some(&part) =
+            self.parts(&mark).iter().find(|&&part| self.price(user, part) == Price::Wait)
+        {
+            let (event, epoch) = self[part.lane].fence_after(part.epoch).expect("it was fenced");
+            stream.wait(event)?;
+            *waits += 1;
+            let awaited = &mut self[user].awaited;
+            awaited.retain(|seen| seen.lane != part.lane);
+            awaited.push(Mark { lane: part.lane, epoch });
+        }
+        Ok(())
+    }
+
+    /// Records an event for `lane`'s marks, if they lack one. `stream` is the lane's, and is not
+    /// capturing.
+    pub fn fence(&mut self, lane: LaneId, stream: StreamRef<'_>) -> Result<()> {
+        if !self[lane].owes_fence() {
+            return Ok(());
+        }
+        let next = self.tick();
+        self[lane].fence(stream, next)
+    }
+
+    /// [`fence`](Self::fence), if the lane's stream is the pool's own and can take an event now.
+    pub fn fence_own(&mut self, lane: LaneId) -> Result<()> {
+        if let Kind::Own(queue) = &self[lane].kind
+            && self[lane].owes_fence()
+            // The legacy stream answers with an error while an event on it would break a capture.
+            && !queue.stream().is_capturing()?
+        {
+            let queue = Arc::clone(queue);
+            self.fence(lane, queue.stream())?;
+        }
+        Ok(())
+    }
+
+    /// Whether a graph that the pool has met is alive. A foreign capture's end is never seen.
+    pub fn may_be_capturing(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.is_graph() && lane.done < lane.epoch)
+    }
+
+    /// The latest event of each lane that has one pending.
+    pub fn last_events(&self) -> Vec<Arc<Event>> {
+        let last = |lane: &Lane| Some(Arc::clone(lane.fence_after(lane.fenced())?.0));
+        self.lanes.iter().filter_map(last).collect()
+    }
+
+    /// Ends the epochs of foreign lanes that no event will ever end, and returns their marks. Only a
+    /// wait for the whole device proves those done.
+    pub fn unprovable(&mut self) -> Vec<Mark> {
+        let stuck = |lane: &Lane| matches!(lane.kind, Kind::Foreign) && lane.owes_fence();
+        let lanes: Vec<_> = self.ids().filter(|&id| stuck(&self[id])).collect();
+        let end = |lane| {
+            let next = self.tick();
+            Mark { lane, epoch: core::mem::replace(&mut self[lane].epoch, next) }
+        };
+        lanes.into_iter().map(end).collect()
+    }
+}

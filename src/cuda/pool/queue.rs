@@ -1,0 +1,73 @@
+//! A stream that the pool keeps alive, with its cache.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cudarc::driver::CudaStream;
+
+use super::cache::Cache;
+use super::mark::LaneId;
+use crate::cuda::driver::{Context, OwnedStream, StreamRef};
+
+/// What keeps the stream alive.
+#[derive(Debug)]
+pub enum Keeper {
+    Legacy(Context),
+    Owned(OwnedStream),
+    Adopted(Context, Arc<CudaStream>),
+}
+
+impl Keeper {
+    pub fn stream(&self) -> StreamRef<'_> {
+        match self {
+            Self::Legacy(context) => StreamRef::legacy(*context),
+            Self::Owned(stream) => stream.as_ref(),
+            // SAFETY: the stream lives as long as `self` holds it.
+            Self::Adopted(context, stream) => unsafe {
+                StreamRef::new(*context, stream.cu_stream().cast())
+            },
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Queue {
+    pub cache: Cache,
+    pub lane: LaneId,
+    keeper: Keeper,
+    capturing: AtomicBool,
+    abandoned: AtomicBool,
+}
+
+impl Queue {
+    pub fn new(keeper: Keeper, lane: LaneId) -> Self {
+        let (capturing, abandoned) = Default::default();
+        Self { cache: Cache::default(), lane, keeper, capturing, abandoned }
+    }
+
+    pub fn stream(&self) -> StreamRef<'_> {
+        self.keeper.stream()
+    }
+
+    /// Whether calls must ask the driver about a capture. A call that races with a capture's start
+    /// counts as before it: only a later use can be captured, and that comes to the pool again.
+    #[inline]
+    pub fn is_capturing(&self) -> bool {
+        self.capturing.load(Ordering::Relaxed)
+    }
+
+    /// Call it under the device's lock.
+    pub fn set_capturing(&self, capturing: bool) {
+        self.capturing.store(capturing, Ordering::Relaxed);
+    }
+
+    /// Notes that the last handle is gone. It makes no driver call, so it may run in a host callback.
+    pub fn abandon(&self) {
+        // Release pairs with `is_abandoned`, after which a drain finds every push.
+        self.abandoned.store(true, Ordering::Release);
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Ordering::Acquire)
+    }
+}

@@ -1,0 +1,88 @@
+//! Giving memory back to the driver.
+
+use super::Shared;
+use super::mark::Mark;
+use super::pieces::{Status, Zone};
+use super::state::State;
+
+impl State {
+    /// Unmaps the addresses that moved memory has left, where their work is done.
+    pub fn unmap_vacated(&mut self) {
+        let mark_of = |state: &Self, id| match state.pieces[id].status {
+            Status::Vacated(mark) => mark,
+            status => unreachable!("a vacated piece is {status:?}"),
+        };
+        let mut polled = Vec::new();
+        for id in core::mem::take(&mut self.vacated) {
+            let mark = mark_of(self, id);
+            if !self.order.is_done(mark) && !polled.contains(&mark.lane) {
+                polled.push(mark.lane);
+                let _ = self.order.fence_own(mark.lane);
+                self.poll(mark.lane);
+            }
+            let (start, size) = (self.pieces[id].start, self.pieces[id].size);
+            // SAFETY: the mark follows every use of these addresses.
+            if self.order.is_done(mark) && unsafe { self.backing.unmap(start, size) }.is_ok() {
+                self.pieces.put(id, Status::Hole);
+            } else {
+                self.vacated.push(id);
+            }
+        }
+    }
+
+    /// Releases each unit that is free and whose work is done, and says how many bytes.
+    pub fn release_idle(&mut self) -> usize {
+        let before = self.backing.reserved;
+        let runs = Zone::ALL.map(|zone| self.pieces.runs(zone, |mark| mark == Mark::DONE));
+        // Such a run is one piece. It keeps its number while it is cut from the end.
+        for run in runs.into_iter().flatten().collect::<Vec<_>>() {
+            for unit in self.backing.units_in(run.range()).collect::<Vec<_>>().into_iter().rev() {
+                // SAFETY: the unit's work is done.
+                if unsafe { self.backing.release(unit.start) }.is_ok() {
+                    let id = self.pieces.take_range(run.first, unit);
+                    match self.backing.range() {
+                        Some(_) => self.pieces.put(id, Status::Hole),
+                        None => self.pieces.remove(id),
+                    }
+                }
+            }
+        }
+        before - self.backing.reserved
+    }
+}
+
+impl Shared {
+    /// Waits for every pending free that can be waited for, then releases all idle memory.
+    ///
+    /// The lock is not held while the host waits, since a host callback may be freeing a block.
+    pub fn shrink(&self) -> usize {
+        let Ok(mut state) = self.lock() else {
+            return 0;
+        };
+        state.gather(None);
+        let events = state.order.last_events();
+        // Waiting for the device would break a capture, and reaches no other device's streams.
+        let alone = !state.has_strangers && !state.order.may_be_capturing();
+        let unprovable = if alone { state.order.unprovable() } else { Vec::new() };
+        drop(state);
+
+        for event in events {
+            // The queries below decide what is complete.
+            let _ = event.synchronize();
+        }
+        let proven = !unprovable.is_empty() && self.context.synchronize().is_ok();
+
+        let Ok(mut state) = self.lock() else {
+            return 0;
+        };
+        for Mark { lane, epoch } in unprovable.into_iter().filter(|_| proven) {
+            state.order[lane].done = state.order[lane].done.max(epoch);
+            state.settle(lane);
+        }
+        state.gather(None);
+        state.unmap_vacated();
+        let released = state.release_idle();
+        state.backing.flush();
+        released
+    }
+}

@@ -1,0 +1,187 @@
+//! The pool's own streams, and the graphs that they capture.
+
+use core::ffi::c_void;
+use core::fmt;
+use core::ops::Deref;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::Pool;
+use super::lane::{Key, Kind};
+use super::queue::{Keeper, Queue};
+use super::visit::{context_of, driver_stream};
+use crate::cuda::driver::{self, CaptureMode, Context, GraphExec, OwnedStream};
+use crate::storage::{Allocator, Builder, Error, Storage, Stream};
+
+/// What a [`PoolStream`] and its storages count.
+pub struct Own {
+    pub queue: Arc<Queue>,
+    pub pool: Pool,
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        self.queue.abandon();
+    }
+}
+
+/// A counted stream on which its [`Pool`] reuses blocks with no lock and no driver call.
+///
+/// It dereferences to the [`Stream`] that storages and allocators take, and any thread may use it.
+#[derive(Clone)]
+pub struct PoolStream {
+    stream: Stream,
+    own: Arc<Own>,
+}
+
+impl Pool {
+    /// A new stream, which is not ordered with the legacy default stream.
+    pub fn stream(&self) -> Result<PoolStream, Error> {
+        self.open(Keeper::Owned(OwnedStream::new(self.0.context)?))
+    }
+
+    /// Makes a cudarc stream of this device one of the pool's own, so that kernels and cuBLAS calls
+    /// can run on it.
+    ///
+    /// # Safety
+    ///
+    /// From now on, the stream begins or joins a capture only through [`PoolStream::capture`] on the
+    /// result.
+    pub unsafe fn adopt_stream(&self, stream: Arc<CudaStream>) -> Result<PoolStream, Error> {
+        if context_of(&stream, self.0.context)? != self.0.context {
+            return Err(Error::Unsupported("adopting a stream of another device"));
+        }
+        /// `CU_STREAM_PER_THREAD`.
+        const PER_THREAD: usize = 2;
+        if stream.cu_stream().addr() == PER_THREAD {
+            return Err(Error::Unsupported("adopting the per-thread default stream"));
+        }
+        self.open(Keeper::Adopted(self.0.context, stream))
+    }
+
+    fn open(&self, keeper: Keeper) -> Result<PoolStream, Error> {
+        if keeper.stream().is_capturing()? {
+            return Err(Error::Unsupported("adopting a stream that is capturing"));
+        }
+        let key = Key::Stream(keeper.stream().id()?);
+        let mut state = self.0.lock()?;
+        state.sweep();
+        let queue = Arc::new(Queue::new(keeper, state.order.next_id()));
+        state.order.open(Kind::Own(Arc::clone(&queue)), Some(key));
+        let own = Arc::new(Own { queue, pool: self.clone() });
+        Ok(PoolStream { stream: Stream::new(own.clone()), own })
+    }
+}
+
+impl PoolStream {
+    /// A builder of storages from this stream's pool, on this stream.
+    pub fn builder(&self) -> Builder {
+        Storage::builder().allocator(Arc::new(self.own.pool.clone())).stream(self.stream.clone())
+    }
+
+    /// The `CUstream`, to queue work on. Do not destroy it, and capture only through
+    /// [`capture`](Self::capture).
+    pub fn handle(&self) -> *mut c_void {
+        self.own.queue.stream().handle()
+    }
+
+    /// Blocks the host until the work queued so far is done.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        self.own.pool.synchronize(self)
+    }
+
+    /// Records the work that `record` queues on this stream as a graph, without running it.
+    ///
+    /// Every block that is made, used or freed on the stream meanwhile keeps its address, and goes to
+    /// nobody else, until the graph and its launches are gone. Within the capture, freed blocks are
+    /// reused.
+    pub fn capture<T>(
+        &self,
+        record: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<(Graph, T), Error> {
+        let capturing = Capturing::begin(&self.own)?;
+        let value = record()?;
+        let exec = capturing.end()?.instantiate()?;
+        Ok((Graph { exec, context: self.own.pool.0.context }, value))
+    }
+}
+
+/// Ends its capture however the caller leaves.
+struct Capturing<'a>(&'a Own);
+
+impl<'a> Capturing<'a> {
+    fn begin(own: &'a Own) -> Result<Self, Error> {
+        let Own { queue, pool } = own;
+        let mut state = pool.0.lock()?;
+        if queue.is_capturing() {
+            return Err(Error::Unsupported("a capture inside a capture"));
+        }
+        // The last event until the capture ends, so that what is free now can serve meanwhile.
+        state.drain(queue.lane, true);
+        state.order.mark(queue.lane);
+        state.order.fence(queue.lane, queue.stream())?;
+        queue.set_capturing(true);
+        // Thread-local, so that other threads' calls neither fail nor break it.
+        let begun = queue.stream().begin_capture(CaptureMode::ThreadLocal);
+        begun.inspect_err(|_| queue.set_capturing(false))?;
+        let watched = state.identify(queue.stream());
+        drop(state);
+        let this = Self(own);
+        watched.map(|_| this)
+    }
+
+    fn end(self) -> Result<driver::Graph, Error> {
+        Ok(self.0.queue.stream().end_capture()?)
+    }
+}
+
+impl Drop for Capturing<'_> {
+    fn drop(&mut self) {
+        let Own { queue, pool } = self.0;
+        let is_over = || queue.stream().is_capturing() == Ok(false);
+        // Where the driver will not say, the flag stays set, and each call asks again.
+        if (is_over() || queue.stream().end_capture().is_ok() || is_over())
+            && let Ok(_state) = pool.0.lock()
+        {
+            queue.set_capturing(false);
+        }
+    }
+}
+
+impl Deref for PoolStream {
+    type Target = Stream;
+
+    #[inline]
+    fn deref(&self) -> &Stream {
+        &self.stream
+    }
+}
+
+impl fmt::Debug for PoolStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PoolStream({:p} on {})", self.handle(), self.own.pool.device())
+    }
+}
+
+/// Work that [`PoolStream::capture`] recorded. Its memory returns to the pool once it is dropped and
+/// its launches are done.
+#[derive(Debug)]
+pub struct Graph {
+    exec: GraphExec,
+    context: Context,
+}
+
+impl Graph {
+    /// Queues the recorded work on `stream`.
+    ///
+    /// # Safety
+    ///
+    /// The launch is ordered with all other work on the memory that the graph uses, as it is when all
+    /// of that is on `stream`. Memory that is not the pool's, or whose use in the capture the pool was
+    /// not told of, stays allocated until the launch is done.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<(), Error> {
+        // SAFETY: the caller's contract.
+        Ok(unsafe { self.exec.launch(driver_stream(self.context, stream)?) }?)
+    }
+}

@@ -1,0 +1,31 @@
+//! The pool's constants, each with the reason for its value.
+
+/// What every block's size and address are multiples of. It is what `cuMemAlloc` gives, so kernels
+/// that were written for the driver's memory find the same here.
+pub const UNIT: usize = 512;
+
+/// Blocks up to this size have addresses of their own, so that a long-lived scalar never splits the
+/// room that a large tensor needs.
+pub const SMALL_MAX: usize = 1 << 20;
+
+/// Copies run at full speed over handles of this size, and larger ones only strand more memory.
+pub const HANDLE_MAX: usize = 32 << 20;
+
+/// A new handle is at most this fraction of the pool. Each gap between live blocks strands about one
+/// handle, while each handle costs about 40 µs to make.
+pub const HANDLES_PER_POOL: usize = 128;
+
+/// The addresses of large blocks, in multiples of the device's memory. Moving memory leaves holes.
+pub const ADDRESS_ROOM: usize = 8;
+
+/// How many pieces of one bin a search compares. A fit that this misses is found before growing.
+pub const BIN_SCAN: usize = 16;
+
+/// The events that one stream may have pending. Beyond that, the newest is recorded again.
+pub const FENCES: usize = 8;
+
+/// Foreign streams are remembered, idle, up to this many. PyTorch has 32 for each priority.
+pub const IDLE_LANES: usize = 128;
+
+/// How many sizes the pool remembers having moved memory for.
+pub const REMEMBERED_SIZES: usize = 4096;
