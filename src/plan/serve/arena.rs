@@ -5,7 +5,7 @@ use core::fmt;
 use std::sync::Arc;
 
 use super::recorder::Recorder;
-use super::region::Region;
+use super::region::{Region, Reports};
 use super::server::Server;
 use super::{Lease, LeaseError, Recording, Replay, Run};
 use crate::plan::planner::{Plan, Problem};
@@ -80,7 +80,7 @@ impl Arena {
         }
         let mut take = |layout: Layout| {
             if self.region.layout() != layout {
-                self.region = Region::new(&allocator, layout, &stream)?;
+                self.region = Region::new(&allocator, layout, &stream, Reports::HandOvers)?;
             }
             Ok(())
         };

@@ -8,7 +8,7 @@ use core::alloc::Layout;
 use std::sync::Arc;
 
 use super::placed::{Claim, Placed};
-use super::region::{Region, Slot};
+use super::region::{Region, Reports, Slot};
 use crate::Storage;
 use crate::storage::{ALIGN, Allocator, Error, block};
 
@@ -167,8 +167,9 @@ impl Packer {
         will_do: impl FnOnce(usize) -> bool,
     ) -> Result<bool, Error> {
         let (layout, slots) = lay_out(storages)?;
+        let stream = storages[0].stream();
         // Not through the out-of-memory hook: a refusal is expected, and the hook may be the caller.
-        let region = match Region::new(&self.allocator, layout, storages[0].stream()) {
+        let region = match Region::new(&self.allocator, layout, stream, Reports::EveryUse) {
             Err(Error::OutOfMemory(_)) => return Ok(false),
             region => region?,
         };

@@ -14,6 +14,15 @@ use crate::storage::{ALIGN, Allocator, Block, Error, Stream};
 /// Bytes of a region, counted from its start. Never empty.
 pub type Slot = Range<usize>;
 
+/// Which uses of its slots a region on a device tells the allocator of.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reports {
+    /// Those that follow another stream's. Streams that keep to their own slots never wait.
+    HandOvers,
+    /// All, as if each slot were a block. Only so does a pool learn that a graph has captured one.
+    EveryUse,
+}
+
 /// The block goes back when the region is dropped, so whoever holds a slot holds the region too.
 pub struct Region {
     allocator: Arc<dyn Allocator>,
@@ -21,6 +30,7 @@ pub struct Region {
     /// The stream that the block was made on.
     home: Stream,
     on_host: bool,
+    reports: Reports,
     state: Mutex<State>,
 }
 
@@ -66,7 +76,7 @@ impl State {
 impl Region {
     /// A region of no bytes, which never calls the allocator.
     pub fn empty(allocator: Arc<dyn Allocator>, home: Stream) -> Arc<Self> {
-        Self::of(allocator, no_block(), home)
+        Self::of(allocator, no_block(), home, Reports::HandOvers)
     }
 
     /// Asks the allocator once. `layout` has a size.
@@ -74,18 +84,24 @@ impl Region {
         allocator: &Arc<dyn Allocator>,
         layout: Layout,
         home: &Stream,
+        reports: Reports,
     ) -> Result<Arc<Self>, Error> {
         let block = allocator.allocate(layout, home)?;
-        Ok(Self::of(allocator.clone(), block, home.clone()))
+        Ok(Self::of(allocator.clone(), block, home.clone(), reports))
     }
 
-    fn of(allocator: Arc<dyn Allocator>, block: Block, home: Stream) -> Arc<Self> {
+    fn of(
+        allocator: Arc<dyn Allocator>,
+        block: Block,
+        home: Stream,
+        reports: Reports,
+    ) -> Arc<Self> {
         let on_host = allocator.device() == Device::Host;
         let mut state = State::default();
         if !on_host && block.size() != 0 {
             state.add_user(&(0..block.size()), &home);
         }
-        Arc::new(Self { allocator, block, home, on_host, state: Mutex::new(state) })
+        Arc::new(Self { allocator, block, home, on_host, reports, state: Mutex::new(state) })
     }
 
     pub fn allocator(&self) -> &Arc<dyn Allocator> {
@@ -142,7 +158,7 @@ impl Region {
     /// [`Allocator::record_use`] for a slot that the caller holds.
     pub fn record_use(&self, slot: &Slot, stream: &Stream) -> Result<(), Error> {
         let others = self.state.with(|state| state.users_of(slot, Some(stream)));
-        if self.on_host || !others.is_empty() {
+        if self.on_host || self.reports == Reports::EveryUse || !others.is_empty() {
             self.order(&others, stream)?;
             self.state.with(|state| state.add_user(slot, stream));
         }
