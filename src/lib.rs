@@ -32,8 +32,6 @@ pub mod internal {
     pub use crate::cuda::internal as cuda;
     #[cfg(has_heap)]
     pub use crate::global::internal as global;
-    #[cfg(feature = "plan")]
-    pub use crate::plan::internal as plan;
     /// The heap as a value, and the layer that it stands on.
     #[cfg(has_heap)]
     pub mod heap {

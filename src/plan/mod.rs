@@ -1,14 +1,12 @@
 //! Static plans: one block for a whole model.
+//!
+//! A [`Problem`] gives buffers with known lifetimes a [`Plan`]. An [`Arena`] serves a plan, or a step
+//! that it has recorded, from one block. [`defragment`] packs storages that had no plan.
 
 mod planner;
 mod serve;
 
-#[allow(unused_imports)]
-pub use self::{planner::*, serve::*};
-
-/// For the models, the fuzzers and the command.
-#[doc(hidden)]
-pub mod internal {
-    #[allow(unused_imports)]
-    pub use super::{planner::hidden::*, serve::hidden::*};
-}
+pub use planner::{Buffer, Flaw, Lifetimes, Overwrite, Plan, PlanError, Problem, Progress};
+pub use serve::{
+    Arena, Compaction, Lease, LeaseError, Recording, Replay, ReplayStats, Run, defragment,
+};

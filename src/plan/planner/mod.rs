@@ -23,5 +23,3 @@ pub use error::{Flaw, PlanError};
 pub use lifetimes::Lifetimes;
 pub use problem::Problem;
 pub use search::Progress;
-
-pub(super) mod hidden {}

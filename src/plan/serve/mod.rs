@@ -28,5 +28,3 @@ pub use run::Run;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/arenas.md")]
 struct Manual;
-
-pub(super) mod hidden {}
