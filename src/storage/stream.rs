@@ -70,6 +70,15 @@ impl Stream {
         }
     }
 
+    /// The queue given to [`new`](Self::new).
+    #[cfg(feature = "cuda")]
+    pub(crate) fn queue(&self) -> Option<&Arc<dyn Any + Send + Sync>> {
+        match &self.0 {
+            Kind::Raw(_) => None,
+            Kind::Counted(queue) => Some(queue),
+        }
+    }
+
     /// The queue given to [`new`](Self::new), if it is a `T`.
     pub fn downcast_ref<T: Any>(&self) -> Option<&T> {
         match &self.0 {

@@ -32,8 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use inspect::PoolStats;
 pub use stream::{Graph, PoolStream};
-#[allow(unused_imports)]
-pub(super) use visit::driver_stream;
+pub(super) use {stream::cudarc_stream, visit::driver_stream};
 
 use self::lane::Kind;
 use self::queue::{Keeper, Queue};

@@ -7,7 +7,7 @@ use cudarc::driver::CudaStream;
 
 use super::cache::Cache;
 use super::mark::LaneId;
-use crate::cuda::driver::{Context, OwnedStream, StreamRef};
+use crate::cuda::driver::{self, Context, OwnedStream, StreamRef};
 
 /// What keeps the stream alive.
 #[derive(Debug)]
@@ -47,6 +47,15 @@ impl Queue {
 
     pub fn stream(&self) -> StreamRef<'_> {
         self.keeper.stream()
+    }
+
+    /// The stream, for cudarc's calls; `None` for the legacy stream.
+    pub fn cudarc(&self) -> Option<driver::Result<&Arc<CudaStream>>> {
+        match &self.keeper {
+            Keeper::Legacy(_) => None,
+            Keeper::Owned(stream) => Some(stream.cudarc()),
+            Keeper::Adopted(_, stream) => Some(Ok(stream)),
+        }
     }
 
     /// Whether calls must ask the driver about a capture. A call that races with a capture's start

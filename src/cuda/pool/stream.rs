@@ -26,6 +26,11 @@ impl Drop for Own {
     }
 }
 
+/// A [`PoolStream`]'s `stream`, for cudarc's calls; `None` for any other.
+pub fn cudarc_stream(stream: &Stream) -> Option<driver::Result<&Arc<CudaStream>>> {
+    stream.downcast_ref::<Own>()?.queue.cudarc()
+}
+
 /// A counted stream on which its [`Pool`] reuses blocks with no lock and no driver call.
 ///
 /// It dereferences to the [`Stream`] that storages and allocators take, and any thread may use it.

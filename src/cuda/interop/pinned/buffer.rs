@@ -1,0 +1,165 @@
+//! Pinned elements for cudarc's copies.
+
+use core::marker::PhantomData;
+use core::{fmt, mem};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
+
+use super::{PinnedPool, fences};
+use crate::Storage;
+use crate::cuda::driver::{Context, Event, Result, StreamRef, is_forked};
+use crate::cuda::interop::visits::Visits;
+use crate::cuda::interop::{locked, streams, unless_forked};
+use crate::storage::Error;
+
+/// Elements in a [`PinnedPool`], which cudarc copies to and from without blocking the host.
+///
+/// The host waits for those copies only when it asks for the elements. Dropping the buffer never
+/// waits: the pool keeps the memory until they are complete.
+///
+/// ```no_run
+/// use tensalloc::cuda::{PinnedBuffer, PinnedPool};
+///
+/// let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+/// let mut batch = PinnedBuffer::<f32>::zeroed(&PinnedPool::new(0)?, 1 << 20)?;
+/// batch.as_mut_slice()?.fill(1.0);
+/// let on_device = stream.clone_htod(&batch)?;
+/// stream.memcpy_dtoh(&on_device, &mut batch)?;
+/// assert_eq!(batch.as_slice()?[0], 1.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Give cudarc the buffer and not a slice of it: cudarc takes a copy of a plain slice to be over
+/// when the call returns, which for pinned memory is false. A copy that was captured in a graph keeps
+/// the memory for the graph's life, but whoever launches the graph waits for it.
+pub struct PinnedBuffer<T> {
+    /// The only reference.
+    storage: Storage,
+    context: Context,
+    visits: Mutex<Visits>,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> PinnedBuffer<T> {
+    /// `len` zeros.
+    pub fn zeroed(pool: &Arc<PinnedPool>, len: usize) -> Result<Self, Error> {
+        Self::generate(pool, len, |_| T::zeroed())
+    }
+
+    /// A copy of `elements`.
+    pub fn from_slice(pool: &Arc<PinnedPool>, elements: &[T]) -> Result<Self, Error> {
+        Self::generate(pool, elements.len(), |index| elements[index])
+    }
+
+    fn generate(
+        pool: &Arc<PinnedPool>,
+        len: usize,
+        element: impl FnMut(usize) -> T,
+    ) -> Result<Self, Error> {
+        // On no stream, so that a busy default stream does not hold up the block's reuse.
+        let builder = Storage::builder().allocator(pool.clone()).stream(fences::no_stream());
+        let storage = builder.generate(len, element)?;
+        Ok(Self { storage, context: pool.context, visits: Mutex::default(), element: PhantomData })
+    }
+
+    /// How many elements there are.
+    pub fn len(&self) -> usize {
+        self.storage.len() / size_of::<T>()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.storage.is_empty()
+    }
+
+    /// The elements, once a copy into them is complete.
+    pub fn as_slice(&self) -> Result<&[T], Error> {
+        unless_forked()?;
+        locked(&self.visits).settle_write(Event::synchronize)?;
+        self.storage.as_slice()
+    }
+
+    /// The elements, once every copy of them is complete.
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
+        self.visits_mut().settle(Event::synchronize)?;
+        self.storage.as_mut_slice()
+    }
+
+    fn visits_mut(&mut self) -> &mut Visits {
+        self.visits.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `stream`, unless there is nothing to track on it: no bytes, or a capture.
+    fn tracked<'a>(&self, stream: &'a CudaStream) -> Result<Option<StreamRef<'a>>, Error> {
+        unless_forked()?;
+        let Some(block) = self.storage.block() else {
+            return Ok(None);
+        };
+        let stream = streams::of_cudarc(stream, self.context)?;
+        // SAFETY: a pinned pool made the block.
+        let capturing = unsafe { PinnedPool::fences(block) }.hold_for_capture(stream)?;
+        Ok((!capturing).then_some(stream))
+    }
+
+    fn read<'a>(&'a self, stream: &'a CudaStream) -> Result<SyncOnDrop<'a>, Error> {
+        let Some(stream) = self.tracked(stream)? else {
+            return self.as_slice().map(|_| SyncOnDrop::Sync(None));
+        };
+        let marker = locked(&self.visits).read(stream, || Result::<(), Error>::Ok(()))?;
+        // SAFETY: whatever removes a marker needs `&mut self`.
+        Ok(unsafe { &*marker }.guard(stream))
+    }
+
+    fn write<'a>(&'a mut self, stream: &'a CudaStream) -> Result<SyncOnDrop<'a>, Error> {
+        let Some(stream) = self.tracked(stream)? else {
+            return self.as_mut_slice().map(|_| SyncOnDrop::Sync(None));
+        };
+        Ok(self.visits_mut().write(stream, || Result::<(), Error>::Ok(()))?.guard(stream))
+    }
+}
+
+/// A copy that cannot be tracked gets no elements, and cudarc's next call on the context fails.
+impl<T: Pod> HostSlice<T> for PinnedBuffer<T> {
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        let tracked = self.read(stream).and_then(|guard| Ok((self.storage.as_slice()?, guard)));
+        tracked.unwrap_or_else(|error| (&[], streams::refuse(stream, &error)))
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        let elements = self.storage.as_mut_slice().map(core::ptr::from_mut::<[T]>);
+        match elements.and_then(|elements| Ok((elements, self.write(stream)?))) {
+            // SAFETY: the elements lie outside `self`, which is borrowed for as long.
+            Ok((elements, guard)) => (unsafe { &mut *elements }, guard),
+            Err(error) => (&mut [], streams::refuse(stream, &error)),
+        }
+    }
+}
+
+impl<T> Drop for PinnedBuffer<T> {
+    fn drop(&mut self) {
+        let visits = mem::take(self.visits.get_mut().unwrap_or_else(PoisonError::into_inner));
+        if let Some(block) = self.storage.block().filter(|_| !is_forked()) {
+            // SAFETY: a pinned pool made the block.
+            let mut fences = unsafe { PinnedPool::fences(block) };
+            visits.into_markers().for_each(|marker| fences.add_marker(marker));
+        }
+    }
+}
+
+impl<T> fmt::Debug for PinnedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PinnedBuffer").field("storage", &self.storage).finish_non_exhaustive()
+    }
+}
