@@ -1,5 +1,7 @@
 //! `tensalloc replay`.
 
+mod device;
+mod device_summary;
 mod host;
 mod summary;
 
@@ -14,6 +16,7 @@ use tensalloc::profile::Action;
 use tensalloc::profile::trace::Reader;
 
 use crate::{memory, progress};
+use device::{Replayer, Target};
 use host::{Call, Host};
 use summary::{Size, Summary, Tally};
 
@@ -34,9 +37,17 @@ pub struct Args {
     json: bool,
 
     /// Fail rather than hold more than this, as in 512M or 4GiB [default: TENSALLOC_LIMIT, or the
-    /// memory available]
+    /// memory available; on a GPU, all of it]
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     capacity: Option<u64>,
+
+    /// Where to replay: `cpu`, `cuda:N`, or `sim` for a simulated GPU of 80 GiB or --capacity
+    #[arg(long, default_value = "cpu")]
+    device: Target,
+
+    /// On a GPU, grow the pool rather than make one stream wait for another
+    #[arg(long)]
+    no_stream_waits: bool,
 }
 
 /// Every unit is binary, as in `TENSALLOC_LIMIT`.
@@ -48,21 +59,53 @@ fn parse_size(text: &str) -> Result<u64, parse_size::Error> {
 pub fn run(args: &Args) -> Result<String> {
     // The heap's limit becomes the capacity, which is applied only while blocks are allocated.
     tensalloc::set_limit(None);
-    let limit = || parse_size(env::var("TENSALLOC_LIMIT").ok()?.trim()).ok();
-    let capacity = args.capacity.or_else(limit).or_else(memory::available);
-    let (name, summary) = if args.trace == Path::new("-") {
-        ("standard input".into(), replay(io::stdin().lock(), capacity, None))
-    } else {
-        (args.trace.display().to_string(), replay_file(&args.trace, capacity))
+    let name = match args.trace == Path::new("-") {
+        true => "standard input".into(),
+        false => args.trace.display().to_string(),
     };
-    let summary = summary.context(name.clone())?;
-    if summary.tally.allocations == 0 {
+    let replayer = match args.device {
+        Target::Host => None,
+        Target::Simulator => Some(Replayer::simulated(args.capacity)?),
+        Target::Card(ordinal) => Some(Replayer::on_card(ordinal, args.capacity)?),
+    };
+    let (allocations, report) = match replayer {
+        Some(replayer) => on_device(args, replayer),
+        None if args.no_stream_waits => bail!("--no-stream-waits needs --device sim or cuda:N"),
+        None => on_host(args),
+    }
+    .context(name.clone())?;
+    if allocations == 0 {
         let _ = writeln!(io::stderr(), "warning: {name}: the trace has no allocations");
     }
-    Ok(if args.json { summary.to_json().to_string() } else { summary.to_string() })
+    Ok(report)
 }
 
-fn replay_file(path: &Path, capacity: Option<u64>) -> Result<Summary> {
+/// How many allocations the trace has, and the report.
+fn on_host(args: &Args) -> Result<(u64, String)> {
+    let limit = || parse_size(env::var("TENSALLOC_LIMIT").ok()?.trim()).ok();
+    let capacity = args.capacity.or_else(limit).or_else(memory::available);
+    let (input, to_write) = open(&args.trace, capacity)?;
+    let summary = replay(input, capacity, to_write)?;
+    let report = if args.json { summary.to_json().to_string() } else { summary.to_string() };
+    Ok((summary.tally.allocations, report))
+}
+
+/// As [`on_host`].
+fn on_device(args: &Args, mut replayer: Replayer) -> Result<(u64, String)> {
+    if args.no_stream_waits {
+        replayer.forbid_stream_waits();
+    }
+    let (input, to_write) = open(&args.trace, args.capacity)?;
+    let summary = replayer.replay(input, to_write)?;
+    let report = if args.json { summary.to_json().to_string() } else { summary.to_string() };
+    Ok((summary.tally.allocations, report))
+}
+
+/// The trace and, if it could be checked first, how many bytes its replay will write.
+fn open(path: &Path, capacity: Option<u64>) -> Result<(Box<dyn BufRead>, Option<u64>)> {
+    if path == Path::new("-") {
+        return Ok((Box::new(io::stdin().lock()), None));
+    }
     let mut file = File::open(path)?;
     let metadata = file.metadata()?;
     ensure!(!metadata.is_dir(), "this is a folder: give one trace");
@@ -74,7 +117,7 @@ fn replay_file(path: &Path, capacity: Option<u64>) -> Result<Summary> {
         file.rewind()?;
         tensalloc::trim();
     }
-    replay(BufReader::new(file), capacity, to_write)
+    Ok((Box::new(BufReader::new(file)), to_write))
 }
 
 /// Finds a malformed line or too high a peak before any time or memory is spent on the blocks.

@@ -11,9 +11,9 @@ use tensalloc::profile::Action;
 #[derive(Default)]
 pub struct Tally {
     pub allocations: u64,
-    frees: u64,
-    steps: u64,
-    failed_requests: u64,
+    pub frees: u64,
+    pub steps: u64,
+    pub failed_requests: u64,
     pub allocated: u64,
     live: u64,
     pub peak_live: u64,

@@ -1,0 +1,158 @@
+//! The pool's times beside those of the driver's own.
+
+use std::alloc::Layout;
+use std::collections::VecDeque;
+use std::fmt::Write;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use fastrand::Rng;
+use tensalloc::cuda::{Pool, PoolStream};
+use tensalloc::internal::cuda::{Address, Context, DriverPool, StreamRef};
+use tensalloc::storage::{ALIGN, Allocator, Block};
+
+use super::Kernels;
+
+const STREAMS: usize = 4;
+const MIB: usize = 1 << 20;
+
+/// Each figure is the best of this many runs, the first of which warms the pool.
+const RUNS: usize = 3;
+
+/// Where blocks come from. The streams are tensalloc's either way, which the driver cannot tell.
+struct Source {
+    context: Context,
+    pool: Pool,
+    drivers: Option<DriverPool>,
+    streams: Vec<PoolStream>,
+}
+
+impl Source {
+    fn new(context: Context, drivers: Option<DriverPool>, waits: bool) -> Result<Self> {
+        let pool = Pool::new(context.ordinal())?;
+        pool.set_stream_waits(waits);
+        let streams = (0..STREAMS).map(|_| pool.stream()).collect::<Result<_, _>>()?;
+        Ok(Self { context, pool, drivers, streams })
+    }
+
+    fn raw<'a>(&self, stream: &'a PoolStream) -> StreamRef<'a> {
+        // SAFETY: the stream is borrowed for as long.
+        unsafe { StreamRef::new(self.context, stream.handle()) }
+    }
+
+    fn allocate(&self, size: usize, stream: &PoolStream) -> Result<Block> {
+        let layout = Layout::from_size_align(size, ALIGN)?;
+        let Some(drivers) = &self.drivers else {
+            return Ok(self.pool.allocate(layout, stream)?);
+        };
+        let start = drivers.allocate(size, self.raw(stream))?.as_ptr();
+        Ok(Block::new(start.ok_or_else(|| anyhow!("the driver's pool gave null"))?, layout))
+    }
+
+    /// # Safety
+    ///
+    /// `allocate` made `block` on `stream`, and no other stream has used it.
+    unsafe fn free(&self, block: Block, stream: &PoolStream) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match &self.drivers {
+                Some(drivers) => drivers.free(Address::of(block.start()), self.raw(stream))?,
+                None => self.pool.deallocate(block, stream),
+            }
+        }
+        Ok(())
+    }
+
+    /// Nanoseconds to allocate and free 1 MiB, as each of `threads` sees it.
+    fn pair(&self, threads: usize, pairs: usize) -> Result<f64> {
+        let run = |stream: &PoolStream| {
+            // As in a program that launches kernels, so that the driver's calls need not switch.
+            let _entered = self.context.enter()?;
+            let started = Instant::now();
+            for _ in 0..pairs {
+                // SAFETY: the block is new.
+                unsafe { self.free(self.allocate(MIB, stream)?, stream) }?;
+            }
+            Ok(started.elapsed())
+        };
+        let slowest = best(|| {
+            thread::scope(|scope| {
+                let streams = self.streams[..threads].iter();
+                let runs: Vec<_> = streams.map(|stream| scope.spawn(move || run(stream))).collect();
+                runs.into_iter().try_fold(Duration::ZERO, |slowest, run| {
+                    let time: Result<_> = run.join().map_err(|_| anyhow!("a thread panicked"))?;
+                    Ok(slowest.max(time?))
+                })
+            })
+        })?;
+        Ok(slowest.as_nanos() as f64 / pairs as f64)
+    }
+
+    /// How long the streams take to serve `requests` in turn. Each is a chain of layers of one size,
+    /// which write a block and keep the two before it.
+    fn serve(&self, kernels: &Kernels, requests: usize) -> Result<Duration> {
+        best(|| {
+            let (mut random, started) = (Rng::with_seed(1), Instant::now());
+            for stream in self.streams.iter().cycle().take(requests) {
+                let (size, mut live) = (random.usize(1..=64) * MIB, VecDeque::new());
+                // SAFETY: each block is written and freed on its own stream.
+                unsafe {
+                    for _ in 0..8 {
+                        let block = self.allocate(size, stream)?;
+                        kernels.fill_at(stream.cudarc()?, Address::of(block.start()).0, size)?;
+                        // One thread, so that other streams can run beside it unless they wait.
+                        kernels.spin(stream.cudarc()?, Duration::from_micros(100))?;
+                        live.push_back(block);
+                        live.drain(..live.len().saturating_sub(2))
+                            .try_for_each(|block| self.free(block, stream))?;
+                    }
+                    live.into_iter().try_for_each(|block| self.free(block, stream))?;
+                }
+            }
+            self.streams.iter().try_for_each(PoolStream::synchronize)?;
+            Ok(started.elapsed())
+        })
+    }
+
+    fn row(&self, name: &str, kernels: &Kernels, rounds: usize) -> Result<String> {
+        let served = self.serve(kernels, 8 * rounds)?.as_secs_f64() * 1e3;
+        let stats = self.pool.stats();
+        let (reserved, waits) = match &self.drivers {
+            Some(drivers) => (drivers.reserved()?, "-".into()),
+            None => (stats.peak_reserved, stats.stream_waits.to_string()),
+        };
+        let (one, all) = (self.pair(1, 500 * rounds)?, self.pair(STREAMS, 500 * rounds)?);
+        self.streams.iter().try_for_each(PoolStream::synchronize)?;
+        let reserved = reserved / MIB;
+        Ok(format!("{name:<28}{one:>9.0}{all:>11.0}{served:>12.1}{reserved:>8}{waits:>8}"))
+    }
+}
+
+fn best(mut run: impl FnMut() -> Result<Duration>) -> Result<Duration> {
+    (0..RUNS).try_fold(Duration::MAX, |best, _| Ok(best.min(run()?)))
+}
+
+pub fn table(kernels: &Kernels, rounds: usize) -> Result<String> {
+    let context = kernels.context;
+    let mut table = format!(
+        "{:<28}{:>20}{:>28}\n{:<28}{:>9}{:>11}{:>12}{:>8}{:>8}",
+        "",
+        "allocate + free, ns",
+        "kernels on 4 streams",
+        "",
+        "1 thread",
+        "4 threads",
+        "ms",
+        "MiB",
+        "waits"
+    );
+    for (name, waits) in [("tensalloc", true), ("tensalloc, waits forbidden", false)] {
+        write!(table, "\n{}", Source::new(context, None, waits)?.row(name, kernels, rounds)?)?;
+    }
+    if context.has_pools()? {
+        let source = Source::new(context, Some(DriverPool::new(context)?), true)?;
+        write!(table, "\n{}", source.row("the driver's pool", kernels, rounds)?)?;
+    }
+    Ok(table)
+}
