@@ -1,0 +1,247 @@
+/* tensalloc for C99 and C++11 programs that keep their own malloc. Link with -ltensalloc, or dlopen
+ * it. SPDX-License-Identifier: MIT OR Apache-2.0
+ *
+ * - Any thread may call any function. Nothing needs initialising, and no CUDA context need be
+ *   current. The CUDA driver is loaded by the first call that uses a GPU.
+ * - A call that fails changes nothing, sets its result to NULL, and leaves a message for
+ *   tensalloc_last_error. Only two of the PyTorch hooks throw.
+ * - A `stream` is a CUstream or a cudaStream_t, or NULL for the legacy default stream. It must stay
+ *   valid until the memory that was allocated or recorded on it is freed. The host ignores it.
+ * - A stream's host callback may not call the driver, and so may not use or free GPU memory here.
+ * - Later releases only add: functions, statuses, flags, and fields at the end of a struct. A call
+ *   that fills a struct takes its size, writes exactly that much, and zeroes fields that it lacks.
+ */
+
+#ifndef TENSALLOC_H
+#define TENSALLOC_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Version and errors ---- */
+
+/** This header's release, as major * 1000000 + minor * 1000 + patch. */
+#define TENSALLOC_VERSION 1000
+
+/** The loaded library's release, in the same form. */
+uint32_t tensalloc_version(void);
+
+/** TENSALLOC_OK, or why a call failed. Take any value that you do not know as a failure. */
+typedef int32_t tensalloc_status;
+
+enum {
+    TENSALLOC_OK = 0,
+    /** The device, or the limit, has no room, even after the caches were emptied. */
+    TENSALLOC_OUT_OF_MEMORY = 1,
+    /** A NULL, a range, an alignment, a flag or a pointer that cannot be right. */
+    TENSALLOC_INVALID_ARGUMENT = 2,
+    /** The storage is shared, read-only or not resizable. */
+    TENSALLOC_NOT_PERMITTED = 3,
+    /** There is no CUDA driver, or no such GPU. */
+    TENSALLOC_NO_DEVICE = 4,
+    /** The device or the memory's owner cannot do this. */
+    TENSALLOC_UNSUPPORTED = 5,
+    /** A call to the driver failed. */
+    TENSALLOC_DRIVER_ERROR = 6,
+    /** A bug in tensalloc, or a count past 2^31 - 1. */
+    TENSALLOC_INTERNAL_ERROR = 7
+};
+
+/** Why this thread's last failed call failed, in UTF-8; "" if none has. The next failure on the
+ * thread overwrites it. */
+const char *tensalloc_last_error(void);
+
+/* ---- Host memory ---- */
+
+/** A block of `size` bytes, or NULL. `align` is a power of two, or 0 for 64. Size 0 gives a unique
+ * block. */
+void *tensalloc_alloc(size_t size, size_t align);
+
+/** tensalloc_alloc, with every byte zero. */
+void *tensalloc_alloc_zeroed(size_t size, size_t align);
+
+/** Resizes `block`, which may be NULL, and keeps the bytes that fit. Size 0 does not free. After
+ * NULL the old block is intact. */
+void *tensalloc_realloc(void *block, size_t size, size_t align);
+
+/** Frees a block from the three calls above. NULL is ignored. A pointer that is not the heap's, or
+ * a double free that is detected, aborts with a message. */
+void tensalloc_free(void *block);
+
+/** How many bytes the live block can hold, all of which you may use. 0 for a pointer that is not
+ * the heap's. */
+size_t tensalloc_usable_size(const void *block);
+
+/* ---- Devices, and what they hold ---- */
+
+/** TENSALLOC_HOST or TENSALLOC_CUDA(ordinal), never a bare ordinal. */
+typedef int32_t tensalloc_device;
+
+#define TENSALLOC_HOST 0
+#define TENSALLOC_CUDA(ordinal) (0x10000 + (ordinal))
+
+/** What the heap or a GPU's pool holds, in bytes. */
+typedef struct tensalloc_stats {
+    /** In blocks that are not freed, at their rounded sizes. On the host, also the small blocks in
+     * threads' caches. */
+    size_t live;
+    /** Free, and kept for reuse: `reserved` less `live`. */
+    size_t cached;
+    /** Taken from the kernel or the driver. A limit caps this. */
+    size_t reserved;
+    /** The most that `reserved` has been. */
+    size_t peak_reserved;
+} tensalloc_stats;
+
+/** Fills `stats`, whose size is `stats_size`. A GPU that has not been used holds nothing. */
+tensalloc_status tensalloc_get_stats(tensalloc_device device, tensalloc_stats *stats,
+                                     size_t stats_size);
+
+/** Gives cached memory back, and says how many bytes unless `released` is NULL. On a GPU it waits
+ * for work on freed blocks. */
+tensalloc_status tensalloc_trim(tensalloc_device device, size_t *released);
+
+#define TENSALLOC_NO_LIMIT SIZE_MAX
+
+/** Caps the device's reserved bytes. A cap below what is live takes nothing away. */
+tensalloc_status tensalloc_set_limit(tensalloc_device device, size_t bytes);
+
+/* ---- GPU memory: one stream-ordered pool for each GPU ---- */
+
+/** A block of `size` bytes, aligned to 512, for work queued on `stream` from now on. Size 0 gives
+ * NULL. */
+tensalloc_status tensalloc_pool_alloc(tensalloc_device device, void *stream, size_t size,
+                                      void **block);
+
+/** Frees `block` after the work now on its own stream and on those recorded, without waiting. NULL
+ * is ignored. */
+tensalloc_status tensalloc_pool_free(void *block);
+
+/** Notes that `stream` uses `block` too. This only delays reuse: making `stream` wait for the
+ * block's own stream before the first use is up to you. NULL is ignored. */
+tensalloc_status tensalloc_pool_record_stream(void *block, void *stream);
+
+/* ---- Storages: counted memory on any device ---- */
+
+/** One reference to a range of bytes. The memory goes with the last reference. Threads may share a
+ * handle for the calls that take it as const. Ordering accesses to the bytes is up to you. */
+typedef struct tensalloc_storage tensalloc_storage;
+
+enum {
+    /** For tensalloc_storage_new: do not zero the bytes. */
+    TENSALLOC_UNINITIALIZED = 1,
+    /** For tensalloc_storage_wrap, and in tensalloc_storage_info: the bytes must not be written. */
+    TENSALLOC_READ_ONLY = 2
+};
+
+/** `size` zero bytes, aligned to at least 64. `align` is a power of two, or 0. They are zeroed,
+ * resized and freed on `stream`. */
+tensalloc_status tensalloc_storage_new(tensalloc_device device, void *stream, size_t size,
+                                       size_t align, uint32_t flags, tensalloc_storage **storage);
+
+/** A storage for memory that something else owns, and that is ready on `stream`. `data` may be NULL
+ * if `size` is 0. Unless it is NULL, `release(owner)` is called once, on the thread that drops the
+ * last reference, and must not throw. If this call fails, the memory stays yours. */
+tensalloc_status tensalloc_storage_wrap(tensalloc_device device, void *stream, void *data,
+                                        size_t size, uint32_t flags, void (*release)(void *owner),
+                                        void *owner, tensalloc_storage **storage);
+
+/** Another reference to the same bytes. */
+tensalloc_status tensalloc_storage_clone(const tensalloc_storage *storage,
+                                         tensalloc_storage **clone);
+
+/** A reference to `size` bytes from `offset`, which keeps all the memory alive. */
+tensalloc_status tensalloc_storage_view(const tensalloc_storage *storage, size_t offset,
+                                        size_t size, tensalloc_storage **view);
+
+/** Drops the reference, and ends the handle. NULL is ignored. */
+void tensalloc_storage_release(tensalloc_storage *storage);
+
+/** The first byte, in its device's address space. NULL only if `storage` is. */
+void *tensalloc_storage_data(const tensalloc_storage *storage);
+
+typedef struct tensalloc_storage_info {
+    size_t size;
+    /** Where a view starts in the whole memory. */
+    size_t offset;
+    /** The storages and DLPack tensors that share the memory, this one included. */
+    size_t strong_count;
+    size_t weak_count;
+    void *stream;
+    tensalloc_device device;
+    uint32_t flags;
+} tensalloc_storage_info;
+
+/** Fills `info`, whose size is `info_size`. */
+tensalloc_status tensalloc_storage_get_info(const tensalloc_storage *storage,
+                                            tensalloc_storage_info *info, size_t info_size);
+
+/** Changes the size, keeping the bytes that fit and adding zeros. The address may change. It needs
+ * the only reference, strong or weak, to the whole of a storage from tensalloc_storage_new. */
+tensalloc_status tensalloc_storage_resize(tensalloc_storage *storage, size_t size);
+
+/** Copies between storages of one size that do not overlap, on any devices. A copy to or from the
+ * host is complete on return; another is queued on the stream of `to`. */
+tensalloc_status tensalloc_storage_copy(const tensalloc_storage *to, const tensalloc_storage *from);
+
+/** Call this before queueing work that uses the storage on another stream than its own. That work
+ * then comes after the storage's earlier uses, and before the memory's reuse. Unsupported for
+ * wrapped GPU memory. */
+tensalloc_status tensalloc_storage_use_on(const tensalloc_storage *storage, void *stream);
+
+/** Refers to a storage without keeping its memory or its owner alive. */
+typedef struct tensalloc_weak tensalloc_weak;
+
+tensalloc_status tensalloc_weak_new(const tensalloc_storage *storage, tensalloc_weak **weak);
+
+/** A new reference to the same bytes; or NULL, with TENSALLOC_OK, if they are gone. */
+tensalloc_status tensalloc_weak_upgrade(const tensalloc_weak *weak, tensalloc_storage **storage);
+
+/** Ends the handle. NULL is ignored. */
+void tensalloc_weak_release(tensalloc_weak *weak);
+
+/* ---- DLPack 1: tensors to and from frameworks, without a copy ---- */
+
+struct DLManagedTensorVersioned;
+
+/** Lends the storage as a tensor, which holds a reference until its deleter is called. `code` and
+ * `bits` are a DLDataType's. `strides` count elements; NULL means row-major. The first element is
+ * `offset` bytes in, and all must lie inside. Order the consumer's stream after the storage's. */
+tensalloc_status tensalloc_storage_to_dlpack(const tensalloc_storage *storage, uint8_t code,
+                                             uint8_t bits, size_t ndim, const int64_t *shape,
+                                             const int64_t *strides, size_t offset,
+                                             struct DLManagedTensorVersioned **tensor);
+
+/** Takes over `tensor`, whose memory is ready on `stream`. The storage spans its lowest element to
+ * its highest. Its deleter is called once: with the last reference, or at once if this fails. */
+tensalloc_status tensalloc_storage_from_dlpack(struct DLManagedTensorVersioned *tensor,
+                                               void *stream, tensalloc_storage **storage);
+
+/* ---- Frameworks' hooks. Devices are bare ordinals, and failures also go to standard error ---- */
+
+/** For MegEngine Lite's LITE_set_memory_allocator. `device_type` is 0 for the CPU and 1 for CUDA.
+ * Lite names no stream, so on a GPU these wait as cudaMalloc and cudaFree do. NULL on failure. */
+void *tensalloc_lite_alloc(int device_type, int device_id, size_t size, size_t align);
+void tensalloc_lite_free(int device_type, int device_id, void *block);
+
+/** For PyTorch's CUDAPluggableAllocator and its set_record_stream_fn. PyTorch does not check for
+ * NULL, so out of memory throws c10::OutOfMemoryError. Other failures to allocate or record throw
+ * std::runtime_error, as that one does without PyTorch. Call these from C++ only. */
+void *tensalloc_torch_alloc(size_t size, int device, void *stream);
+void tensalloc_torch_free(void *block, size_t size, int device, void *stream);
+void tensalloc_torch_record_stream(void *block, void *stream);
+
+/** For CuPy's CFunctionAllocator, whose `param` is the stream that the arrays are used on. NULL on
+ * failure. */
+void *tensalloc_cupy_alloc(void *stream, size_t size, int device);
+void tensalloc_cupy_free(void *stream, void *block, int device);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
