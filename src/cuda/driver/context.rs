@@ -3,6 +3,7 @@
 use core::ffi::{CStr, c_int};
 use core::marker::PhantomData;
 use core::ptr;
+use core::sync::atomic::{AtomicPtr, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
@@ -24,6 +25,10 @@ pub struct Context {
 unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
+
+/// The contexts that have been retained, so that opening one for each buffer or copy does not run
+/// the driver's count up. A device beyond these is retained each time.
+static RETAINED: [AtomicPtr<sys::CUctx_st>; 64] = [const { AtomicPtr::new(ptr::null_mut()) }; 64];
 
 /// A device's memory, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,10 +64,16 @@ impl Context {
             return Err(Cause::NoDevice { ordinal, count }.into());
         }
         let mut context = Self { raw: ptr::null_mut(), device: 0, ordinal };
+        let retained = RETAINED.get(usize::from(ordinal));
+        // Acquire pairs with the store below.
+        context.raw = retained.map_or(ptr::null_mut(), |raw| raw.load(Ordering::Acquire));
         // SAFETY: both fields are writable.
         unsafe {
             call!(cuDeviceGet(&mut context.device, ordinal.into()))?;
-            call!(cuDevicePrimaryCtxRetain(&mut context.raw, context.device))?;
+            if context.raw.is_null() {
+                call!(cuDevicePrimaryCtxRetain(&mut context.raw, context.device))?;
+                retained.inspect(|raw| raw.store(context.raw, Ordering::Release));
+            }
         }
         Ok(context)
     }

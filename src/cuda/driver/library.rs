@@ -40,7 +40,7 @@ entry_points! {
     cuMemPoolCreate cuMemPoolDestroy cuMemPoolSetAttribute cuMemPoolGetAttribute cuMemPoolTrimTo
     cuMemPoolSetAccess cuMemAllocFromPoolAsync cuMemFreeAsync
     cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2
-    cuMemHostRegister_v2 cuMemHostUnregister
+    cuMemcpyPeerAsync cuMemHostRegister_v2 cuMemHostUnregister
 }
 
 /// Calls an entry point, unless this is a forked child. The driver has been [`load`]ed.

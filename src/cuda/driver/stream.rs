@@ -192,6 +192,11 @@ impl StreamRef<'_> {
                 (_, Device::Host) => {
                     call!(cuMemcpyDtoHAsync_v2(to.as_ptr().cast(), from_device, len, self.raw))
                 }
+                // Unlike the plain copy, this one needs no peer access to mapped memory.
+                (Device::Cuda(giver), Device::Cuda(taker)) if giver != taker => {
+                    let (giver, taker) = (Context::open(giver)?.raw(), Context::open(taker)?.raw());
+                    call!(cuMemcpyPeerAsync(to_device, taker, from_device, giver, len, self.raw))
+                }
                 _ => call!(cuMemcpyDtoDAsync_v2(to_device, from_device, len, self.raw)),
             }
         })

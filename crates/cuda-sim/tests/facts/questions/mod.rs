@@ -21,13 +21,16 @@ const ANSWERS: &str = include_str!("../h100.txt");
 const SECTION: &str = "FACTS_SECTION";
 
 /// What tensalloc calls and the card was never asked. The simulator follows `cuda.h` for these.
-const UNASKED: [&str; 8] = [
+const UNASKED: [&str; 11] = [
+    "cuCtxGetDevice",
     "cuCtxPushCurrent",
     "cuDeviceCanAccessPeer",
     "cuDeviceGetAttribute",
     "cuDeviceGetName",
+    "cuDeviceTotalMem",
     "cuMemPoolDestroy",
     "cuMemPoolSetAccess",
+    "cuMemcpyPeerAsync",
     "cuStreamGetCtx",
     "cuUserObjectRelease",
 ];
