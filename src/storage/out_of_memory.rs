@@ -92,11 +92,12 @@ fn recover<T>(
     let mut attempt = || {
         empty_caches(allocator);
         match request() {
-            Err(Error::OutOfMemory(_)) => Err(OutOfMemory {
-                device: allocator.device(),
-                requested: size,
-                usage: allocator.usage(),
-            }),
+            Err(Error::OutOfMemory(refusal)) => {
+                let mut usage = allocator.usage();
+                // An allocator may ask its device what is free only when it refuses.
+                usage.free = usage.free.or(refusal.usage.free);
+                Err(OutOfMemory { device: allocator.device(), requested: size, usage })
+            }
             result => Ok(result),
         }
     };
