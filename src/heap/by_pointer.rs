@@ -5,11 +5,11 @@
 
 use core::alloc::Layout;
 
-use super::Heap;
 use super::cache::Local;
 use super::class::Class;
 use super::geometry::PAGE;
 use super::pages::{Entry, Page, Tag};
+use super::{Heap, mark};
 use crate::os::{Extent, Os, fatal};
 
 impl<O: Os> Heap<O> {
@@ -24,6 +24,9 @@ impl<O: Os> Heap<O> {
         let block = self.alloc(local, layout, zeroed)?;
         if Class::of(layout).is_none() {
             self.tag_large(block, Tag::of_large(block));
+        } else {
+            // SAFETY: the block is small and new.
+            unsafe { mark::clear(block) };
         }
         Some(block)
     }
@@ -40,22 +43,17 @@ impl<O: Os> Heap<O> {
             // SAFETY: the caller's contract.
             return unsafe { self.free_large(local, block) };
         };
-        let has_moved = local.is_some_and(|local| {
+        if let Some(local) = local {
             let (first, tags) = self.pool.map.tags_around(Page::containing(block));
             // SAFETY: a heap's regions last as long as its caches.
-            unsafe { local.window().move_to(first, tags) }
-        });
-        // A heap of many regions moves the window all the time, and is spared the span's cache misses.
-        if local.is_some_and(|local| local.is_on_top(class, block))
-            || !has_moved && self.is_back_in_span(block, class)
-        {
+            unsafe { local.window().move_to(first, tags) };
+        }
+        if self.is_free(local, class, block) {
             fatal("a block was freed twice", block);
         }
+        // SAFETY: the caller's contract.
+        unsafe { mark::set(block) };
         self.free_small(local, class, block);
-        if let Some(local) = local.filter(|local| !local.is_on_top(class, block)) {
-            // It went straight to its span, where the fast path would not see it if it came again.
-            local.window().close();
-        }
     }
 
     /// Gives a block a new size and alignment. After `None` the block is as it was.
@@ -70,7 +68,7 @@ impl<O: Os> Heap<O> {
         layout: Layout,
     ) -> Option<usize> {
         let (old, new) = (self.class_of(block), Class::of(layout));
-        if old.zip(local).is_some_and(|(class, local)| local.is_on_top(class, block)) {
+        if old.is_some_and(|class| self.is_free(local, class, block)) {
             fatal("a block was resized after it was freed", block);
         }
         let data = Extent { addr: block, len: self.usable_size(block)? };
@@ -145,8 +143,14 @@ impl<O: Os> Heap<O> {
         self.pool.map.set_tag(Page::containing(block), tag);
     }
 
-    fn is_back_in_span(&self, block: usize, class: Class) -> bool {
-        let (_, span) = self.span_of(block, class);
-        span.is_free(class.block_at(block - span.start().addr()))
+    /// Whether the small block of `class` at `block` is marked, and in the caller's bin or its span.
+    fn is_free(&self, local: Option<Local<'_>>, class: Class, block: usize) -> bool {
+        let in_bin = |local: Local<'_>| local.blocks(class).iter().any(|slot| slot.get() == block);
+        let in_span = || {
+            let (_, span) = self.span_of(block, class);
+            span.is_free(class.block_at(block - span.start().addr()))
+        };
+        // SAFETY: the class came from the block's tag.
+        (unsafe { mark::is_set(block) }) && (local.is_some_and(in_bin) || in_span())
     }
 }

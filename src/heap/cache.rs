@@ -1,7 +1,7 @@
 //! A thread's cache: a stack of free blocks for each class. Both fast paths are here.
 //!
 //! They take the class from the layout, so they read no span, no block and nothing shared. A free
-//! by pointer takes it from one tag of the page map.
+//! by pointer takes it from one tag of the page map, and marks the block.
 
 use core::alloc::Layout;
 use core::marker::PhantomData;
@@ -9,6 +9,7 @@ use core::marker::PhantomData;
 use super::class::{BIN_SLOTS, CLASSES, Class, last_byte};
 use super::free_list::Shard;
 use super::geometry::SMALL_MAX;
+use super::mark;
 use super::slab::{Id, Record};
 use super::stash::{Shelves, Stash};
 use super::tuning::{BIN_WARM_UP, FREES_PER_CHECK, PREFETCH_AHEAD};
@@ -124,7 +125,8 @@ impl<'a> Local<'a> {
         Class::ending_at(last)
     }
 
-    /// The class of the small block that starts at `addr`, if the fast paths can tell.
+    /// The class of the small block that starts at `addr`, if the fast paths can tell, and it does
+    /// not look freed.
     #[inline]
     pub fn fast_class_at(self, addr: usize) -> Option<Class> {
         let tag = self.cache.window.tag(addr)?;
@@ -134,7 +136,8 @@ impl<'a> Local<'a> {
         }
         // SAFETY: the tag is a span's, so it was made from a class.
         let class = unsafe { Class::nth(tag.class_index()).unwrap_unchecked() };
-        (class.divides(tag.offset_of(addr)) && self.below_top(class) != addr).then_some(class)
+        // SAFETY: the mark is read only where a block starts.
+        (class.divides(tag.offset_of(addr)) && !unsafe { mark::is_set(addr) }).then_some(class)
     }
 
     /// The fast path of allocation.
@@ -143,10 +146,11 @@ impl<'a> Local<'a> {
         self.pop(self.fast_class(layout)?)
     }
 
-    /// The same, with a class that one of the `fast_` methods gave.
+    /// The same for a block that is to be freed by pointer, of a class that a `fast_` method gave.
     #[inline]
     pub fn try_alloc_of(self, class: Class) -> Option<usize> {
-        self.pop(class)
+        // SAFETY: the block is small, and has just become this thread's.
+        self.pop(class).inspect(|&block| unsafe { mark::clear(block) })
     }
 
     /// The fast path of freeing.
@@ -160,14 +164,20 @@ impl<'a> Local<'a> {
     }
 
     /// The fast path of freeing by pointer. It declines an address at which no block starts, and
-    /// the block that was freed last.
+    /// a block that looks freed.
     ///
     /// # Safety
     ///
     /// `block` is not a small block of this cache's heap, or it is live. After `true` it is freed.
     #[inline]
     pub unsafe fn try_free_by_pointer(self, block: usize) -> bool {
-        self.fast_class_at(block).is_some_and(|class| self.count_and_push(class, block))
+        let freed =
+            self.fast_class_at(block).is_some_and(|class| self.count_and_push(class, block));
+        if freed {
+            // SAFETY: the block is in this thread's bin, where no other can reach it.
+            unsafe { mark::set(block) };
+        }
+        freed
     }
 
     #[inline]
@@ -180,19 +190,6 @@ impl<'a> Local<'a> {
     #[inline]
     fn bin(self, class: Class) -> &'a Bin {
         &self.cache.bins[class.index()]
-    }
-
-    /// The newest block in a bin. For an empty one, some address that has been in another.
-    #[inline]
-    fn below_top(self, class: Class) -> usize {
-        // SAFETY: a bin's bounds lie within the slots, and above the first.
-        unsafe { self.cache.slots.get_unchecked(self.bin(class).top.get() as usize - 1) }.get()
-    }
-
-    /// Whether `block` is the newest in its bin.
-    #[inline]
-    pub(super) fn is_on_top(self, class: Class, block: usize) -> bool {
-        self.blocks(class).last().is_some_and(|top| top.get() == block)
     }
 
     #[inline]

@@ -158,8 +158,7 @@ impl Shape {
 }
 
 static SHAPES: [Shape; CLASSES] = {
-    // Slot 0 is no bin's, so that there is a slot below the top of every bin, even an empty one.
-    let mut shapes = [Shape::new(GRAIN, 1); CLASSES];
+    let mut shapes = [Shape::new(GRAIN, 0); CLASSES];
     let mut index = 1;
     while index < CLASSES {
         shapes[index] = shapes[index - 1].next();

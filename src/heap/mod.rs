@@ -17,6 +17,7 @@ mod free_list;
 pub mod geometry;
 mod growth;
 mod large;
+mod mark;
 mod pages;
 mod reclaim;
 mod slab;

@@ -31,22 +31,15 @@ impl Window {
         Some(Tag(unsafe { &*tags.add(index) }.load(Relaxed)))
     }
 
-    /// Shows `tags`, which start at page `first`. Says whether it was showing others.
+    /// Shows `tags`, which start at page `first`.
     ///
     /// # Safety
     ///
     /// `tags` outlives the window.
     #[inline]
-    pub unsafe fn move_to(&self, first: Page, tags: &[AtomicU32]) -> bool {
-        let has_moved = self.len.get() != 0 && self.first.get() != first.0;
+    pub unsafe fn move_to(&self, first: Page, tags: &[AtomicU32]) {
         self.first.set(first.0);
         self.len.set(tags.len());
         self.tags.set(tags.as_ptr().expose_provenance());
-        has_moved
-    }
-
-    /// Sends the next free down the slow path.
-    pub fn close(&self) {
-        self.len.set(0);
     }
 }
