@@ -9,7 +9,10 @@ macro_rules! on_load {
     (@in $section:literal, $function:expr) => {
         const _: () = {
             extern "C" fn run() {
+                // C promises `main` an `errno` of zero.
+                let before = ::errno::errno();
                 $function();
+                ::errno::set_errno(before);
             }
 
             #[used]

@@ -18,6 +18,7 @@ pub mod internal {
     pub use super::backend::{
         by_pointer::{ByPointer, allocate, allocate_zeroed, free, reallocate},
         preloaded::{Table, is_preloaded},
+        reclaimer::without_reclaimer,
         thread::{NOT_YET, Slot},
         trim_own, usable_size,
     };

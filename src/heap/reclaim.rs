@@ -91,6 +91,12 @@ impl<O: Os> Heap<O> {
         self.reclaimer.reset();
     }
 
+    /// Records that the thread has ended early. It is due again at once if the heap is large.
+    pub fn note_interruption(&self) {
+        self.reclaimer.reset();
+        self.note_growth();
+    }
+
     /// Starts watching the program.
     pub fn watch(&self, clocks: Clocks) -> Watch {
         self.reclaimer.retry_from.store(0, Relaxed);

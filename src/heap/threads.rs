@@ -120,8 +120,7 @@ impl<O: Os> Heap<O> {
         // Until the child lets go of these pages, each write to them by the parent makes a copy,
         // in small pages.
         self.pool.purge_idle(usize::MAX);
-        self.reclaimer.reset();
-        self.note_growth();
+        self.note_interruption();
         // With empty bins, the child's very next allocation takes a slow path and starts its reclaimer.
         if let Some(local) = local.filter(|_| self.reclaimer.is_due()) {
             self.flush_bins(local);

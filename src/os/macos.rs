@@ -49,3 +49,18 @@ pub fn name_thread(name: &core::ffi::CStr) {
 pub fn leave_descriptor_table() -> bool {
     false
 }
+
+#[cfg(not(tensalloc_loom))]
+pub fn is_main_thread() -> bool {
+    // SAFETY: no preconditions.
+    unsafe { libc::pthread_main_np() == 1 }
+}
+
+/// POSIX has no futex, so the sleep lasts its time.
+#[cfg(not(tensalloc_loom))]
+pub fn sleep_unless_woken(_word: &crate::sync::AtomicU32, _seen: u32, time: core::time::Duration) {
+    std::thread::sleep(time);
+}
+
+#[cfg(not(tensalloc_loom))]
+pub fn wake(_word: &crate::sync::AtomicU32) {}

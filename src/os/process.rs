@@ -5,7 +5,9 @@ use core::mem::MaybeUninit;
 use core::ptr;
 use core::time::Duration;
 
-pub use super::native::{leave_descriptor_table, name_thread};
+pub use super::native::{
+    is_main_thread, leave_descriptor_table, name_thread, sleep_unless_woken, wake,
+};
 
 /// Starts a detached thread with every signal blocked, so that none meant for the program runs there.
 pub fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {

@@ -17,6 +17,7 @@
 mod cxx;
 mod info;
 mod malloc;
+mod namespaces;
 mod runtime;
 mod slot;
 

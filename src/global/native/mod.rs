@@ -4,6 +4,7 @@ pub mod by_pointer;
 mod hooks;
 mod observe;
 pub mod preloaded;
+pub mod reclaimer;
 mod settings;
 pub mod thread;
 
@@ -16,6 +17,7 @@ use self::preloaded::Table;
 use self::thread::{Slot, ThreadLocal};
 use super::Stats;
 use crate::heap::{Heap, Local};
+use crate::os::process::keeping_errno;
 use crate::os::{Kernel, pointer};
 
 // SAFETY: a new heap is blank but for its `Os`, and `Kernel` has no bytes.
@@ -111,7 +113,7 @@ fn allocated(block: Option<usize>, size: usize) -> *mut u8 {
     if let Some(observer) = observe::current() {
         (observer.allocated)(block, size);
     }
-    hooks::start_reclaimer_if_due();
+    reclaimer::start_if_due();
     block
 }
 
@@ -142,7 +144,7 @@ fn resizing(
             (observer.allocated)(old, old_size());
         }
     }
-    hooks::start_reclaimer_if_due();
+    reclaimer::start_if_due();
     new
 }
 
@@ -159,7 +161,8 @@ fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
 /// As for [`GlobalAlloc::dealloc`].
 #[inline(never)]
 unsafe fn free_slowly(block: *mut u8, layout: Layout) {
-    match route::<ThreadLocal>(block) {
+    // As libc's `free` does: a temporary is often dropped between a failed call and the look at why.
+    keeping_errno(|| match route::<ThreadLocal>(block) {
         Route::Own(local) => {
             freeing(block);
             // SAFETY: the caller's contract.
@@ -167,7 +170,7 @@ unsafe fn free_slowly(block: *mut u8, layout: Layout) {
         }
         // SAFETY: as above.
         Route::Preloaded(table) => unsafe { (table.free)(block) },
-    }
+    });
 }
 
 /// # Safety
@@ -212,7 +215,7 @@ pub fn set_limit(bytes: Option<usize>) {
 
 /// [`trim`](crate::trim), for this copy's own heap.
 pub extern "C" fn trim_own<S: Slot>() -> usize {
-    HEAP.trim(thread::existing::<S>())
+    keeping_errno(|| HEAP.trim(thread::existing::<S>()))
 }
 
 /// [`set_limit`](crate::set_limit), for this copy's own heap. `usize::MAX` is no limit.

@@ -7,7 +7,7 @@ use core::cell::Cell;
 use core::ffi::c_void;
 use core::ptr;
 
-use super::{HEAP, observe};
+use super::{HEAP, observe, reclaimer};
 use crate::heap::{Cache, Local};
 use crate::os::process::ExitHook;
 use crate::sync::{Acquire, AtomicUsize, Release};
@@ -125,4 +125,5 @@ unsafe extern "C" fn on_exit<S: Slot>(value: *mut c_void) {
         S::set(&NO_LONGER);
         cache.into_iter().for_each(|cache| HEAP.release_cache(Local::new(cache)));
     }
+    reclaimer::on_thread_exit();
 }

@@ -67,3 +67,28 @@ pub fn leave_descriptor_table() -> bool {
     // SAFETY: with this flag only the new table's copies are closed, or else the call does nothing.
     unsafe { libc::syscall(libc::SYS_close_range, 0, libc::c_uint::MAX, CLOSE_RANGE_UNSHARE) == 0 }
 }
+
+#[cfg(not(tensalloc_loom))]
+pub fn is_main_thread() -> bool {
+    // SAFETY: no preconditions.
+    unsafe { libc::syscall(libc::SYS_gettid) == std::process::id().into() }
+}
+
+/// Sleeps for `time`, unless `word` no longer holds `seen` or until [`wake`] is called on it.
+#[cfg(not(tensalloc_loom))]
+pub fn sleep_unless_woken(word: &crate::sync::AtomicU32, seen: u32, time: core::time::Duration) {
+    let limit = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() };
+    let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the kernel only reads the word and the limit.
+    let failed = unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), wait, seen, &limit) } != 0;
+    if failed && !matches!(errno(), Some(libc::ETIMEDOUT | libc::EAGAIN | libc::EINTR)) {
+        std::thread::sleep(time);
+    }
+}
+
+#[cfg(not(tensalloc_loom))]
+pub fn wake(word: &crate::sync::AtomicU32) {
+    let wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the kernel only uses the word's address.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), wake, libc::c_int::MAX) };
+}
