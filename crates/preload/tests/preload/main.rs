@@ -1,0 +1,82 @@
+//! The library under `LD_PRELOAD`. Each case is a function in `c/`, run in a process of its own.
+
+#![cfg(all(
+    target_os = "linux",
+    target_env = "gnu",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
+
+mod misuse;
+mod programs;
+mod support;
+
+use support::{Program, alone, as_glibc, recorded};
+
+/// A module of tests, each of which passes one case of `program` to a function of `support`.
+macro_rules! cases {
+    ($module:ident = $program:expr; $($check:ident: $($case:ident),+;)+) => {
+        mod $module {
+            use super::*;
+
+            static PROGRAM: Program = $program;
+            $($(
+                #[test]
+                fn $case() {
+                    $check(&PROGRAM, stringify!($case));
+                }
+            )+)+
+        }
+    };
+}
+
+cases! {
+    malloc = Program::new("malloc.c");
+    as_glibc:
+        size_zero,
+        every_size_is_aligned_and_usable,
+        calloc_zeroes_dirty_memory,
+        products_that_overflow,
+        impossible_sizes,
+        realloc_keeps_contents,
+        aligned_variants,
+        odd_alignments,
+        address_space_runs_out,
+        trim_returns_memory,
+        statistics,
+        libc_and_its_aliases_share_the_heap;
+    alone:
+        errno_survives_failing_system_calls,
+        live_blocks_may_look_freed;
+}
+
+cases! {
+    process = Program::new("process.c").linking("early.c").loading("plugin.cpp");
+    as_glibc:
+        calls_before_main_and_after_exit,
+        fork_among_threads,
+        dlopen_of_a_cxx_plugin,
+        cancelled_threads,
+        main_thread_exits_last,
+        main_thread_exits_first,
+        forked_thread_returns,
+        namespaces_need_one_thread;
+    alone:
+        the_reclaimer_comes_back_after_unshare;
+    recorded:
+        recording_changes_nothing;
+}
+
+cases! {
+    new = Program::new("new.cpp");
+    as_glibc:
+        every_operator,
+        failure_throws_or_gives_null,
+        handler_runs_until_it_gives_up,
+        handler_makes_room,
+        handler_throws;
+}
+
+cases! {
+    replaced_new = Program::new("replaced_new.cpp");
+    as_glibc: other_operators_go_through_the_programs_own;
+}
