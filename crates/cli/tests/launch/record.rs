@@ -71,3 +71,12 @@ fn a_mistake_runs_nothing_and_loses_nothing() {
     assert_says(&mut run("run", "no-such-program"), 127, "not in PATH");
     assert_eq!(largest_mib(&install.path("run")), 2);
 }
+
+#[test]
+fn a_rust_program_on_tensalloc_uses_the_preloaded_heap_and_its_one_trace() {
+    let install = Install::new();
+    fs::write(install.path("input"), format!("a 1 {} 0\nf 1\n", 7 << 20)).unwrap();
+    stdout(&mut install.command(&["run", "--record", "run", "bin/tensalloc", "replay", "input"]));
+    assert_eq!(names(&install), ["run"]);
+    assert_eq!(largest_mib(&install.path("run")), 7);
+}
