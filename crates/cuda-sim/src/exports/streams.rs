@@ -46,7 +46,10 @@ extern "C" fn cuStreamGetId(stream: Handle, id: Out<u64>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamGetCtx(stream: Handle, context: Out<Handle>) -> Status {
     call!(cuStreamGetCtx, quick: || context.set(published::plain_stream(stream)?.1.handle()).ok(), |machine| {
-        context.set(machine.stream(stream)?.context.handle())
+        let stream = machine.stream(stream)?;
+        // No card was asked, so it is taken to be as strict as `cuStreamGetId`.
+        machine.forbid_on_captured(stream)?;
+        context.set(stream.context.handle())
     })
 }
 

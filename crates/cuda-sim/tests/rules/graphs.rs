@@ -74,6 +74,16 @@ fn a_captured_event_is_never_queried() {
 }
 
 #[test]
+fn a_captured_stream_is_not_asked_for_its_context() {
+    caught(Kind::Capture, |run @ Run { a, b, careful, .. }| {
+        begin(a, CU_STREAM_CAPTURE_MODE_RELAXED);
+        let result = cu!(cuStreamGetCtx(if careful { b } else { a }, &mut std::ptr::null_mut()));
+        refused(run, result, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        refused(run, end(a), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    });
+}
+
+#[test]
 fn only_an_external_wait_crosses_into_a_capture() {
     caught(Kind::Capture, |run @ Run { a, b, careful, .. }| {
         let outside = mark(b);
