@@ -11,6 +11,7 @@ mod kernels;
 mod layer;
 mod memory;
 mod order;
+mod pool;
 mod process;
 
 use support::*;
