@@ -163,6 +163,39 @@ fn threads_read_one_buffer_on_streams_of_their_own() -> Outcome {
 }
 
 #[test]
+fn a_read_is_not_forgotten_when_its_handle_comes_to_name_another_stream() -> Outcome {
+    let _sim = stalled();
+    let (own, kernels) = (Pool::new(0)?.stream()?, Kernels::load()?);
+    let (per_thread, parent) = (CudaContext::new(0)?.per_thread_stream(), cudarc_stream(0)?);
+    for destroyed in [false, true] {
+        let weights = Buffer::from_slice(&own, &[3u32; 8])?;
+        let theirs = if destroyed { parent.fork()? } else { per_thread.clone() };
+        // Into cudarc's own memory, which orders nothing with the pool's stream.
+        let copy = if destroyed {
+            let (handle, mut copy) = (theirs.cu_stream(), parent.alloc_zeros::<u32>(8)?);
+            theirs.memcpy_dtod(&weights, &mut copy)?;
+            drop(theirs);
+            let next = parent.fork()?;
+            assert_eq!(next.cu_stream(), handle);
+            drop(weights.arg(&next)?);
+            copy
+        } else {
+            let mut copy = parent.alloc_zeros::<u32>(8)?;
+            parent.synchronize()?;
+            let _ours = weights.arg(&per_thread)?;
+            thread::scope(|scope| scope.spawn(|| theirs.memcpy_dtod(&weights, &mut copy)).join())
+                .expect("the thread should not panic")?;
+            copy
+        };
+        drop(weights);
+        kernels.fill(own.cudarc()?, &mut Buffer::zeroed(&own, 8)?, 4)?;
+        parent.context().synchronize()?;
+        assert_eq!(parent.clone_dtoh(&copy)?, [3; 8]);
+    }
+    Ok(())
+}
+
+#[test]
 fn uses_on_its_own_stream_cost_no_event() -> Outcome {
     let sim = stalled();
     let (own, kernels) = (Pool::new(0)?.stream()?, Kernels::load()?);

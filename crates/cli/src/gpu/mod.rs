@@ -1,7 +1,5 @@
 //! What the command does on a GPU.
 
-#![allow(dead_code)]
-
 mod checks;
 mod kernels;
 mod simulator;
