@@ -148,7 +148,7 @@ function planSection(device) {
     ? "which is the least possible" : `${percent(plan.bytes - plan.lowerBound, plan.lowerBound)} over their lower bound`;
   return section(
     html("p", {}, `A plan gives each block a fixed offset in one allocation. This one fits ${plural(plan.blocks, "block")} in ${size(plan.bytes)}, ${quality}.`,
-      isPartial && ` It leaves ${plural(plan.rest.count, "block")} of under ${size(2 ** plan.rest.band)} to the allocator, and counts them at their own peak, ${size(plan.rest.peak)}.`),
+      isPartial && ` It leaves ${plural(plan.rest.count, "block")} of under ${size(2 ** plan.rest.band)} to the allocator, and counts them at their own peak, ${size(plan.rest.peak)}, without its rounding. So the real saving can be less.`),
     table(rows,
       ["", "text", (row) => row[1]],
       ["Bytes", "number", (row) => exactSize(row[2])],
