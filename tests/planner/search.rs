@@ -50,6 +50,26 @@ fn a_jigsaw_is_put_back_together() {
     assert!(missed > 100, "the greedy pass left only {missed} to the search");
 }
 
+/// With room to spare, pieces are often barred from a place and must rest higher.
+#[test]
+fn a_jigsaw_with_missing_pieces_is_no_larger() {
+    for seed in 170..180 {
+        let height = [16, 40, 1000][seed as usize % 3];
+        let mut buffers = jigsaw(seed, 20, height, seed % 2 == 1);
+        buffers.truncate(buffers.len() * 9 / 10);
+        let problem = Problem::new(buffers).unwrap();
+        let mut plan = problem.greedy().unwrap();
+        let outcome = problem.improve(&mut plan, Duration::MAX, |progress| {
+            if progress.total <= height {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        assert!(outcome.is_ok() && plan.total() <= height, "seed {seed}");
+    }
+}
+
 #[test]
 fn the_steps_of_a_model_are_solved_apart_over_its_weights() {
     let mut buffers: Vec<_> = (0..50).map(|_| Buffer::new(0..2000, 64).aligned(64)).collect();
