@@ -118,7 +118,7 @@ fn a_bad_row_gets_its_line_and_cause() {
         (",0,1,5", "id is missing"),
         ("w,0,1,1,024", "\"024\" is in column 5, which has no name"),
         ("w,0,1,1.000", "size is \"1.000\": write a whole number"),
-        ("w,0,1,1.07E+09", "size is \"1.07E+09\": this form drops digits"),
+        ("w,0,1,1.07E+09", "size is \"1.07E+09\": this form can drop digits"),
         ("w,-1,1,5", "lower is \"-1\": it cannot be negative"),
         ("w,1,1,5", "buffer \"w\": upper must be above lower"),
         ("x,0,1,5", "id \"x\" is already on line 2"),
@@ -147,6 +147,24 @@ fn a_bad_header_gets_its_line_and_cause() {
     ] {
         assert_fails(Job::new("in.csv", text).run(&[]), cause);
     }
+}
+
+#[test]
+fn a_row_of_totals_is_not_taken_for_a_buffer() {
+    let with = |row| Job::new("in", format!("{CSV}{row}\n")).run(&[]);
+    assert_fails(with("Total,3,9,9216"), "line 5: \"Total\" adds up the other rows");
+    for row in ["sum,3,9,4096", "concat,3,9,9216"] {
+        assert!(stdout(with(row)).starts_with("buffers      4\n"));
+    }
+}
+
+#[test]
+fn too_little_memory_skips_the_search_or_is_an_error() {
+    let job = Job::new("in", hard_csv(70_000));
+    let within = |limit, args| job.command(args).env("TENSALLOC_LIMIT", limit).output().unwrap();
+    assert_fails(within("16M", &[]), "there is no memory to plan");
+    let summary = stdout(within("60M", &["--seconds", "1e9"]));
+    assert!(summary.contains("too little memory to search"), "{summary}");
 }
 
 #[test]

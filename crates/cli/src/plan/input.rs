@@ -15,9 +15,6 @@ use crate::{memory, progress};
 /// How much is looked at to tell the format.
 const HEAD_BYTES: u64 = 64 << 10;
 
-/// The least memory that planning takes for a buffer, beyond what reading it took.
-const PLANNING_BYTES: u64 = 200;
-
 pub fn read(path: &Path, device: Option<Device>) -> Result<Table> {
     let (input, length): (Box<dyn Read>, _) = if is_standard_stream(path) {
         (Box::new(io::stdin()), None)
@@ -40,10 +37,10 @@ pub fn read(path: &Path, device: Option<Device>) -> Result<Table> {
     if table.rows() == 0 {
         table.warnings.push("there are no buffers".into());
     }
-    let needed = table.rows() as u64 * PLANNING_BYTES;
+    let needed = (table.rows() * table::PLANNING_BYTES) as u64;
     ensure!(
         memory::available().is_none_or(|available| needed <= available),
-        "{} buffers take another {} to plan, and less is available: plan fewer steps at once",
+        "{} buffers take up to {} to plan, and less is available: plan fewer steps at once",
         table.rows(),
         HumanBytes(needed),
     );

@@ -17,9 +17,13 @@ use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use tensalloc::Device;
 use tensalloc::plan::{Plan, Problem};
 
+use crate::memory;
 use output::Output;
 use summary::{Ending, Summary};
 use table::Table;
+
+/// About the memory that a search takes for a buffer.
+const SEARCH_BYTES: usize = 800;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -109,7 +113,10 @@ fn solve(table: &mut Table, budget: Duration) -> Result<(Problem, Plan, Summary)
     let problem = table.take_problem()?;
     let mut plan = problem.greedy().map_err(|error| table.explain(error))?;
     let (first_total, first_time) = (plan.total(), started.elapsed());
-    problem.improve(&mut plan, budget.saturating_sub(first_time), |progress| {
+    let (left, needed) = (budget.saturating_sub(first_time), table.rows() * SEARCH_BYTES);
+    let is_available = || memory::available().is_none_or(|bytes| needed as u64 <= bytes);
+    let has_memory = left.is_zero() || is_available() && table::can_allocate(needed);
+    problem.improve(&mut plan, if has_memory { left } else { Duration::ZERO }, |progress| {
         let ratio = summary::ratio(progress.total, problem.lower_bound());
         bar.set_message(format!("{}, {ratio:.4}x the bound", HumanBytes(progress.total)));
         bar.set_position(started.elapsed().as_millis() as u64);
@@ -118,6 +125,7 @@ fn solve(table: &mut Table, budget: Duration) -> Result<(Problem, Plan, Summary)
     let ending = match (plan.is_optimal(), is_interrupted()) {
         (true, _) => Ending::Optimal,
         (false, true) => Ending::Interrupted,
+        (false, false) if !has_memory => Ending::OutOfMemory,
         (false, false) => Ending::OutOfTime,
     };
     let summary = Summary {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 pub enum Ending {
     Optimal,
     OutOfTime,
+    OutOfMemory,
     Interrupted,
 }
 
@@ -40,6 +41,7 @@ impl Summary {
             "ended": match self.ending {
                 Ending::Optimal => "optimal",
                 Ending::OutOfTime => "time",
+                Ending::OutOfMemory => "memory",
                 Ending::Interrupted => "interrupted",
             },
         })
@@ -57,8 +59,9 @@ impl fmt::Display for Summary {
             writeln!(f, "{label:13}{}, {ratio:.4}x the bound, in {time:.1?}", size(total))?;
         }
         let ending = match self.ending {
-            Ending::Optimal => "optimal: no plan is smaller",
+            Ending::Optimal => "optimal, to within the buffers' alignment",
             Ending::OutOfTime => "out of time: more --seconds may find a smaller plan",
+            Ending::OutOfMemory => "too little memory to search: this is the first plan",
             Ending::Interrupted => "interrupted: this is the best plan so far",
         };
         write!(f, "ended        {ending}")

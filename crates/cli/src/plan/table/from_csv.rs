@@ -5,12 +5,13 @@ use std::io::BufRead;
 
 use anyhow::{Context, Result, bail, ensure};
 use csv::ByteRecord;
-use tensalloc::plan::{Buffer, PlanError, Problem};
+use tensalloc::plan::Buffer;
 
 use super::rows::Rows;
 use super::{Table, quote};
 
-const USAGE: &str = "the first row must name id, lower, upper and size, and may name alignment";
+const USAGE: &str =
+    "the first row must name id, lower, upper, size, perhaps alignment, and no others";
 
 pub fn read_csv(input: impl BufRead) -> Result<Table> {
     let mut rows = Rows::new(input)?;
@@ -26,10 +27,9 @@ pub fn read_csv(input: impl BufRead) -> Result<Table> {
         table.warnings.push("its offsets are not kept: every buffer is placed anew".into());
     }
     while let Some((line, row)) = rows.next()? {
-        ensure!(table.rows() < Problem::MAX_BUFFERS, "line {line}: {}", PlanError::TooManyBuffers);
         let (id, buffer) = columns.parse(row).with_context(|| format!("line {line}"))?;
+        table.add_line(line)?;
         table.ids.push(id.into());
-        table.lines.push(line);
         table.buffers.push(buffer);
     }
     let mut seen = HashMap::with_capacity(table.rows());
@@ -38,7 +38,23 @@ pub fn read_csv(input: impl BufRead) -> Result<Table> {
             bail!("line {line}: id {} is already on line {first}", quote(id));
         }
     }
+    refuse_totals(&table)?;
     Ok(table)
+}
+
+/// A spreadsheet's last row of sums can look like one more buffer, and a large one.
+fn refuse_totals(table: &Table) -> Result<()> {
+    let Some((last, others)) = table.buffers.split_last() else { return Ok(()) };
+    let (id, line) = (table.id(others.len()), table.lines[others.len()]);
+    let names = ["total", "totals", "grand total", "sum"];
+    let is_named = names.iter().any(|name| id.eq_ignore_ascii_case(name.as_bytes()));
+    let sum: u128 = others.iter().map(|buffer| u128::from(buffer.size)).sum();
+    ensure!(
+        !(is_named && others.len() > 1 && sum == last.size.into()),
+        "line {line}: {} adds up the other rows: remove it, or rename it if it is a buffer",
+        quote(id),
+    );
+    Ok(())
 }
 
 /// Where each column is.
@@ -111,7 +127,7 @@ fn number(name: &str, cell: &[u8]) -> Result<u64> {
     let advice = if text.starts_with('-') {
         "it cannot be negative"
     } else if text.to_ascii_uppercase().contains("E+") {
-        "this form drops digits, so format the column as a number with no decimals"
+        "this form can drop digits, so format the column as a number with no decimals"
     } else {
         "write a whole number in digits, with no unit and no separator of thousands"
     };

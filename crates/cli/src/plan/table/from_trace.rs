@@ -21,7 +21,7 @@ pub fn read_trace(input: impl BufRead, wanted: Option<Device>) -> Result<Table> 
         if let Action::Alloc(block) = action {
             let device = *device.get_or_insert(block.device);
             if block.device == device {
-                table.lines.push(line);
+                table.add_line(line)?;
             } else if wanted.is_some() {
                 // It keeps its place in time.
                 (action, other) = (Action::Step, Some(block.device));

@@ -8,11 +8,17 @@ mod rows;
 
 use std::io::{self, Write};
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result, anyhow, ensure};
 use tensalloc::plan::{Buffer, Plan, PlanError, Problem};
 
 pub use from_csv::read_csv;
 pub use from_trace::read_trace;
+
+/// The memory that a first plan takes for a buffer, with a margin.
+pub const PLANNING_BYTES: usize = 300;
+
+/// Reading checks for that much memory each time it has this many more rows.
+const ROWS_PER_CHECK: usize = 1 << 14;
 
 #[derive(Default)]
 pub struct Table {
@@ -32,6 +38,19 @@ impl Table {
 
     pub fn id(&self, index: usize) -> &[u8] {
         &self.ids[index]
+    }
+
+    /// Notes where the next buffer comes from, unless it is one too many.
+    fn add_line(&mut self, line: u64) -> Result<()> {
+        self.lines.push(line);
+        let count = self.lines.len();
+        ensure!(count <= Problem::MAX_BUFFERS, "line {line}: {}", PlanError::TooManyBuffers);
+        ensure!(
+            !count.is_multiple_of(ROWS_PER_CHECK) || can_allocate(count * PLANNING_BYTES),
+            "line {line}: there is no memory to plan {count} buffers: plan fewer steps at once, \
+             or set TENSALLOC_LIMIT or `ulimit -v` higher"
+        );
+        Ok(())
     }
 
     /// Moves the buffers into a problem.
@@ -62,6 +81,11 @@ impl Table {
         }
         writer.flush()
     }
+}
+
+/// Whether the heap would grant this much. The planner's own allocations abort if it does not.
+pub fn can_allocate(bytes: usize) -> bool {
+    std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes).is_ok()
 }
 
 /// A cell, for a message: short, and with nothing that a terminal would act on.

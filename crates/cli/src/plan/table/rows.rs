@@ -50,7 +50,7 @@ impl<'a> Rows<'a> {
             }
             ensure!(
                 self.reader.position().line() <= line + 1,
-                "line {line}: a quote is not closed on this line"
+                "line {line}: a quote is not closed, and a cell cannot span lines"
             );
             ensure!(
                 self.reader.get_ref().limit() > 0,
