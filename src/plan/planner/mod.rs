@@ -23,3 +23,7 @@ pub use error::{Flaw, PlanError};
 pub use lifetimes::Lifetimes;
 pub use problem::Problem;
 pub use search::Progress;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/plans.md")]
+struct Manual;
