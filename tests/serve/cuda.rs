@@ -1,13 +1,14 @@
 //! Arenas and compaction over the device pool, on the simulator. It reports any two accesses that no
 //! event orders, and panics when dropped if a report was not taken.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use cuda_sim::{Config, Failure, Kind, Schedule, Sim};
 use tensalloc::Storage;
-use tensalloc::cuda::{Pool, PoolStream};
+use tensalloc::cuda::{PinnedPool, Pool, PoolStream};
 use tensalloc::plan::{Arena, Run, defragment};
-use tensalloc::storage::{Builder, Error, Stream};
+use tensalloc::storage::{Allocator, Builder, Error, Stream};
 
 use crate::support::{KIB, counts, planned};
 
@@ -60,6 +61,14 @@ impl Gpu {
         let all: Vec<_> =
             (0..2 * count).map(|at| on(at).filled(len, at as u8 / 2).unwrap()).collect();
         all.into_iter().skip(1).step_by(2).collect()
+    }
+
+    /// Queues a copy between pinned and device memory, and does not wait for it.
+    fn queue_copy(&self, from: &Storage, to: &mut Storage, stream: &Stream) {
+        let end = |it: &Storage| (it.device(), NonNull::new(it.as_ptr()).unwrap());
+        // SAFETY: each end was made on `stream`, or has had the use recorded.
+        unsafe { self.pool.copy(end(from), end(to), to.len(), stream) }.unwrap();
+        assert!(self.sim.stats().pending > 0);
     }
 
     fn races(&self) -> usize {
@@ -253,4 +262,40 @@ fn nothing_aliases_races_or_leaks_in_random_runs() {
     let streams = [Stream::DEFAULT, gpu.stream(0), gpu.stream(1)];
     crate::model::run(gpu.allocator(), &streams, &read, 5);
     assert_eq!(gpu.pool.stats().live, 0);
+}
+
+#[test]
+fn a_pinned_slot_is_reused_only_after_the_work_of_its_stream() {
+    let gpu = Gpu::new();
+    for stream in [gpu.stream(0), Stream::DEFAULT] {
+        let on_host = Storage::builder().stream(stream.clone());
+        let upload = |byte| {
+            let mut batch = on_host.clone().allocator(gpu.allocator()).zeroed(KIB).unwrap();
+            gpu.queue_copy(&on_host.filled(KIB, byte).unwrap(), &mut batch, &stream);
+            batch
+        };
+        let step = |_: &Run| [0, 1, 2].map(upload);
+        let mut arena = Arena::new(PinnedPool::new(0).unwrap());
+        let (recording, batches) = arena.record(step);
+        assert_whole(&batches);
+        let replay = recording.plan(Default::default()).unwrap();
+        assert_whole(&arena.replay(&replay, step).unwrap());
+        assert_eq!((replay.size(), counts(&replay)), (KIB, [3, 0, 0]));
+    }
+}
+
+#[test]
+fn pinned_memory_moves_only_after_the_work_that_writes_it() {
+    let (gpu, pinned) = (Gpu::new(), PinnedPool::new(0).unwrap());
+    let download = |byte: u8| {
+        let (on_host, stream) = (gpu.on(0).allocator(pinned.clone()), &gpu.streams[byte as usize]);
+        let mut result = on_host.filled(KIB, 9).unwrap();
+        result.record_use(stream).unwrap();
+        gpu.queue_copy(&stream.builder().filled(KIB, byte).unwrap(), &mut result, stream);
+        result
+    };
+    let mut results = [0, 1, 2].map(download);
+    assert!(defragment(pinned.clone(), &mut results).unwrap().moves >= 3);
+    gpu.streams.iter().for_each(|stream| stream.synchronize().unwrap());
+    assert_whole(&results);
 }

@@ -34,7 +34,7 @@ fn the_holes_join_up_however_little_is_spare() {
 
             mock.calls();
             let done = defragment(mock.clone(), &mut storages).unwrap();
-            assert!(!mock.calls().contains("wait"));
+            assert_eq!(mock.calls().contains("wait"), device == Device::Host);
             assert_eq!((done.bytes, done.pinned, mock.live()), (done.moves * KIB, 0, 32 * KIB));
             assert!(large().is_ok(), "{spare} KiB spare: {done:?}");
             assert_whole(&storages);

@@ -187,3 +187,25 @@ fn a_block_that_does_not_fit_is_an_error_before_the_step() {
     refused!(host_arena(KIB).1.replay::<()>(&replay, |_| unreachable!()), Error::OutOfMemory(_));
     assert_eq!(replay.stats().runs, 0);
 }
+
+#[test]
+fn only_a_storage_in_a_slot_keeps_the_block() {
+    let (mock, mut arena) = host_arena(64 * KIB);
+    let replay = planned(&arena, layers(MODEL));
+    let fell_back = arena.replay(&replay, |_| filled(100, 1)).unwrap();
+    let (mut resized, run) =
+        arena.replay(&replay, |run| (layers(MODEL)(run), run.clone())).unwrap();
+    resized.resize(200).unwrap();
+
+    arena.reserve(24 * KIB, 64).unwrap();
+    assert_eq!(mock.live(), 24 * KIB + 300);
+    drop(arena);
+    assert_eq!(mock.live(), 300);
+
+    // These lie where the block was, and are not taken for slots.
+    let late = run.enter(0, || filled(8 * KIB, 2));
+    resized.resize(300).unwrap();
+    assert_eq!((peek(&fell_back), peek(&resized)[199]), (vec![1; 100], 8));
+    drop((late, resized, fell_back));
+    assert_eq!(mock.live(), 0);
+}

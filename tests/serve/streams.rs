@@ -1,5 +1,6 @@
 //! A slot passes between streams only in order. The mock panics at a race.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tensalloc::plan::{Arena, Buffer, Problem, Run};
@@ -87,7 +88,7 @@ fn the_host_waits_for_a_stream_that_used_its_slot() {
     let replay = planned(&arena, step);
     pinned.calls();
     arena.replay(&replay, step).unwrap();
-    assert_eq!(pinned.calls(), "allocate fill use wait fill fill");
+    assert_eq!(pinned.calls(), "allocate fill use use wait fill fill");
 }
 
 #[test]
@@ -100,4 +101,28 @@ fn a_stream_is_let_go_when_its_last_slot_has_passed_on() {
     assert_eq!(Arc::strong_count(&queue), 2);
     arena.replay(&replay, on(Stream::DEFAULT)).unwrap();
     assert_eq!(Arc::strong_count(&queue), 1);
+}
+
+#[test]
+fn an_allocator_that_panics_at_any_call_loses_no_slot() {
+    for calls in 0.. {
+        let gpu = Mock::new(GPU, 8 * KIB);
+        let mut arena = Arena::new(gpu.clone());
+        let step = |run: &Run| {
+            relay(&gpu)(run).unwrap();
+            gpu.on(1).zeroed(KIB).unwrap().resize(2 * KIB).unwrap();
+        };
+        let replay = planned(&arena, step);
+        gpu.state().panics = true;
+        gpu.fail_after(calls);
+        let panicked = catch_unwind(AssertUnwindSafe(|| arena.replay(&replay, step))).is_err();
+        gpu.state().fails_at = None;
+
+        arena.replay(&replay, step).unwrap();
+        drop(arena);
+        assert_eq!((replay.stats().blocked, gpu.live()), (0, 0), "call {calls}");
+        if !panicked {
+            return assert!(calls > 30);
+        }
+    }
 }

@@ -55,12 +55,15 @@ pub struct State {
     pub calls: Vec<&'static str>,
     /// Which entry of `calls` fails.
     pub fails_at: Option<usize>,
+    /// Whether it fails by a panic.
+    pub panics: bool,
 }
 
 impl State {
     fn call(&mut self, name: &'static str) -> Result<(), Error> {
         self.calls.push(name);
         match self.fails_at == Some(self.calls.len() - 1) {
+            true if self.panics => std::panic::resume_unwind(Box::new(())),
             true => Err(Error::Backend("injected".into())),
             false => Ok(()),
         }
@@ -216,6 +219,10 @@ unsafe impl Allocator for Mock {
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<(), Error> {
+        if self.device == Device::Host && *stream == Stream::DEFAULT {
+            // No test here queues work there. Those on the simulator do.
+            return Ok(());
+        }
         let state = &mut *self.state();
         join(&mut state.waited_for, state.clocks[index(stream)]);
         state.call("wait")

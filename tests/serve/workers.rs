@@ -113,3 +113,50 @@ fn a_worker_that_enters_after_the_run_cannot_alias_the_next() {
         ([[1; KIB]; 2].map(Vec::from), [1, 0, 1])
     );
 }
+
+/// As when a thread pool runs one task inside another, and the number is the thread's.
+#[test]
+fn a_worker_that_enters_inside_itself_keeps_its_place() {
+    let (_, mut arena) = host_arena(64 * KIB);
+    let step = |run: &Run| {
+        let inner = || run.enter(1, || (filled(KIB, 2), run.enter(0, || filled(KIB, 3))));
+        run.enter(0, || (filled(KIB, 1), inner(), filled(KIB, 4)))
+    };
+    let replay = planned(&arena, step);
+    arena.replay(&replay, step).unwrap();
+    assert_eq!(counts(&replay), [4, 0, 0]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_child_that_is_forked_while_a_worker_takes_slots_can_take_its_own() {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+    let mut arena = tensalloc::plan::Arena::new(Arc::new(tensalloc::Tensalloc));
+    let work = |run: &Run, worker| run.enter(worker, || filled(64, 1).as_ptr().addr());
+    let replay = planned(&arena, |run| [0, 1].map(|worker| work(run, worker)));
+    let step = |run: &Run| {
+        let (slot, done) = (work(run, 1), AtomicBool::new(false));
+        // SAFETY: the child leaves by `_exit`, or by the alarm if it hangs.
+        let child_gets_the_slot = |_| unsafe {
+            let (pid, mut status) = (libc::fork(), -1);
+            if pid == 0 {
+                libc::alarm(30);
+                libc::_exit((work(run, 1) != slot).into());
+            }
+            libc::waitpid(pid, &mut status, 0) == pid && status == 0
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(SeqCst) {
+                    work(run, 0);
+                }
+            });
+            let all = (0..30).all(child_gets_the_slot);
+            done.store(true, SeqCst);
+            all
+        })
+    };
+    assert!(arena.replay(&replay, step).unwrap());
+}

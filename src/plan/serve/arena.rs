@@ -112,7 +112,7 @@ impl Arena {
     /// from growing, and `step` has not run.
     pub fn replay<T>(&mut self, replay: &Replay, step: impl FnOnce(&Run) -> T) -> Result<T, Error> {
         self.reserve(replay.size(), replay.align())?;
-        Ok(Run::start(Arc::new(Server::new(self.region.clone(), replay.begin_run())), step))
+        Ok(Run::start(Arc::new(Server::new(&self.region, replay.begin_run())), step))
     }
 }
 

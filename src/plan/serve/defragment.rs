@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use super::placed::{Claim, Placed};
 use super::region::{Region, Reports, Slot};
-use crate::Storage;
 use crate::storage::{ALIGN, Allocator, Error, block};
+use crate::{Device, Storage};
 
 /// The most that is packed into one block, unless a single storage is larger. It bounds the spare memory
 /// that a move takes, and what one survivor can pin; and it is many of a GPU's 2 MiB pages.
@@ -33,8 +33,8 @@ pub struct Compaction {
 /// between them join up. [`Allocator::trim`] can then give that memory back.
 ///
 /// Passing a storage declares it movable: its address may change, and nothing else about it does. Each
-/// is copied on its own stream, behind the work that uses it, and the host does not wait. With little
-/// memory to spare the packs are smaller, and with none nothing moves.
+/// is copied on its own stream, behind the work that uses it, and the host waits only for work on host
+/// memory. With little memory to spare the packs are smaller, and with none nothing moves.
 ///
 /// After an error, every storage is whole, in its old place or its new one.
 ///
@@ -194,6 +194,11 @@ impl Packer {
         // To its own length, a resize only says whether it is allowed.
         if storage.resize(len).is_err() {
             builder = builder.fixed_size();
+        }
+        if let Some(owner) = storage.allocator().filter(|_| storage.device() == Device::Host) {
+            // The host copies at once, and the memory may be pinned, with a device still writing it.
+            storage.record_use(storage.stream())?;
+            owner.synchronize(storage.stream())?;
         }
         let claim = Claim::new(region, slot, storage.stream())?.expect("the slots are disjoint");
         // SAFETY: the slot was laid out for this length and alignment, and is written next.

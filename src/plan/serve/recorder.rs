@@ -22,7 +22,9 @@ type Id = (Lane, usize);
 
 #[derive(Default)]
 struct Log {
-    recording: Recording,
+    lanes: BTreeMap<Lane, Vec<Life>>,
+    /// How many requests have been made.
+    clock: u64,
     /// By address.
     live: HashMap<usize, Id>,
     /// Blocks that were freed outside their own lane, by the worker whose return will show that.
@@ -31,9 +33,9 @@ struct Log {
 
 impl Log {
     fn allocated(&mut self, block: &Block, lane: Lane) {
-        let life = Life { layout: block.layout(), start: self.recording.clock, end: End::Outlives };
-        self.recording.clock += 1;
-        let lives = self.recording.lanes.entry(lane).or_default();
+        let life = Life { layout: block.layout(), start: self.clock, end: End::Outlives };
+        self.clock += 1;
+        let lives = self.lanes.entry(lane).or_default();
         self.live.insert(block.start().addr().get(), (lane, lives.len()));
         lives.push(life);
     }
@@ -45,7 +47,7 @@ impl Log {
             return;
         };
         if by == Some(owner) {
-            return self.end(id, End::At(self.recording.clock));
+            return self.end(id, End::At(self.clock));
         }
         self.end(id, End::WithRun);
         if let Some(worker) = if owner == Lane::Main { by } else { Some(owner) } {
@@ -55,12 +57,12 @@ impl Log {
 
     fn entered(&mut self, lane: Lane) {
         for id in self.awaiting.remove(&lane).unwrap_or_default() {
-            self.end(id, End::At(self.recording.clock));
+            self.end(id, End::At(self.clock));
         }
     }
 
     fn end(&mut self, (lane, index): Id, end: End) {
-        self.recording.lanes.get_mut(&lane).expect("the lane made a request")[index].end = end;
+        self.lanes.get_mut(&lane).expect("the lane made a request")[index].end = end;
     }
 }
 
@@ -69,7 +71,8 @@ pub struct Finish<'a>(&'a Recorder);
 
 impl Finish<'_> {
     pub fn recording(self) -> Recording {
-        self.0.log.with(Option::take).unwrap_or_default().recording
+        let Log { lanes, clock, .. } = self.0.log.with(Option::take).unwrap_or_default();
+        Recording { lanes, clock }
     }
 }
 

@@ -12,8 +12,7 @@ use crate::plan::planner::{Buffer, PlanError, Problem};
 use crate::storage::lock::Mutex;
 
 /// The storages that a step made, and how long each lived. It comes from
-/// [`Arena::record`](super::Arena::record). The default is that of a step which makes none.
-#[derive(Clone, Default)]
+/// [`Arena::record`](super::Arena::record).
 pub struct Recording {
     pub(super) lanes: BTreeMap<Lane, Vec<Life>>,
     /// How many requests were made. Each is one tick.

@@ -1,15 +1,16 @@
 //! One block of an allocator, handed out in slots that never overlap.
 
 use core::alloc::Layout;
+use core::any::Any;
 use core::mem;
 use core::ops::Range;
 use core::ptr::NonNull;
 use std::sync::Arc;
 
 use super::ranges::Ranges;
-use crate::Device;
 use crate::storage::lock::Mutex;
 use crate::storage::{ALIGN, Allocator, Block, Error, Stream};
+use crate::{Device, Tensalloc};
 
 /// Bytes of a region, counted from its start. Never empty.
 pub type Slot = Range<usize>;
@@ -23,13 +24,24 @@ pub enum Reports {
     EveryUse,
 }
 
+/// What stands between one holder's work on a slot and the next's.
+#[derive(Clone, Copy, PartialEq)]
+enum Barrier {
+    /// The heap ignores streams.
+    None,
+    /// Any other host memory may be pinned, and the host writes at once.
+    HostWaits,
+    /// On a device.
+    StreamWaits,
+}
+
 /// The block goes back when the region is dropped, so whoever holds a slot holds the region too.
 pub struct Region {
     allocator: Arc<dyn Allocator>,
     block: Block,
     /// The stream that the block was made on.
     home: Stream,
-    on_host: bool,
+    barrier: Barrier,
     reports: Reports,
     state: Mutex<State>,
 }
@@ -38,8 +50,7 @@ pub struct Region {
 struct State {
     held: Ranges,
     /// The bytes on which each stream may have work queued. On a device every byte is under some
-    /// stream, and the allocator has been told of each. On the host the default stream queues nothing
-    /// unless a use is recorded.
+    /// stream, and the allocator has been told of each.
     users: Vec<(Stream, Ranges)>,
 }
 
@@ -64,11 +75,9 @@ impl State {
     }
 
     /// Returns the streams that are left with no bytes, to be dropped outside the lock.
-    fn pass_to(&mut self, slot: &Slot, stream: Option<&Stream>) -> Vec<(Stream, Ranges)> {
+    fn pass_to(&mut self, slot: &Slot, stream: &Stream) -> Vec<(Stream, Ranges)> {
         self.users.iter_mut().for_each(|(_, bytes)| bytes.subtract(slot));
-        if let Some(stream) = stream {
-            self.add_user(slot, stream);
-        }
+        self.add_user(slot, stream);
         self.users.extract_if(.., |(_, bytes)| bytes.is_empty()).collect()
     }
 }
@@ -96,12 +105,16 @@ impl Region {
         home: Stream,
         reports: Reports,
     ) -> Arc<Self> {
-        let on_host = allocator.device() == Device::Host;
+        let barrier = match allocator.device() {
+            Device::Host if (&*allocator as &dyn Any).is::<Tensalloc>() => Barrier::None,
+            Device::Host => Barrier::HostWaits,
+            _ => Barrier::StreamWaits,
+        };
         let mut state = State::default();
-        if !on_host && block.size() != 0 {
+        if barrier == Barrier::StreamWaits && block.size() != 0 {
             state.add_user(&(0..block.size()), &home);
         }
-        Arc::new(Self { allocator, block, home, on_host, reports, state: Mutex::new(state) })
+        Arc::new(Self { allocator, block, home, barrier, reports, state: Mutex::new(state) })
     }
 
     pub fn allocator(&self) -> &Arc<dyn Allocator> {
@@ -129,36 +142,52 @@ impl Region {
     /// Takes `slot` for work on `stream`, behind the work of its earlier holders. Answers `false` if
     /// some of it is held.
     pub fn claim(&self, slot: &Slot, stream: &Stream) -> Result<bool, Error> {
+        /// Releases the slot if the allocator fails or panics.
+        struct Undo<'a>(&'a Region, &'a Slot);
+
+        impl Drop for Undo<'_> {
+            fn drop(&mut self) {
+                self.0.release(self.1);
+            }
+        }
+
         assert!(slot.start < slot.end && slot.end <= self.block.size(), "no such slot");
-        // The host writes at once, so it follows even the work of its own stream.
-        let in_order = (!self.on_host).then_some(stream);
+        // The host follows even the work of its own stream.
+        let in_order = (self.barrier == Barrier::StreamWaits).then_some(stream);
         let earlier = self
             .state
             .with(|state| state.held.try_insert(slot).then(|| state.users_of(slot, in_order)));
         let Some(earlier) = earlier else {
             return Ok(false);
         };
-        if !earlier.is_empty() || self.on_host && *stream != Stream::DEFAULT {
-            self.hand_over(slot, &earlier, stream).inspect_err(|_| self.release(slot))?;
-        }
+        let undo = Undo(self, slot);
+        self.hand_over(slot, &earlier, stream)?;
+        mem::forget(undo);
         Ok(true)
     }
 
     fn hand_over(&self, slot: &Slot, earlier: &[Stream], stream: &Stream) -> Result<(), Error> {
-        if self.on_host {
-            earlier.iter().try_for_each(|user| self.allocator.synchronize(user))?;
-        } else {
-            self.order(earlier, stream)?;
+        match self.barrier {
+            Barrier::None => return Ok(()),
+            Barrier::HostWaits => {
+                earlier.iter().try_for_each(|user| self.allocator.synchronize(user))?;
+            }
+            Barrier::StreamWaits if earlier.is_empty() => return Ok(()),
+            Barrier::StreamWaits => self.order(earlier, stream)?,
         }
-        let queues = !self.on_host || *stream != Stream::DEFAULT;
-        drop(self.state.with(|state| state.pass_to(slot, queues.then_some(stream))));
+        drop(self.state.with(|state| state.pass_to(slot, stream)));
         Ok(())
     }
 
     /// [`Allocator::record_use`] for a slot that the caller holds.
     pub fn record_use(&self, slot: &Slot, stream: &Stream) -> Result<(), Error> {
+        let is_news = match self.barrier {
+            Barrier::None => return Ok(()),
+            Barrier::HostWaits => true,
+            Barrier::StreamWaits => self.reports == Reports::EveryUse,
+        };
         let others = self.state.with(|state| state.users_of(slot, Some(stream)));
-        if self.on_host || self.reports == Reports::EveryUse || !others.is_empty() {
+        if is_news || !others.is_empty() {
             self.order(&others, stream)?;
             self.state.with(|state| state.add_user(slot, stream));
         }

@@ -1,7 +1,7 @@
 //! One run of a step, and the threads that are in it.
 
 use core::cell::RefCell;
-use core::{fmt, ptr};
+use core::{fmt, mem, ptr};
 use std::sync::Arc;
 
 use super::cursor::Cursor;
@@ -36,6 +36,16 @@ impl Visit {
             visits.borrow_mut().iter_mut().rfind(|visit| visit.run == run).map(look)
         };
         VISITS.try_with(find).ok()?
+    }
+
+    /// Trades cursors with this thread's innermost stay in the same lane, and says if there is one.
+    fn trade_with_outer(&mut self) -> bool {
+        let trade = |visits: &RefCell<Vec<Self>>| {
+            let mut visits = visits.borrow_mut();
+            let outer = visits.iter_mut().rfind(|it| (it.run, it.lane) == (self.run, self.lane));
+            outer.map(|outer| mem::swap(&mut outer.cursor, &mut self.cursor)).is_some()
+        };
+        VISITS.try_with(trade).unwrap_or(false)
     }
 }
 
@@ -90,13 +100,18 @@ impl Run {
 
         impl Drop for Leave<'_> {
             fn drop(&mut self) {
-                if let Ok(Some(visit)) = VISITS.try_with(|visits| visits.borrow_mut().pop()) {
+                if let Ok(Some(mut visit)) = VISITS.try_with(|visits| visits.borrow_mut().pop())
+                    && !visit.trade_with_outer()
+                {
                     self.0.leave(visit);
                 }
             }
         }
 
-        let visit = Visit { run: Arc::as_ptr(&self.0).addr(), lane, cursor: self.0.enter(lane) };
+        let mut visit =
+            Visit { run: Arc::as_ptr(&self.0).addr(), lane, cursor: self.0.enter(lane) };
+        // A lane that is entered inside itself goes on from where it is, and hands its place back.
+        visit.trade_with_outer();
         // Late in a thread's exit there is no list, and no scope either.
         _ = VISITS.try_with(|visits| visits.borrow_mut().push(visit));
         let _leave = Leave(&*self.0);

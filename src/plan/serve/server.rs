@@ -1,33 +1,45 @@
 //! The allocator of a run that is replayed.
 
 use core::alloc::Layout;
+use core::ops::Range;
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::cursor::Cursor;
-use super::region::Region;
+use super::region::{Region, Slot};
 use super::replay::Schedule;
 use super::run::{Lane, Runner, Visit};
-use crate::storage::allocator::forward;
+use crate::storage::allocator::{filled, forward};
 use crate::storage::lock::Mutex;
 use crate::storage::{Allocator, Block, Error, Stream};
 
 pub struct Server {
-    /// At least as large and as aligned as the schedule needs.
-    region: Arc<Region>,
+    inner: Arc<dyn Allocator>,
+    /// At least as large and as aligned as the schedule needs. Every storage of the run keeps the server,
+    /// but only those in a slot keep the region: such a block has a reference as its context.
+    region: Weak<Region>,
+    /// The region's addresses.
+    bytes: Range<usize>,
     schedule: Arc<Schedule>,
     /// Where each worker left off.
     paused: Mutex<BTreeMap<Lane, Cursor>>,
 }
 
 impl Server {
-    pub fn new(region: Arc<Region>, schedule: Arc<Schedule>) -> Self {
+    pub fn new(region: &Arc<Region>, schedule: Arc<Schedule>) -> Self {
         let layout = region.layout();
         assert!(
             schedule.size == 0
                 || layout.size() >= schedule.size && layout.align() >= schedule.align
         );
-        Self { region, schedule, paused: Mutex::new(BTreeMap::new()) }
+        let start = region.address(0).addr().get();
+        Self {
+            inner: region.allocator().clone(),
+            region: Arc::downgrade(region),
+            bytes: start..start + layout.size(),
+            schedule,
+            paused: Mutex::new(BTreeMap::new()),
+        }
     }
 
     /// The planned block, unless the request deviates, its slot is held, or this thread is not in the
@@ -38,12 +50,31 @@ impl Server {
         else {
             return Ok(None);
         };
-        let claimed = self.region.claim(&(offset..offset + layout.size()), stream)?;
+        // A worker may come after the arena has let go of the region.
+        let claimed = match self.region.upgrade() {
+            Some(region) if region.claim(&(offset..offset + layout.size()), stream)? => {
+                Some(region)
+            }
+            _ => None,
+        };
         Visit::with(self, |visit| match claimed {
-            true => visit.cursor.stats.served += 1,
-            false => visit.cursor.stats.blocked += 1,
+            Some(_) => visit.cursor.stats.served += 1,
+            None => visit.cursor.stats.blocked += 1,
         });
-        Ok(claimed.then(|| Block::new(self.region.address(offset), layout)))
+        Ok(claimed.map(|region| {
+            let block = Block::new(region.address(offset), layout);
+            block.with_context(Arc::into_raw(region).cast_mut().cast())
+        }))
+    }
+
+    /// The region and the slot of one of this server's blocks, unless it is the inner allocator's.
+    fn place_of(&self, block: &Block) -> Option<(*const Region, Slot)> {
+        let start = block.start().addr().get();
+        // The inner allocator can hand out these addresses only after the count has fallen to zero.
+        (self.bytes.contains(&start) && self.region.strong_count() > 0).then(|| {
+            let offset = start - self.bytes.start;
+            (block.context().cast_const().cast(), offset..offset + block.size())
+        })
     }
 }
 
@@ -65,40 +96,36 @@ impl Runner for Server {
 // SAFETY: a block in the region is a slot that was claimed for it, with the layout that the slot was
 // planned for. Any other is the inner allocator's.
 unsafe impl Allocator for Server {
-    forward!(self => self.region.allocator(); device, fill, copy, synchronize, trim, usage);
+    forward!(self => self.inner; device, fill, copy, synchronize, trim, usage);
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
         let planned = self.serve(layout, stream)?;
-        planned.map_or_else(|| self.region.allocator().allocate(layout, stream), Ok)
+        planned.map_or_else(|| self.inner.allocate(layout, stream), Ok)
     }
 
     fn allocate_zeroed(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
-        let Some(block) = self.serve(layout, stream)? else {
-            return self.region.allocator().allocate_zeroed(layout, stream);
-        };
-        // SAFETY: the block is new, and nobody else has it.
-        unsafe {
-            if let Err(error) = self.fill(block.start(), block.size(), 0, stream) {
-                self.deallocate(block, stream);
-                return Err(error);
-            }
+        match self.serve(layout, stream)? {
+            // SAFETY: the block is new.
+            Some(block) => unsafe { filled(self, block, 0, stream) },
+            None => self.inner.allocate_zeroed(layout, stream),
         }
-        Ok(block)
     }
 
     unsafe fn deallocate(&self, block: Block, stream: &Stream) {
-        match self.region.slot_of(&block) {
-            Some(slot) => self.region.release(&slot),
+        match self.place_of(&block) {
+            // SAFETY: this is the block's reference, and the block is not used again.
+            Some((region, slot)) => unsafe { Arc::from_raw(region) }.release(&slot),
             // SAFETY: the caller's contract.
-            None => unsafe { self.region.allocator().deallocate(block, stream) },
+            None => unsafe { self.inner.deallocate(block, stream) },
         }
     }
 
     unsafe fn record_use(&self, block: &Block, stream: &Stream) -> Result<(), Error> {
-        match self.region.slot_of(block) {
-            Some(slot) => self.region.record_use(&slot, stream),
+        match self.place_of(block) {
+            // SAFETY: the block keeps the region.
+            Some((region, slot)) => unsafe { &*region }.record_use(&slot, stream),
             // SAFETY: the caller's contract.
-            None => unsafe { self.region.allocator().record_use(block, stream) },
+            None => unsafe { self.inner.record_use(block, stream) },
         }
     }
 }
