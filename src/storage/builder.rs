@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use super::allocation::{Allocation, Init, Supplier};
 use super::foreign::{Foreign, Owner};
 use super::memory::{Memory, Region, Source};
-use super::{ALIGN, Access, Allocator, Error, Storage, Stream, block, plain, registry};
+use super::{ALIGN, Access, Allocator, Error, Storage, Stream, block, plain, registry, scope};
 use crate::Device;
 
 /// Makes storages with chosen options. One builder can make many.
@@ -30,6 +30,8 @@ pub struct Builder {
     device: Device,
     /// `None` for whichever is the device's current allocator when a storage is made.
     supplier: Option<Supplier>,
+    /// Whether a scope for the device comes before `supplier`.
+    yields: bool,
     stream: Stream,
     align: usize,
     resizable: bool,
@@ -41,6 +43,7 @@ impl Default for Builder {
         Self {
             device: Device::Host,
             supplier: None,
+            yields: false,
             stream: Stream::DEFAULT,
             align: ALIGN,
             resizable: true,
@@ -56,7 +59,14 @@ impl Builder {
 
     /// Uses `allocator`, and so its device. Each storage keeps it alive.
     pub fn allocator(self, allocator: Arc<dyn Allocator>) -> Self {
-        Self { device: allocator.device(), supplier: Some(Supplier::Counted(allocator)), ..self }
+        let device = allocator.device();
+        Self { device, supplier: Some(Supplier::Counted(allocator)), yields: false, ..self }
+    }
+
+    /// Uses `allocator` in place of the registered one, so that a scope still comes first.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn allocator_outside_scopes(self, allocator: Arc<dyn Allocator>) -> Self {
+        Self { yields: true, ..self.allocator(allocator) }
     }
 
     /// Allocates, fills, resizes and frees on `stream`.
@@ -231,6 +241,9 @@ impl Builder {
     pub(super) fn allocate_any(&self, len: usize, init: Init) -> Result<Storage, Error> {
         let layout = block::layout(len, self.align)?;
         let supplier = match &self.supplier {
+            Some(supplier) if self.yields => {
+                scope::innermost(self.device).map_or_else(|| supplier.clone(), Supplier::Counted)
+            }
             Some(supplier) => supplier.clone(),
             None => registry::supplier(self.device)?,
         };

@@ -299,3 +299,78 @@ fn pinned_memory_moves_only_after_the_work_that_writes_it() {
     gpu.streams.iter().for_each(|stream| stream.synchronize().unwrap());
     assert_whole(&results);
 }
+
+#[test]
+fn a_slot_that_changed_streams_in_a_capture_still_follows_the_real_work() {
+    let gpu = Gpu::new();
+    let (mut arena, on) = (gpu.arena(), |stream| gpu.relay(&[stream; 2]));
+    let replay = planned(&arena, |_| on(1));
+    arena.replay(&replay, |_| on(1)).unwrap().unwrap();
+    gpu.streams[2].capture(|| arena.replay(&replay, |_| on(2))?).unwrap();
+    assert_whole(&arena.replay(&replay, |_| on(2)).unwrap().unwrap());
+    gpu.streams[1].synchronize().unwrap();
+    assert_eq!(gpu.races(), 0);
+}
+
+#[test]
+fn a_graph_keeps_the_block_of_an_arena_that_it_has_captured() {
+    for made_in_the_capture in [true, false] {
+        let (gpu, size) = (Gpu::new(), 4 * KIB);
+        // SAFETY: nothing reads it.
+        let (mut arena, step) = (gpu.arena(), |_: &Run| unsafe { gpu.on(0).uninit(size) });
+        let replay = planned(&arena, step);
+        let mut earlier = Some(arena.replay(&replay, step).unwrap().unwrap());
+        earlier.take_if(|_| made_in_the_capture);
+        let captured = || match &mut earlier {
+            Some(storage) => storage.fill(1).map(|()| None),
+            None => arena.replay(&replay, step)?.map(Some),
+        };
+        let (graph, output) = gpu.streams[0].capture(captured).unwrap();
+        let address = earlier.or(output).unwrap().as_ptr();
+        drop(arena);
+        let later = [(); 4].map(|()| gpu.streams[0].builder().zeroed(size).unwrap());
+        assert!(later.iter().all(|it| it.as_ptr() != address));
+        drop(graph);
+    }
+}
+
+#[test]
+fn a_storage_whose_stream_is_capturing_does_not_move() {
+    let gpu = Gpu::new();
+    let mut storages = gpu.checkerboard(4, KIB, &[0, 1]);
+    let (_, done) = gpu.streams[0].capture(|| defragment(gpu.allocator(), &mut storages)).unwrap();
+    assert_whole(&storages);
+    assert!(done.pinned == 2 && done.moves >= 2);
+}
+
+#[test]
+fn a_capture_that_cudarc_began_is_seen_too() {
+    use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+
+    let gpu = Gpu::new();
+    let theirs = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
+    let builder = gpu.streams[0].builder().stream(Stream::new(theirs.clone()));
+    let mut storages = [0, 1].map(|byte| builder.filled(KIB, byte).unwrap());
+    theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    let done = defragment(gpu.allocator(), &mut storages).unwrap();
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    theirs.end_capture(flags).unwrap();
+    assert_eq!((done.pinned, defragment(gpu.allocator(), &mut storages).unwrap().pinned), (2, 0));
+    assert_whole(&storages);
+}
+
+#[test]
+fn a_run_covers_the_builders_and_buffers_of_the_pools_streams() {
+    let gpu = Gpu::new();
+    let (builder, named) = (gpu.streams[0].builder(), gpu.on(0).allocator(gpu.allocator()));
+    let step = |_: &Run| {
+        tensalloc::cuda::Buffer::<f32>::zeroed(&gpu.streams[1], KIB).unwrap();
+        builder.zeroed(KIB).unwrap();
+        builder.clone().allocator(gpu.allocator()).zeroed(KIB).unwrap();
+        named.zeroed(KIB).unwrap();
+    };
+    let mut arena = gpu.arena();
+    let replay = planned(&arena, step);
+    arena.replay(&replay, step).unwrap();
+    assert_eq!((replay.size(), counts(&replay)), (4 * KIB, [2, 0, 0]));
+}

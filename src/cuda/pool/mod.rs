@@ -31,6 +31,8 @@ use core::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use inspect::PoolStats;
+#[cfg(feature = "plan")]
+pub(crate) use stream::is_capturing;
 pub use stream::{Graph, PoolStream};
 pub(super) use {stream::cudarc_stream, visit::driver_stream};
 

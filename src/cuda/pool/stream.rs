@@ -31,6 +31,19 @@ pub fn cudarc_stream(stream: &Stream) -> Option<driver::Result<&Arc<CudaStream>>
     stream.downcast_ref::<Own>()?.queue.cudarc()
 }
 
+/// Whether work on `stream` may be going into a graph. A raw handle is not asked.
+#[cfg(feature = "plan")]
+pub(crate) fn is_capturing(stream: &Stream) -> bool {
+    if let Some(own) = stream.downcast_ref::<Own>() {
+        return own.queue.is_capturing();
+    }
+    stream.downcast_ref::<CudaStream>().is_some_and(|theirs| {
+        let context = u16::try_from(theirs.context().ordinal()).ok().map(Context::open);
+        let ours = context.and_then(|context| driver_stream(context.ok()?, stream).ok());
+        ours.is_some_and(|ours| ours.is_capturing() != Ok(false))
+    })
+}
+
 /// A counted stream on which its [`Pool`] reuses blocks with no lock and no driver call.
 ///
 /// It dereferences to the [`Stream`] that storages and allocators take, and any thread may use it.
@@ -80,9 +93,11 @@ impl Pool {
 }
 
 impl PoolStream {
-    /// A builder of storages from this stream's pool, on this stream.
+    /// A builder of storages on this stream. They come from its pool, unless the thread that makes them
+    /// is in a [`Scope`](crate::storage::Scope) or an arena's run for this device.
     pub fn builder(&self) -> Builder {
-        Storage::builder().allocator(Arc::new(self.own.pool.clone())).stream(self.stream.clone())
+        let pool = Arc::new(self.own.pool.clone());
+        Storage::builder().allocator_outside_scopes(pool).stream(self.stream.clone())
     }
 
     /// The `CUstream`, to queue work on. Do not destroy it, and capture only through

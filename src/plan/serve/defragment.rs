@@ -8,7 +8,7 @@ use core::alloc::Layout;
 use std::sync::Arc;
 
 use super::placed::{Claim, Placed};
-use super::region::{Region, Reports, Slot};
+use super::region::{Region, Reports, Slot, is_capturing};
 use crate::storage::{ALIGN, Allocator, Error, block};
 use crate::{Device, Storage};
 
@@ -24,8 +24,8 @@ pub struct Compaction {
     pub moves: usize,
     /// The bytes that those moves copied.
     pub bytes: usize,
-    /// How many storages could not move: those that are shared, exported, empty, foreign or on another
-    /// device, or lie in one block with something else that cannot.
+    /// How many storages could not move: those that are shared, exported, empty, foreign, on another
+    /// device or on a capturing stream, or lie in one block with something else that cannot.
     pub pinned: usize,
 }
 
@@ -64,6 +64,8 @@ pub fn defragment<'a>(
     rest.retain(|it| {
         it.is_unique() && it.block().is_some() && !it.is_empty() && it.device() == device
     });
+    // A copy that went into a graph would not run.
+    rest.retain(|it| !is_capturing(it.stream()));
     let mut movable: Vec<_> = units(rest);
     packer.done.pinned = offered - movable.iter().map(|unit| unit.storages.len()).sum::<usize>();
 

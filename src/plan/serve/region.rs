@@ -18,9 +18,10 @@ pub type Slot = Range<usize>;
 /// Which uses of its slots a region on a device tells the allocator of.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reports {
-    /// Those that follow another stream's. Streams that keep to their own slots never wait.
+    /// Those that follow another stream's, or go into a graph. Streams that keep to their own slots
+    /// never wait.
     HandOvers,
-    /// All, as if each slot were a block. Only so does a pool learn that a graph has captured one.
+    /// All, as if each slot were a block. That covers a capture on a raw stream too.
     EveryUse,
 }
 
@@ -33,6 +34,17 @@ enum Barrier {
     HostWaits,
     /// On a device.
     StreamWaits,
+}
+
+/// Whether work on `stream` is going into a graph, and so follows none of the work that is queued.
+pub fn is_capturing(stream: &Stream) -> bool {
+    #[cfg(feature = "cuda")]
+    return crate::cuda::is_capturing(stream);
+    #[cfg(not(feature = "cuda"))]
+    {
+        let _ = stream;
+        false
+    }
 }
 
 /// The block goes back when the region is dropped, so whoever holds a slot holds the region too.
@@ -172,6 +184,8 @@ impl Region {
             Barrier::HostWaits => {
                 earlier.iter().try_for_each(|user| self.allocator.synchronize(user))?;
             }
+            // The earlier streams keep their claim, since the stream's real work has yet to follow them.
+            Barrier::StreamWaits if is_capturing(stream) => return self.record_use(slot, stream),
             Barrier::StreamWaits if earlier.is_empty() => return Ok(()),
             Barrier::StreamWaits => self.order(earlier, stream)?,
         }
@@ -184,7 +198,7 @@ impl Region {
         let is_news = match self.barrier {
             Barrier::None => return Ok(()),
             Barrier::HostWaits => true,
-            Barrier::StreamWaits => self.reports == Reports::EveryUse,
+            Barrier::StreamWaits => self.reports == Reports::EveryUse || is_capturing(stream),
         };
         let others = self.state.with(|state| state.users_of(slot, Some(stream)));
         if is_news || !others.is_empty() {
