@@ -47,7 +47,7 @@ impl Stack {
     }
 }
 
-/// See the [module](self).
+/// Stacks of freed blocks, by size.
 #[derive(Debug)]
 #[repr(align(128))]
 pub struct Cache {

@@ -38,7 +38,8 @@ impl Pool {
         POOLS.get(usize::from(ordinal))?.get()
     }
 
-    /// The global pool whose [`allocate_raw`](Self::allocate_raw) gave this live block.
+    /// The global pool whose [`allocate_raw`](Self::allocate_raw) gave this live block. A forked
+    /// child finds none.
     pub fn owning(pointer: *const u8) -> Option<&'static Self> {
         POOLS.iter().filter_map(OnceLock::get).find(|pool| pool.owns(pointer))
     }

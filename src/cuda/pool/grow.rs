@@ -1,14 +1,17 @@
 //! Putting memory behind more addresses: idle memory from elsewhere first, then the device's.
 
+use core::cmp::Reverse;
 use core::ops::Range;
 
-use super::backing::MapError;
+use super::backing::{Backing, MapError};
 use super::mark::{LaneId, Mark};
 use super::order::Price;
 use super::pieces::{Status, Zone};
 use super::state::{Need, State};
 use super::tickets::PieceId;
-use super::tuning::{HANDLE_MAX, HANDLES_PER_POOL, REMEMBERED_SIZES};
+use super::tuning::{
+    HANDLE_MAX, HANDLES_PER_HEADROOM, HANDLES_PER_POOL, PRESSED_DIVISOR, TOLERATED_WASTE,
+};
 use super::visit::Visit;
 use crate::storage::{Error, OutOfMemory};
 
@@ -28,14 +31,12 @@ fn len(range: &Range<u64>) -> usize {
 impl State {
     /// Makes a run of `size` bytes that `visit` can use. After a failure, what was mapped is free.
     pub fn grow(&mut self, visit: Visit<'_>, size: usize, need: Need) -> Result<(), Error> {
-        // A size that comes back short a second time is part of a loop, in which memory would move
-        // to and fro for ever. Growing once is cheaper.
-        let may_move = need == Need::Pressing || !self.moved_for.contains(&size);
         if self.backing.range().is_none() {
-            return self.add_segment(visit.lane, size, may_move);
+            return self.add_segment(visit.lane, size, need);
         }
         self.unmap_vacated();
         let site = self.site(visit.lane, size).ok_or_else(|| self.shortage(size))?;
+        let may_move = self.may_move(size, site.missing, need);
         let idle = if may_move { self.choose_idle(visit.lane, &site) } else { Vec::new() };
         let fresh = site.missing.saturating_sub(idle.iter().map(len).sum());
         self.admit(fresh, size)?;
@@ -44,9 +45,6 @@ impl State {
         let device = self.context.device();
         let handles = self.backing.create(sizes).map_err(|e| e.into_storage(device, size))?;
 
-        if !idle.is_empty() {
-            self.remember(size);
-        }
         let mut at = self.pieces[site.hole].start;
         for unit in idle {
             at += self.move_unit(visit, unit, at)? as u64;
@@ -73,17 +71,20 @@ impl State {
         if fits { Ok(()) } else { Err(self.shortage(size)) }
     }
 
-    fn remember(&mut self, size: usize) {
-        if self.moved_for.len() == REMEMBERED_SIZES {
-            self.moved_for.clear();
-        }
-        self.moved_for.insert(size);
+    /// Whether idle memory should supply the `missing` bytes of a request for `size`.
+    fn may_move(&self, size: usize, missing: usize, need: Need) -> bool {
+        let peak = self.peak_taken.max(self.taken + size);
+        let is_wasteful = self.backing.reserved + missing > peak + peak / TOLERATED_WASTE;
+        need == Need::Pressing || is_wasteful && !self.habit.is_looping()
     }
 
     fn handle_size(&self) -> usize {
-        let granule = self.backing.granule;
-        let share = self.backing.reserved / HANDLES_PER_POOL / if self.pressed { 4 } else { 1 };
-        (share.min(HANDLE_MAX) / granule).max(1) * granule
+        let Backing { granule, reserved, total, .. } = self.backing;
+        let most =
+            (total.min(self.limit).saturating_sub(reserved) / HANDLES_PER_HEADROOM).min(HANDLE_MAX);
+        let size = (reserved / HANDLES_PER_POOL).min(most)
+            / if self.pressed { PRESSED_DIVISOR } else { 1 };
+        (size / granule).max(1) * granule
     }
 
     /// New memory goes on the shelf of the lane that asked, to merge with its neighbours there. A
@@ -102,8 +103,9 @@ impl State {
             let before = self.pieces.reach(piece.before, |piece| piece.before, usable);
             let after = self.pieces.reach(piece.after, |piece| piece.after, usable);
             let missing = size.saturating_sub(before).next_multiple_of(self.backing.granule);
+            let missing = missing.min(piece.size);
             let extent = piece.start - before as u64..piece.end() + after as u64;
-            (len(&extent) >= size).then(|| Site { hole, missing: missing.min(piece.size), extent })
+            (len(&extent) >= size).then_some(Site { hole, missing, extent })
         });
         sites.min_by_key(|site| (site.missing, site.extent.start))
     }
@@ -129,7 +131,7 @@ impl State {
             }
         }
         // Short runs go first: they are the least likely to hold a block where they are.
-        idle.sort_unstable_by_key(|(price, run, unit)| (*price, *run, unit.start));
+        idle.sort_unstable_by_key(|(price, run, unit)| (*price, *run, Reverse(unit.start)));
 
         let (mut chosen, mut missing) = (Vec::new(), site.missing);
         let mut too_large = Vec::new();
@@ -167,9 +169,7 @@ impl State {
 
     /// The free piece that holds `address`.
     pub fn free_piece_at(&self, address: u64) -> PieceId {
-        let holds =
-            |&id: &PieceId| (self.pieces[id].start..self.pieces[id].end()).contains(&address);
-        self.pieces.free().find(holds).expect("the unit is idle")
+        self.pieces.free().find(|&id| self.pieces[id].holds(address)).expect("the unit is idle")
     }
 
     /// Enters the outcome of mapping `size` bytes at `start`, where a hole starts.
@@ -200,14 +200,12 @@ impl State {
     }
 
     /// Grows a pool that has no range. The driver's pool does the moving, of what it is given back.
-    fn add_segment(&mut self, lane: LaneId, size: usize, may_move: bool) -> Result<(), Error> {
-        if may_move {
+    fn add_segment(&mut self, lane: LaneId, size: usize, need: Need) -> Result<(), Error> {
+        if self.may_move(size, size, need) {
             self.gather(Some(lane));
             let _ = self.order.fence_own(lane);
             self.poll(lane);
-            if self.release_idle() > 0 {
-                self.remember(size);
-            }
+            self.release_idle();
         }
         let (whole, device) = (size.next_multiple_of(self.backing.granule), self.context.device());
         self.admit(whole, size)?;

@@ -51,6 +51,8 @@ pub struct Lane {
     pub marked: u64,
     /// The latest epoch that is known to be complete.
     pub done: u64,
+    /// The bytes in the large blocks that were made on this lane, live or cached.
+    pub large: usize,
     /// How many blocks' records name this lane.
     pub users: usize,
     /// The latest mark of each other lane that this one has waited for.

@@ -3,7 +3,7 @@
 //! | Without a lock | Under the device's lock |
 //! |---|---|
 //! | `cache` of each `queue`, over `tickets` | `state`: `pieces` in `bins`; `order` of each `lane`; `backing` |
-//! | `allocator`, `stream`, `global` | `visit`, `uses`, `raw`, `grow`, `shrink`, `inspect` |
+//! | `allocator`, `stream`, `global` | `visit`, `uses`, `raw`, `grow` by `habit`, `shrink`, `inspect` |
 
 mod allocator;
 mod backing;
@@ -11,8 +11,10 @@ mod bins;
 mod cache;
 mod global;
 mod grow;
+mod habit;
 mod inspect;
 mod lane;
+mod lock;
 mod mark;
 mod order;
 mod pieces;
@@ -28,7 +30,7 @@ mod visit;
 
 use core::fmt;
 use core::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 pub use inspect::PoolStats;
 #[cfg(feature = "plan")]
@@ -37,6 +39,7 @@ pub use stream::{Graph, PoolStream};
 pub(super) use {stream::cudarc_stream, visit::driver_stream};
 
 use self::lane::Kind;
+use self::lock::Lock;
 use self::queue::{Keeper, Queue};
 use self::state::{Need, State};
 use self::tickets::{PieceId, Tickets};
@@ -71,12 +74,8 @@ struct Shared {
     range: Option<Range<u64>>,
     tickets: Arc<Tickets>,
     legacy: Arc<Queue>,
-    state: Apart<Mutex<State>>,
+    state: Lock<State>,
 }
-
-/// Keeps what is written often off the cache lines of what is only read.
-#[repr(align(128))]
-struct Apart<T>(T);
 
 impl Pool {
     /// An empty pool for the GPU with this ordinal. Most programs want [`global`](Self::global).
@@ -87,7 +86,7 @@ impl Pool {
         let mut state = State::new(context, Arc::clone(&tickets))?;
         let legacy = Arc::new(Queue::new(Keeper::Legacy(context), state.order.next_id()));
         state.order.open(Kind::Own(Arc::clone(&legacy)), None);
-        let (range, state) = (state.backing.range(), Apart(Mutex::new(state)));
+        let (range, state) = (state.backing.range(), Lock::new(state));
         Ok(Self(Arc::new(Shared { context, range, tickets, legacy, state })))
     }
 
@@ -139,7 +138,7 @@ impl Shared {
     #[inline]
     fn lock(&self) -> Result<MutexGuard<'_, State>, Error> {
         driver::unless_forked()?;
-        Ok(self.state.0.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(self.state.lock())
     }
 
     /// A block of `size` bytes, for a request of `asked`. `enter` sees it before the lock is released.

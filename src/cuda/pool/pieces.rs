@@ -59,6 +59,8 @@ pub struct Piece {
     pub size: usize,
     pub status: Status,
     pub zone: Zone,
+    /// For a block: how many were made before it, and on which lane it was made.
+    pub birth: (u64, LaneId),
     /// The neighbours by address.
     pub before: Option<PieceId>,
     pub after: Option<PieceId>,
@@ -71,6 +73,10 @@ pub struct Piece {
 impl Piece {
     pub fn end(&self) -> u64 {
         self.start + self.size as u64
+    }
+
+    pub fn holds(&self, address: u64) -> bool {
+        (self.start..self.end()).contains(&address)
     }
 
     pub fn mark(&self) -> Option<Mark> {
@@ -123,8 +129,20 @@ impl IndexMut<PieceId> for Pieces {
 impl Pieces {
     /// Adds addresses that have no neighbours.
     pub fn add(&mut self, zone: Zone, start: u64, size: usize, status: Status) {
+        let birth = (0, LaneId::DONE);
         let (before, after, newer, older, bin) = (None, None, None, None, Bin::default());
-        let id = self.store(Piece { start, size, status, zone, before, after, bin, newer, older });
+        let id = self.store(Piece {
+            start,
+            size,
+            status,
+            zone,
+            birth,
+            before,
+            after,
+            bin,
+            newer,
+            older,
+        });
         self.list(id);
     }
 
@@ -141,9 +159,15 @@ impl Pieces {
         let mut from = Bin::of(size);
         loop {
             let bin = bins.first_from(from)?;
-            let fits = self.bin(bins.head(bin)).take(BIN_SCAN).filter(|&id| self[id].size >= size);
-            if let Some(best) = fits.min_by_key(|&id| (self[id].size, self[id].start)) {
-                return Some(best);
+            let (mut best, mut least) = (None, (usize::MAX, 0));
+            for id in self.bin(bins.head(bin)).take(BIN_SCAN) {
+                let piece = &self[id];
+                if piece.size >= size && (piece.size, piece.start) < least {
+                    (best, least) = (Some(id), (piece.size, piece.start));
+                }
+            }
+            if best.is_some() {
+                return best;
             }
             from = bin.next();
         }
@@ -158,6 +182,28 @@ impl Pieces {
             self.list(rest);
         }
         self[id].status = Status::Taken;
+    }
+
+    /// Takes `size` bytes for `lane` from one end of a free piece, and returns them. It picks the end
+    /// beside that lane's older block, or failing that any older block. Blocks that last then lie
+    /// together, and the rest of the piece soon joins other free memory.
+    #[inline]
+    pub fn take_beside_elder(&mut self, id: PieceId, size: usize, lane: LaneId) -> PieceId {
+        let rank = |side: Option<PieceId>| match side.map(|id| &self[id]) {
+            None => (false, 0),
+            Some(&Piece { status: Status::Taken, birth: (age, owner), .. }) => (owner != lane, age),
+            Some(_) => (true, u64::MAX),
+        };
+        let Piece { size: whole, before, after, .. } = self[id];
+        if whole == size || rank(before) <= rank(after) {
+            self.take(id, size);
+            return id;
+        }
+        self.unlist(id);
+        let end = self.split(id, whole - size);
+        self.list(id);
+        self[end].status = Status::Taken;
+        end
     }
 
     /// Takes `range`, which free pieces cover from `from` or a later one on, as one piece.

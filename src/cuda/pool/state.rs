@@ -1,10 +1,11 @@
 //! What the device's lock guards, and the search for a block.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::backing::Backing;
+use super::habit::Habit;
 use super::lane::Kind;
 use super::mark::{LaneId, Mark};
 use super::order::{Order, Price};
@@ -37,8 +38,7 @@ pub struct State {
     /// The blocks that are freed by pointer, with their streams.
     pub raw: HashMap<u64, Raw>,
     pub vacated: Vec<PieceId>,
-    /// The sizes that memory has been moved for.
-    pub moved_for: HashSet<usize>,
+    pub habit: Habit,
     /// Whether the pool has ever been refused memory.
     pub pressed: bool,
     /// Whether a stream of another device has used the pool.
@@ -49,8 +49,16 @@ pub struct State {
     pub may_wait: bool,
     /// The bytes in blocks, live or cached.
     pub taken: usize,
+    births: u64,
+    pub peak_taken: usize,
     pub waits: u64,
     pub moves: u64,
+}
+
+/// `size`, if a block of that size is large.
+#[inline]
+fn large(size: usize) -> usize {
+    if Zone::of(size) == Zone::Large { size } else { 0 }
 }
 
 impl State {
@@ -71,13 +79,15 @@ impl State {
             records: HashMap::new(),
             raw: HashMap::new(),
             vacated: Vec::new(),
-            moved_for: HashSet::new(),
+            habit: Habit::default(),
             pressed: false,
             has_strangers: false,
             sweep_at: IDLE_LANES,
             limit: usize::MAX,
             may_wait: true,
             taken: 0,
+            births: 0,
+            peak_taken: 0,
             waits: 0,
             moves: 0,
         })
@@ -94,12 +104,17 @@ impl State {
         // Large blocks merge first, which keeps the pool as tight as if it had no cache.
         if Zone::of(size) == Zone::Large {
             self.drain(visit.lane, false);
+            self.habit.note(size, self.order[visit.lane].large);
         }
         let id = match self.fit(visit.lane, size) {
             Some(id) => id,
             None => self.search(visit, size, need)?,
         };
+        self.births += 1;
+        self.pieces[id].birth = (self.births, visit.lane);
         self.taken += size;
+        self.peak_taken = self.peak_taken.max(self.taken);
+        self.order[visit.lane].large += large(size);
         self.tickets.issue(id, self.pieces[id].start, size, visit.lane);
         Ok(id)
     }
@@ -107,18 +122,20 @@ impl State {
     /// Frees a block, for reuse after `mark`.
     #[inline]
     pub fn release(&mut self, id: PieceId, mark: Mark) {
-        self.taken -= self.pieces[id].size;
+        let size = self.pieces[id].size;
+        self.taken -= size;
+        self.order[self.tickets.get(id).lane()].large -= large(size);
         self.pieces.put(id, Status::Free(mark));
     }
 
     /// Takes the best single piece that `lane` can use as it is.
     #[inline]
     fn fit(&mut self, lane: LaneId, size: usize) -> Option<PieceId> {
-        let fits =
-            [lane, LaneId::DONE].into_iter().filter_map(|shelf| self.pieces.fit(shelf, size));
-        let best = fits.min_by_key(|&id| self.pieces[id].size)?;
-        self.pieces.take(best, size);
-        Some(best)
+        let best = match (self.pieces.fit(lane, size), self.pieces.fit(LaneId::DONE, size)) {
+            (Some(own), Some(any)) if self.pieces[any].size < self.pieces[own].size => any,
+            (own, any) => own.or(any)?,
+        };
+        Some(self.pieces.take_beside_elder(best, size, lane))
     }
 
     #[cold]
@@ -183,9 +200,10 @@ impl State {
         let Kind::Own(queue) = &order[lane].kind else {
             return;
         };
-        let (mark, before) = (Mark { lane, epoch: order[lane].epoch }, *taken);
+        let (mark, mut freed, mut freed_large) = (Mark { lane, epoch: order[lane].epoch }, 0, 0);
         let release = |id| {
-            *taken -= pieces[id].size;
+            freed += pieces[id].size;
+            freed_large += large(pieces[id].size);
             pieces.put(id, Status::Free(mark));
         };
         if all {
@@ -193,7 +211,9 @@ impl State {
         } else {
             queue.cache.drain_large(tickets, release);
         }
-        if *taken != before {
+        if freed > 0 {
+            *taken -= freed;
+            order[lane].large -= freed_large;
             order.mark(lane);
         }
     }

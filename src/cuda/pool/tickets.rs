@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::mark::LaneId;
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Relaxed};
 
-/// Names a piece of the pool's addresses, and its [`Ticket`] while it is a block.
+/// Names a piece of the pool's addresses, and its ticket while it is a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PieceId(NonZeroU32);
 

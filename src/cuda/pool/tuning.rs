@@ -15,6 +15,12 @@ pub const HANDLE_MAX: usize = 32 << 20;
 /// handle, while each handle costs about 40 µs to make.
 pub const HANDLES_PER_POOL: usize = 128;
 
+/// And at most this fraction of the room that is left, so that a full pool strands about 1%.
+pub const HANDLES_PER_HEADROOM: usize = 4096;
+
+/// Once memory has been refused, something else holds part of the device, and handles shrink by this.
+pub const PRESSED_DIVISOR: usize = 4;
+
 /// The addresses of large blocks, in multiples of the device's memory. Moving memory leaves holes.
 pub const ADDRESS_ROOM: usize = 8;
 
@@ -27,5 +33,19 @@ pub const FENCES: usize = 8;
 /// Foreign streams are remembered, idle, up to this many. PyTorch has 32 for each priority.
 pub const IDLE_LANES: usize = 128;
 
-/// How many sizes the pool remembers having moved memory for.
-pub const REMEMBERED_SIZES: usize = 4096;
+/// How many large requests the pool remembers: more than a step of any model makes.
+pub const REMEMBERED_REQUESTS: usize = 1 << 16;
+
+/// Idle memory up to this fraction of the peak is not worth moving: the gaps that it leaves make
+/// later blocks fit worse.
+pub const TOLERATED_WASTE: usize = 32;
+
+/// So many familiar requests in a row are a step that repeats, and not just a layer.
+pub const LONG_STREAK: usize = 128;
+
+/// The pauses before a thread tries the device's lock again: a microsecond or two, which is less than
+/// launching a kernel takes. Each round doubles it.
+pub const BACKOFF_SPINS: usize = 64;
+
+/// After this many rounds the holder is in the driver, or preempted, and the waiter sleeps.
+pub const BACKOFF_ROUNDS: u32 = 5;

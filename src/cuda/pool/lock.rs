@@ -1,0 +1,36 @@
+//! The device's lock.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::tuning::{BACKOFF_ROUNDS, BACKOFF_SPINS};
+
+/// A mutex on cache lines of its own, whose waiters keep away for a while before they sleep.
+///
+/// A critical section takes about as long as moving one cache line between cores, and touches a
+/// dozen. A waiter that comes back at once makes each thread fetch them all for every block; one that
+/// keeps away lets the holder take several blocks while they are warm.
+#[derive(Debug)]
+#[repr(align(128))]
+pub struct Lock<T>(Mutex<T>);
+
+impl<T> Lock<T> {
+    pub fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.try_lock().unwrap_or_else(|_| self.wait())
+    }
+
+    #[cold]
+    fn wait(&self) -> MutexGuard<'_, T> {
+        for round in 0..BACKOFF_ROUNDS {
+            (0..BACKOFF_SPINS << round).for_each(|_| core::hint::spin_loop());
+            if let Ok(guard) = self.0.try_lock() {
+                return guard;
+            }
+        }
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
