@@ -23,7 +23,7 @@ pub mod internal {
         trim_own, usable_size,
     };
     #[cfg(not(tensalloc_loom))]
-    pub use crate::os::warn;
+    pub use crate::os::{process::uncancelled, warn};
 }
 
 /// The tensalloc heap, as a global allocator.

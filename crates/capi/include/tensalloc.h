@@ -7,7 +7,12 @@
  *   tensalloc_last_error. Only two of the PyTorch hooks throw.
  * - A `stream` is a CUstream or a cudaStream_t, or NULL for the legacy default stream. It must stay
  *   valid until the memory that was allocated or recorded on it is freed. The host ignores it.
+ *   A storage on the per-thread default stream is for that thread alone.
  * - A stream's host callback may not call the driver, and so may not use or free GPU memory here.
+ * - A forked child may use host memory. If its parent had used a GPU, its frees there do nothing and
+ *   its other calls there fail.
+ * - Do not cancel a thread during a call that uses a GPU or runs a DLPack deleter. In the other
+ *   calls, a deferred cancellation waits.
  * - Later releases only add: functions, statuses, flags, and fields at the end of a struct. A call
  *   that fills a struct takes its size, writes exactly that much, and zeroes fields that it lacks.
  */
@@ -224,13 +229,15 @@ tensalloc_status tensalloc_storage_from_dlpack(struct DLManagedTensorVersioned *
 /* ---- Frameworks' hooks. Devices are bare ordinals, and failures also go to standard error ---- */
 
 /** For MegEngine Lite's LITE_set_memory_allocator. `device_type` is 0 for the CPU and 1 for CUDA.
- * Lite names no stream, so on a GPU these wait as cudaMalloc and cudaFree do. NULL on failure. */
+ * GPU -1 is GPU 0, as in Lite. Lite names no stream, so on a GPU these wait as cudaMalloc and
+ * cudaFree do. NULL on failure. */
 void *tensalloc_lite_alloc(int device_type, int device_id, size_t size, size_t align);
 void tensalloc_lite_free(int device_type, int device_id, void *block);
 
 /** For PyTorch's CUDAPluggableAllocator and its set_record_stream_fn. PyTorch does not check for
  * NULL, so out of memory throws c10::OutOfMemoryError. Other failures to allocate or record throw
- * std::runtime_error, as that one does without PyTorch. Call these from C++ only. */
+ * std::runtime_error, as that one does without PyTorch. Call these only from C++ that is linked to
+ * libstdc++.so: without it they abort where they would throw. */
 void *tensalloc_torch_alloc(size_t size, int device, void *stream);
 void tensalloc_torch_free(void *block, size_t size, int device, void *stream);
 void tensalloc_torch_record_stream(void *block, void *stream);

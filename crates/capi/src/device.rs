@@ -5,6 +5,8 @@ use std::mem::MaybeUninit;
 
 use tensalloc::Device;
 use tensalloc::cuda::Pool;
+use tensalloc::internal::cuda::unless_forked;
+use tensalloc::storage::Error;
 use tensalloc_hooks::device as pools;
 
 use crate::boundary::{Out, fill, returning, status};
@@ -49,6 +51,12 @@ pub fn open(device: Device) -> Result<()> {
     Ok(())
 }
 
+/// The GPU's pool, if it has been used. A forked child's would seem empty, and ignore a limit.
+fn existing(ordinal: u16) -> Result<Option<&'static Pool>> {
+    unless_forked().map_err(Error::from)?;
+    Ok(Pool::existing(ordinal))
+}
+
 /// `tensalloc_stats`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -72,7 +80,7 @@ unsafe extern "C" fn tensalloc_get_stats(
                 (heap.live, heap.cached, heap.resident, heap.peak)
             }
             Some(ordinal) => {
-                let pool = Pool::existing(ordinal).map(Pool::stats).unwrap_or_default();
+                let pool = existing(ordinal)?.map(Pool::stats).unwrap_or_default();
                 (pool.live, pool.cached, pool.reserved, pool.peak_reserved)
             }
         };
@@ -88,7 +96,7 @@ extern "C" fn tensalloc_trim(device: DeviceCode, out: Option<&mut MaybeUninit<us
     status(|| {
         *released = match device.gpu()? {
             None => tensalloc::trim(),
-            Some(ordinal) => Pool::existing(ordinal).map_or(0, Pool::trim),
+            Some(ordinal) => existing(ordinal)?.map_or(0, Pool::trim),
         };
         Ok(())
     })
@@ -100,7 +108,9 @@ extern "C" fn tensalloc_set_limit(device: DeviceCode, bytes: usize) -> Status {
     status(|| {
         match device.gpu()? {
             None => tensalloc::set_limit(limit),
-            Some(ordinal) => Pool::global(ordinal)?.set_limit(limit),
+            Some(ordinal) => {
+                existing(ordinal)?.map_or_else(|| Pool::global(ordinal), Ok)?.set_limit(limit)
+            }
         }
         Ok(())
     })

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::OnceLock;
 
 use tensalloc::internal::cuda::{Context, StreamRef};
 use tensalloc::internal::global;
@@ -25,20 +24,20 @@ fn reported<T>(call: impl FnOnce() -> Result<T>) -> Option<T> {
 }
 
 fn unknown_lite_device(device_type: c_int) -> Failure {
-    let message = format!("Lite's device type {device_type} is neither the CPU nor CUDA");
-    Failure::new(Status::Unsupported, message)
+    let advice = "set one of those in its config";
+    Failure::new(
+        Status::Unsupported,
+        format_args!("Lite's device type {device_type} is neither the CPU nor CUDA: {advice}"),
+    )
 }
 
-/// The GPU's context, retained once: the driver's count of it is not made for one a block.
+/// Lite passes the model's own number for a GPU, which is -1 if it names none, and then uses the first.
+fn lite_ordinal(device: c_int) -> c_int {
+    if device == -1 { 0 } else { device }
+}
+
 fn context(device: c_int) -> std::result::Result<Context, Error> {
-    static OPEN: [OnceLock<Context>; 64] = [const { OnceLock::new() }; 64];
-    let ordinal = device::pool(device)?.ordinal();
-    // No later GPU gets a pool.
-    let slot = &OPEN[usize::from(ordinal)];
-    match slot.get() {
-        Some(context) => Ok(*context),
-        None => Ok(Context::open(ordinal).map(|context| *slot.get_or_init(|| context))?),
-    }
+    Ok(Context::open(device::pool(device)?.ordinal())?)
 }
 
 /// A block that any stream may use at once.
@@ -73,7 +72,7 @@ extern "C" fn tensalloc_lite_alloc(
             block if block.is_null() => Err(heap::refused(size, align)),
             block => Ok(block.cast()),
         },
-        LITE_CUDA => allocate_for_any_stream(device, size, align),
+        LITE_CUDA => allocate_for_any_stream(lite_ordinal(device), size, align),
         _ => Err(unknown_lite_device(device_type)),
     });
     block.unwrap_or(ptr::null_mut())
@@ -89,7 +88,7 @@ unsafe extern "C" fn tensalloc_lite_free(device_type: c_int, device: c_int, bloc
             Ok(())
         }
         LITE_CUDA => {
-            let idle = context(device).and_then(|context| Ok(context.synchronize()?));
+            let idle = context(lite_ordinal(device)).and_then(|context| Ok(context.synchronize()?));
             // SAFETY: as above; and whichever streams used the block have finished.
             Ok(device::excuse_ending(idle.and_then(|()| unsafe { device::free(block) }))?)
         }

@@ -1,8 +1,5 @@
 //! `libtensalloc.so`. Each function's contract is in `include/tensalloc.h`, and is what "the
 //! header" means in a safety comment here.
-//!
-//! The library's own small records come from the program's malloc, so that a limit on the heap
-//! fails a call and never aborts one.
 
 #![cfg(all(
     any(target_os = "linux", target_os = "macos"),
@@ -16,6 +13,7 @@ mod dlpack;
 mod error;
 mod heap;
 mod hooks;
+mod records;
 mod storage;
 mod weak;
 

@@ -9,6 +9,9 @@ use std::{env, fs};
 
 use tempfile::TempDir;
 
+const UNKNOWN_LITE_DEVICE: &str =
+    "tensalloc: Lite's device type 3 is neither the CPU nor CUDA: set one of those in its config\n";
+
 fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
@@ -67,6 +70,11 @@ impl Program {
         self
     }
 
+    fn preloaded(mut self) -> Self {
+        self.command.env("LD_PRELOAD", library().with_file_name("libtensalloc_preload.so"));
+        self
+    }
+
     #[track_caller]
     fn run(mut self) -> [String; 2] {
         succeed(&mut self.compiler);
@@ -109,7 +117,7 @@ fn the_cpp_example_runs_with_and_without_a_gpu() {
 #[test]
 fn host_blocks_stats_and_errors() {
     let [_, errors] = Program::new("tests/programs/heap.c").run();
-    assert_eq!(errors, "tensalloc: Lite's device type 3 is neither the CPU nor CUDA\n");
+    assert_eq!(errors, UNKNOWN_LITE_DEVICE);
 }
 
 #[test]
@@ -120,14 +128,33 @@ fn storages_owners_and_dlpack() {
 #[test]
 fn the_library_can_be_closed_while_in_use() {
     assert_eq!(Program::unlinked("tests/programs/unload.c").run(), ["", ""]);
+    assert_eq!(Program::unlinked("tests/programs/unload.c").preloaded().run(), ["", ""]);
 }
 
 #[test]
 fn a_preloaded_heap_is_shared() {
     assert_eq!(Program::new("tests/programs/whose.c").run(), ["two heaps\n", ""]);
-    let mut preloaded = Program::new("tests/programs/whose.c");
-    preloaded.command.env("LD_PRELOAD", library().with_file_name("libtensalloc_preload.so"));
-    assert_eq!(preloaded.run(), ["one heap\n", ""]);
+    assert_eq!(Program::new("tests/programs/whose.c").preloaded().run(), ["one heap\n", ""]);
+}
+
+#[test]
+fn a_limit_on_the_preloaded_heap_aborts_nothing() {
+    let [_, errors] = Program::new("tests/programs/full.c").preloaded().run();
+    assert!(errors.starts_with("tensalloc: out of memory on cpu"), "{errors}");
+}
+
+#[test]
+fn a_cancellation_waits_for_a_report_or_an_owner() {
+    let mut program = Program::new("tests/programs/threads.c");
+    program.command.arg("cancel");
+    assert_eq!(program.run(), ["", UNKNOWN_LITE_DEVICE]);
+}
+
+#[test]
+fn a_forked_child_reports_while_its_parent_does() {
+    let mut program = Program::new("tests/programs/threads.c");
+    program.command.arg("fork");
+    assert_eq!(program.run(), [UNKNOWN_LITE_DEVICE, ""]);
 }
 
 #[test]
@@ -165,5 +192,8 @@ fn out_of_memory_is_pytorchs_own_exception() {
     program.compiler.args(["-std=c++20", "-DWITH_TORCH", "-isystem"]).arg(torch.join("include"));
     program.compiler.arg(torch.join("lib/libc10.so"));
     program.folders.push(torch.join("lib"));
+    // A build for CUDA has this too, and the exception's symbols are then looked up through it.
+    let cuda = torch.join("lib/libc10_cuda.so");
+    program.command.envs(cuda.exists().then_some(("LD_PRELOAD", cuda)));
     assert_eq!(program.run(), ["", ""]);
 }

@@ -12,11 +12,26 @@ pub mod torch;
 
 use std::any::Any;
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{Cursor, Write};
 
 /// Reports a failure in a hook that has no way to return it.
+///
+/// It makes one write, so that threads' lines stay apart with no lock for a forked child to inherit.
 pub fn warn(message: impl Display) {
-    let _ = writeln!(io::stderr(), "tensalloc: {message}");
+    let mut line = [b'\n'; 1024];
+    let [text @ .., _] = &mut line;
+    let mut text = Cursor::new(&mut text[..]);
+    // What does not fit is cut off.
+    let _ = write!(text, "tensalloc: {message}");
+    let len = text.position() as usize + 1;
+    // SAFETY: the buffer holds the text and a newline after it.
+    unsafe {
+        // A thread can be cancelled in libc's `write`, and that must not unwind through Rust.
+        #[cfg(target_os = "linux")]
+        libc::syscall(libc::SYS_write, libc::STDERR_FILENO, line.as_ptr(), len);
+        #[cfg(not(target_os = "linux"))]
+        libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), len);
+    }
 }
 
 /// What to tell the caller of a panic that was caught at the boundary.

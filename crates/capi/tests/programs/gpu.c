@@ -1,5 +1,10 @@
 /* Pools, storages on a GPU, and Lite's and CuPy's hooks, on the simulator. */
 
+#define _POSIX_C_SOURCE 200809L
+#include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "simulator.h"
 
 static void *pool_alloc(void *stream, size_t size) {
@@ -125,7 +130,59 @@ static void lite_uses_streams_that_it_never_names(void) {
     CHECK(empty);
     tensalloc_lite_free(1, 0, empty);
     CHECK(!tensalloc_lite_alloc(1, 0, 100, 1024) && SAYS("aligned to 512"));
-    CHECK(!tensalloc_lite_alloc(1, -1, 100, 64) && SAYS("ordinal"));
+    CHECK(!tensalloc_lite_alloc(1, -2, 100, 64) && SAYS("ordinal"));
+}
+
+/* A model that names no GPU, as "gpux" does. */
+static void lites_unnumbered_gpu_is_the_first(void) {
+    void *block = tensalloc_lite_alloc(1, -1, MIB, 512);
+    CHECK(block && stats_of(GPU).live == MIB);
+    tensalloc_lite_free(1, -1, block);
+    CHECK(stats_of(GPU).live == 0);
+}
+
+static void *write_on_this_threads_stream(void *block) {
+    use_device(0);
+    *(void **)block = pool_alloc(PER_THREAD_STREAM, 4 * MIB);
+    write_on(PER_THREAD_STREAM, *(void **)block, 4 * MIB, 1);
+    return NULL;
+}
+
+/* The handle names another stream on the thread that frees. */
+static void a_block_outlives_its_threads_stream(void) {
+    for (int round = 0; round < 10; round++) {
+        void *block;
+        pthread_t thread;
+        CHECK(!pthread_create(&thread, NULL, write_on_this_threads_stream, &block));
+        CHECK(!pthread_join(thread, NULL));
+        OK(tensalloc_pool_free(block));
+        write_on_this_threads_stream(&block);
+        OK(tensalloc_pool_free(block));
+    }
+    OK(tensalloc_trim(GPU, NULL));
+    CHECK(stats_of(GPU).reserved == 0);
+}
+
+static void a_forked_child_may_only_free(void) {
+    void *block = pool_alloc(NULL, MIB), *lites = tensalloc_lite_alloc(1, 0, MIB, 0), *refused;
+    tensalloc_storage *storage;
+    int status;
+    OK(tensalloc_storage_new(GPU, new_stream(), MIB, 0, 0, &storage));
+    pid_t child = fork();
+    OK(tensalloc_pool_free(block));
+    tensalloc_lite_free(1, 0, lites);
+    tensalloc_storage_release(storage);
+    if (child == 0) {
+        FAILS(tensalloc_pool_alloc(GPU, NULL, MIB, &refused), DRIVER_ERROR, "fork");
+        FAILS(tensalloc_storage_new(GPU, NULL, MIB, 0, 0, &storage), DRIVER_ERROR, "fork");
+        FAILS(tensalloc_set_limit(GPU, MIB), DRIVER_ERROR, "fork");
+        FAILS(tensalloc_trim(GPU, NULL), DRIVER_ERROR, "fork");
+        tensalloc_stats stats;
+        FAILS(tensalloc_get_stats(GPU, &stats, sizeof stats), DRIVER_ERROR, "fork");
+        OK(tensalloc_storage_new(TENSALLOC_HOST, NULL, MIB, 0, 0, &storage));
+        _exit(0);
+    }
+    CHECK(wait(&status) == child && status == 0);
 }
 
 static void cupy_passes_its_stream_as_the_parameter(void) {
@@ -148,6 +205,9 @@ int main(void) {
     a_storage_grows_and_crosses_to_another_gpu();
     a_stream_is_destroyed_after_its_blocks();
     lite_uses_streams_that_it_never_names();
+    lites_unnumbered_gpu_is_the_first();
+    a_block_outlives_its_threads_stream();
+    a_forked_child_may_only_free();
     cupy_passes_its_stream_as_the_parameter();
     CHECK(!cuCtxSynchronize() && stats_of(GPU).live == 0);
     return 0;

@@ -2,22 +2,7 @@
 
 #include <pthread.h>
 
-#include "check.h"
-
-/* The layout that DLPack 1 specifies, with its nested structs flattened. */
-struct DLManagedTensorVersioned {
-    uint32_t major, minor;
-    void *context;
-    void (*deleter)(struct DLManagedTensorVersioned *);
-    uint64_t flags;
-    void *data;
-    int32_t device_type, device_id, ndim;
-    uint8_t code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-};
-enum { DL_CPU = 1, DL_FLOAT = 2, DL_READ_ONLY = 1 };
+#include "dlpack.h"
 
 static void count(void *counter) { ++*(int *)counter; }
 
@@ -149,6 +134,39 @@ static void a_tensor_is_deleted_once_whatever_happens(void) {
     CHECK(deleted == 4);
 }
 
+static void a_malformed_tensor_is_refused(void) {
+    float values[6];
+    int64_t shape[] = {6}, strides[] = {INT64_MIN};
+    const struct DLManagedTensorVersioned good = {
+        1, 99, NULL, NULL, 0, values, DL_CPU, 0, 1, DL_FLOAT, 32, 1, shape, NULL, 0};
+    struct DLManagedTensorVersioned tensors[] = {good, good, good, good, good, good, good};
+    tensors[1].ndim = -1;
+    tensors[2].shape = NULL;
+    tensors[3].strides = strides;
+    tensors[4].data = NULL;
+    tensors[5].byte_offset = UINT64_MAX;
+    tensors[6].lanes = 0;
+    for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++) {
+        tensalloc_storage *storage;
+        tensalloc_status status = tensalloc_storage_from_dlpack(&tensors[i], NULL, &storage);
+        CHECK(status == (i ? TENSALLOC_INVALID_ARGUMENT : TENSALLOC_OK));
+        tensalloc_storage_release(storage);
+    }
+}
+
+static void release_storage(void *storage) { tensalloc_storage_release(storage); }
+
+static void an_owner_may_call_the_library(void) {
+    tensalloc_storage *inner = zeros(8), *outer;
+    tensalloc_weak *weak;
+    OK(tensalloc_weak_new(inner, &weak));
+    OK(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, tensalloc_storage_data(inner), 8, 0, release_storage, inner, &outer));
+    tensalloc_storage_release(outer);
+    OK(tensalloc_weak_upgrade(weak, &inner));
+    CHECK(inner == NULL);
+    tensalloc_weak_release(weak);
+}
+
 static void nulls_and_unknown_flags_are_refused(void) {
     tensalloc_storage *storage;
     FAILS(tensalloc_storage_new(TENSALLOC_HOST, NULL, 8, 0, 4, &storage), INVALID_ARGUMENT, "no flag 0x4");
@@ -182,6 +200,8 @@ int main(void) {
     threads_share_a_handle();
     a_tensor_is_lent();
     a_tensor_is_deleted_once_whatever_happens();
+    a_malformed_tensor_is_refused();
+    an_owner_may_call_the_library();
     nulls_and_unknown_flags_are_refused();
     a_full_heap_fails_and_never_aborts();
     return 0;

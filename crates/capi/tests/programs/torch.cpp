@@ -11,6 +11,7 @@
 #include "simulator.h"
 
 #ifdef WITH_TORCH
+#include <ATen/dlpack.h>
 #include <c10/util/Exception.h>
 using OutOfMemory = c10::OutOfMemoryError;
 static_assert(sizeof(OutOfMemory) <= 512, "the room for the exception should keep a margin");
@@ -148,6 +149,21 @@ static void a_forked_child_frees_in_silence() {
     release(block, MIB, 0, nullptr);
 }
 
+#ifdef WITH_TORCH
+static void the_header_fits_dlpacks_own() {
+    const int64_t shape[] = {2, 3};
+    tensalloc_storage *storage;
+    DLManagedTensorVersioned *managed;
+    OK(tensalloc_storage_new(TENSALLOC_CUDA(1), nullptr, 24, 0, 0, &storage));
+    OK(tensalloc_storage_to_dlpack(storage, kDLFloat, 32, 2, shape, nullptr, 0, &managed));
+    const DLTensor &tensor = managed->dl_tensor;
+    CHECK(managed->version.major == DLPACK_MAJOR_VERSION && tensor.strides[0] == 3);
+    CHECK(tensor.device.device_type == kDLCUDA && tensor.device.device_id == 1);
+    tensalloc_storage_release(storage);
+    managed->deleter(managed);
+}
+#endif
+
 // Freed after the driver has shut down, as a global tensor is.
 static struct Global {
     void *block;
@@ -163,6 +179,9 @@ int main() {
     failures_throw();
     a_second_gpu_reaches_the_first();
     a_forked_child_frees_in_silence();
+#ifdef WITH_TORCH
+    the_header_fits_dlpacks_own();
+#endif
     CHECK(stats_of(GPU).live == 0);
     global.block = alloc(MIB, 0, nullptr);
 }
