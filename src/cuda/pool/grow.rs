@@ -10,7 +10,8 @@ use super::pieces::{Status, Zone};
 use super::state::{Need, State};
 use super::tickets::PieceId;
 use super::tuning::{
-    HANDLE_MAX, HANDLES_PER_HEADROOM, HANDLES_PER_POOL, PRESSED_DIVISOR, TOLERATED_WASTE,
+    HANDLE_MAX, HANDLES_PER_HEADROOM, HANDLES_PER_POOL, LOOP_MARGIN, PRESSED_DIVISOR,
+    TOLERATED_WASTE,
 };
 use super::visit::Visit;
 use crate::storage::{Error, OutOfMemory};
@@ -35,7 +36,12 @@ impl State {
             return self.add_segment(visit.lane, size, need);
         }
         self.unmap_vacated();
-        let site = self.site(visit.lane, size).ok_or_else(|| self.shortage(size))?;
+        let mut site = self.site(visit.lane, size).ok_or_else(|| self.shortage(size))?;
+        if need == Need::Ordinary && self.habit.is_looping() {
+            let margin = (self.peak_taken / LOOP_MARGIN).min(HANDLE_MAX);
+            let margin = margin.next_multiple_of(self.backing.granule);
+            site.missing = self.pieces[site.hole].size.min(site.missing + margin);
+        }
         let may_move = self.may_move(size, site.missing, need);
         let idle = if may_move { self.choose_idle(visit.lane, &site) } else { Vec::new() };
         let fresh = site.missing.saturating_sub(idle.iter().map(len).sum());

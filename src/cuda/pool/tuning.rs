@@ -40,6 +40,10 @@ pub const REMEMBERED_REQUESTS: usize = 1 << 16;
 /// later blocks fit worse.
 pub const TOLERATED_WASTE: usize = 32;
 
+/// A loop that still grows takes this fraction of the peak besides, since its blocks do not fall in
+/// quite the same places each time round.
+pub const LOOP_MARGIN: usize = 256;
+
 /// So many familiar requests in a row are a step that repeats, and not just a layer.
 pub const LONG_STREAK: usize = 128;
 
