@@ -149,6 +149,11 @@ impl Cache {
         }
     }
 
+    /// Whether nothing has been pushed since the last drain, but for what a racing push hides.
+    pub fn seems_empty(&self) -> bool {
+        self.used.load(Relaxed) == 0
+    }
+
     /// The bytes held: exact, unless other threads are pushing or popping.
     pub fn bytes(&self, tickets: &Tickets) -> usize {
         let stacks = self.sets.iter().flatten();

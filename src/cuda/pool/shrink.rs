@@ -59,6 +59,7 @@ impl Shared {
         let Ok(mut state) = self.lock() else {
             return 0;
         };
+        state.order.ids().for_each(|lane| state.drain(lane, true));
         state.gather(None);
         let events = state.order.last_events();
         // Waiting for the device would break a capture, and reaches no other device's streams.

@@ -228,7 +228,9 @@ impl State {
                 Kind::Graph(released) => released.load(Relaxed),
                 Kind::Vacant => continue,
             };
-            self.drain(lane, true);
+            if finished || self.order[lane].queue().is_some_and(|q| !q.cache.seems_empty()) {
+                self.drain(lane, true);
+            }
             let _ = self.order.fence_own(lane);
             self.poll(lane);
             if finished && self.order[lane].is_idle() {
