@@ -5,7 +5,7 @@
 
 use super::pieces::Zone;
 use super::tickets::{PieceId, Tickets};
-use crate::sync::{AcqRel, Acquire, AtomicU64, Relaxed};
+use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
 
 /// One bit each in a word. The lower half is for small blocks.
 const SETS: usize = if cfg!(tensalloc_loom) { 2 } else { 64 };
@@ -41,9 +41,8 @@ impl Stack {
     /// Makes `number` the top, if `top` still is.
     #[inline]
     fn replace(&self, top: Top, number: u32) -> bool {
-        // Release hands over the ticket, and the work that was queued on the block. The other half
-        // costs nothing more, and `top` has done its job already.
-        self.0.compare_exchange(top.0, top.replaced_by(number).0, AcqRel, Relaxed).is_ok()
+        // Release pairs with `top`: it hands over the ticket, and the work queued on the block.
+        self.0.compare_exchange(top.0, top.replaced_by(number).0, Release, Relaxed).is_ok()
     }
 }
 

@@ -1,0 +1,169 @@
+//! A stream's cache of device blocks under loom. A block's queued work is invisible to it, so each
+//! holder writes a cell instead, and loom reports any two writes that are not ordered.
+
+#![cfg(tensalloc_loom)]
+
+use loom::cell::UnsafeCell;
+use tensalloc::internal::bound_stale_reads;
+use tensalloc::internal::cuda::{Cache, LaneId, PieceId, Tickets};
+use tensalloc_loom::{explore, race};
+
+const SMALL: usize = 512;
+const LARGE: usize = 64 << 20;
+const BLOCKS: u32 = 3;
+
+struct Stream {
+    cache: Cache,
+    tickets: Tickets,
+    work: [UnsafeCell<()>; BLOCKS as usize],
+}
+
+fn model(preemptions: usize, body: impl Fn(&Stream) + Send + Sync + 'static) {
+    explore(preemptions, move || {
+        bound_stale_reads(2);
+        let work = [(); BLOCKS as usize].map(UnsafeCell::new);
+        let stream = Stream { cache: Cache::default(), tickets: Tickets::default(), work };
+        // Loom cannot see the order in which a page of tickets is published, so it is made here.
+        stream.tickets.issue(id(1), 0, 0, LaneId::DONE);
+        body(&stream);
+    });
+}
+
+fn id(number: u32) -> PieceId {
+    PieceId::new(number).unwrap()
+}
+
+fn address(number: u32, size: usize) -> u64 {
+    (u64::from(number) << 32) + size as u64
+}
+
+impl Stream {
+    /// Makes a block as the pool would under its lock, uses it and frees it.
+    fn give(&self, number: u32, size: usize) {
+        self.tickets.issue(id(number), address(number, size), size, LaneId(3));
+        self.hold(id(number));
+        self.push(number);
+    }
+
+    fn push(&self, number: u32) {
+        self.cache.push(&self.tickets, id(number));
+    }
+
+    fn hold(&self, block: PieceId) -> u32 {
+        let (number, ticket) = (PieceId::number(Some(block)), self.tickets.get(block));
+        assert_eq!(ticket.address(), address(number, ticket.size()));
+        self.work[number as usize - 1].with_mut(|_| number)
+    }
+
+    fn pop(&self, size: usize) -> Option<u32> {
+        let block = self.cache.pop(&self.tickets, size)?;
+        assert_eq!(self.tickets.get(block).size(), size);
+        Some(self.hold(block))
+    }
+
+    fn drain(&self) -> Vec<u32> {
+        let mut drained = Vec::new();
+        self.cache.drain(&self.tickets, |block| drained.push(self.hold(block)));
+        drained
+    }
+
+    /// Each of the first `count` blocks is in `held` or in the cache, once.
+    fn assert_accounts_for(&self, count: u32, held: impl IntoIterator<Item = u32>) {
+        let bytes = self.cache.bytes(&self.tickets);
+        let mut all = self.drain();
+        assert_eq!(bytes, all.iter().map(|&number| self.tickets.get(id(number)).size()).sum());
+        all.extend(held);
+        all.sort_unstable();
+        assert_eq!(all, Vec::from_iter(1..=count));
+    }
+}
+
+#[test]
+fn a_pop_sees_the_ticket_and_the_work_of_the_push() {
+    model(3, |stream| {
+        let ((), popped) = race(|| stream.give(1, SMALL), || stream.pop(SMALL));
+        stream.assert_accounts_for(1, popped);
+    });
+}
+
+#[test]
+fn two_pops_never_get_one_block() {
+    model(3, |stream| {
+        (1..=2).for_each(|number| stream.give(number, SMALL));
+        let (first, second) = race(|| stream.pop(SMALL), || stream.pop(SMALL));
+        stream.assert_accounts_for(2, [first.unwrap(), second.unwrap()]);
+    });
+}
+
+#[test]
+fn two_pushes_keep_both_blocks_and_their_bytes() {
+    model(3, |stream| {
+        race(|| stream.give(1, SMALL), || stream.give(2, 2 * SMALL));
+        stream.assert_accounts_for(2, []);
+    });
+}
+
+#[test]
+fn a_block_is_handed_over_from_beneath_another_threads_push() {
+    model(2, |stream| {
+        let push_and_pop = || {
+            stream.give(2, SMALL);
+            [stream.pop(SMALL), stream.pop(SMALL)]
+        };
+        let ((), popped) = race(|| stream.give(1, SMALL), push_and_pop);
+        stream.assert_accounts_for(2, popped.into_iter().flatten());
+    });
+}
+
+#[test]
+fn a_top_that_leaves_and_comes_back_fails_a_stale_pop() {
+    model(2, |stream| {
+        (1..=3).for_each(|number| stream.give(number, SMALL));
+        let keep_the_second = || {
+            let (top, second) = (stream.pop(SMALL).unwrap(), stream.pop(SMALL));
+            stream.push(top);
+            second
+        };
+        let (first, second) = race(|| stream.pop(SMALL), keep_the_second);
+        stream.assert_accounts_for(3, first.into_iter().chain(second));
+    });
+}
+
+#[test]
+fn a_number_that_comes_back_with_another_size_is_not_taken_for_the_old_one() {
+    model(3, |stream| {
+        stream.give(1, SMALL);
+        let reissue = || stream.drain().into_iter().for_each(|it| stream.give(it, 2 * SMALL));
+        let (popped, ()) = race(|| stream.pop(SMALL), reissue);
+        stream.assert_accounts_for(1, popped);
+    });
+}
+
+#[test]
+fn a_drain_takes_each_earlier_block_that_no_pop_does() {
+    model(2, |stream| {
+        (1..=2).for_each(|number| stream.give(number, SMALL));
+        let pop_and_push = || {
+            let popped = stream.pop(SMALL);
+            stream.give(3, SMALL);
+            popped
+        };
+        let (mut held, popped) = race(|| stream.drain(), pop_and_push);
+        held.extend(popped);
+        assert!(held.contains(&1) && held.contains(&2));
+        stream.assert_accounts_for(3, held);
+    });
+}
+
+#[test]
+fn a_block_that_a_drain_of_large_ones_misses_is_not_lost() {
+    model(3, |stream| {
+        stream.give(1, SMALL);
+        stream.give(2, LARGE);
+        let mut held = Vec::new();
+        let drain = || stream.cache.drain_large(&stream.tickets, |it| held.push(stream.hold(it)));
+        race(drain, || stream.give(3, LARGE));
+        assert!(held.contains(&2) && !held.contains(&1));
+        stream.assert_accounts_for(3, held);
+    });
+}
