@@ -65,13 +65,14 @@ impl Context {
         }
         let mut context = Self { raw: ptr::null_mut(), device: 0, ordinal };
         let retained = RETAINED.get(usize::from(ordinal));
-        // Acquire pairs with the store below.
+        // Unmodelled Acquire: it pairs with the store below, for what the driver wrote.
         context.raw = retained.map_or(ptr::null_mut(), |raw| raw.load(Ordering::Acquire));
         // SAFETY: both fields are writable.
         unsafe {
             call!(cuDeviceGet(&mut context.device, ordinal.into()))?;
             if context.raw.is_null() {
                 call!(cuDevicePrimaryCtxRetain(&mut context.raw, context.device))?;
+                // Unmodelled Release: only the driver follows the pointer.
                 retained.inspect(|raw| raw.store(context.raw, Ordering::Release));
             }
         }

@@ -37,6 +37,11 @@ impl OwnedStream {
         self.stream
     }
 
+    /// Whether a clone of [`cudarc`](Self::cudarc)'s result is alive.
+    pub fn is_lent(&self) -> bool {
+        self.lent.get().is_some_and(|lent| Arc::strong_count(lent) > 1)
+    }
+
     /// The stream, for cudarc's calls. A clone puts its destruction off.
     pub fn cudarc(&self) -> Result<&Arc<CudaStream>> {
         match self.lent.get() {

@@ -106,7 +106,13 @@ unsafe impl Allocator for Pool {
         if shared.queue(stream).is_some_and(|q| q.lane == ticket.lane() && !ticket.is_tracked()) {
             return Ok(());
         }
-        shared.add_use(&mut *shared.lock()?, id, stream, Ordering::Ours)
+        let forgotten = shared.add_use(&mut *shared.lock()?, id, stream, Ordering::Ours)?;
+        if !forgotten.is_empty() {
+            // Dropping a cudarc stream makes its context current.
+            let _entered = shared.context.enter();
+            drop(forgotten);
+        }
+        Ok(())
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<(), Error> {

@@ -30,6 +30,8 @@ pub struct Backing {
     context: Context,
     source: Source,
     units: BTreeMap<u64, Unit>,
+    /// Segments that never became units, and that the driver would not take back at the time.
+    strays: Vec<Address>,
     /// The devices that may use the memory, this one first.
     devices: Vec<u16>,
     pub granule: usize,
@@ -59,8 +61,19 @@ impl Backing {
             let (pool, stream) = (DriverPool::new(context)?, OwnedStream::new(context)?);
             (Source::Segments { pool, stream }, SEGMENT_GRANULE)
         };
-        let (units, devices) = (BTreeMap::new(), vec![context.ordinal()]);
-        Ok(Self { context, source, units, devices, granule, total, reserved: 0, peak: 0, calls: 1 })
+        let (units, strays, devices) = (BTreeMap::new(), Vec::new(), vec![context.ordinal()]);
+        Ok(Self {
+            context,
+            source,
+            units,
+            strays,
+            devices,
+            granule,
+            total,
+            reserved: 0,
+            peak: 0,
+            calls: 1,
+        })
     }
 
     /// The reserved addresses, unless memory comes in segments.
@@ -135,7 +148,9 @@ impl Backing {
         let start = pool.allocate(size, stream.as_ref())?;
         if let Err(error) = stream.as_ref().synchronize() {
             // SAFETY: nothing has used the segment.
-            let _ = unsafe { pool.free(start, stream.as_ref()) };
+            if unsafe { pool.free(start, stream.as_ref()) }.is_err() {
+                self.strays.push(start);
+            }
             return Err(error);
         }
         self.insert(start.0, size, None);
@@ -170,6 +185,8 @@ impl Backing {
     pub fn flush(&mut self) {
         if let Source::Segments { pool, stream } = &self.source {
             self.calls += 1;
+            // SAFETY: nothing has used these.
+            self.strays.retain(|&start| unsafe { pool.free(start, stream.as_ref()) }.is_err());
             // After a failure the driver's pool keeps them, and they serve the next segment.
             let _ = stream.as_ref().synchronize().and_then(|()| pool.trim(0));
         }

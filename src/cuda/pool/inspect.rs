@@ -123,6 +123,14 @@ impl Pool {
         segments
     }
 
+    /// How many lanes, joint marks and uses the pool remembers. For tests.
+    #[doc(hidden)]
+    pub fn records(&self) -> usize {
+        let state = self.0.lock().expect("the process has not forked");
+        let users: usize = state.order.ids().map(|lane| state.order[lane].users).sum();
+        state.order.open_lanes() + state.order.joints() + users
+    }
+
     /// Panics unless the pool's books balance. For tests and fuzzers.
     #[doc(hidden)]
     pub fn check(&self) {

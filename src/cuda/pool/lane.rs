@@ -45,6 +45,8 @@ pub struct Lane {
     pub key: Option<Key>,
     /// The context of a foreign stream.
     pub context: Option<Context>,
+    /// For a graph: whether the pool ended its capture, and so made a `Graph` that holds the pool.
+    pub ended: bool,
     /// The epoch that is open.
     pub epoch: u64,
     /// The latest epoch that a mark names.
@@ -104,7 +106,7 @@ impl Lane {
     /// Learns what has completed, and says whether anything has. A failed query is not completion.
     pub fn poll(&mut self) -> bool {
         let before = self.done;
-        // Acquire pairs with the graph's destructor.
+        // Unmodelled Acquire: it pairs with the graph's destructor, on a thread of the driver's.
         if matches!(&self.kind, Kind::Graph(released) if released.load(Acquire)) {
             self.done = self.epoch;
         }
@@ -126,6 +128,16 @@ impl Lane {
 
     pub fn is_graph(&self) -> bool {
         matches!(self.kind, Kind::Graph(_))
+    }
+
+    /// For a graph: whether it is known to be gone, with its launches.
+    pub fn is_released(&self) -> bool {
+        self.done >= self.epoch
+    }
+
+    /// A foreign capture's end is never seen, so its graph counts for as long as it lives.
+    pub fn may_be_capturing(&self) -> bool {
+        self.is_graph() && !self.ended && !self.is_released()
     }
 
     /// Whether nothing refers to the lane's work any more.

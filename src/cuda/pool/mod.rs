@@ -3,7 +3,7 @@
 //! | Without a lock | Under the device's lock |
 //! |---|---|
 //! | `cache` of each `queue`, over `tickets` | `state`: `pieces` in `bins`; `order` of each `lane`; `backing` |
-//! | `allocator`, `stream`, `global` | `visit`, `uses`, `raw`, `grow` by `habit`, `shrink`, `inspect` |
+//! | `allocator`, `stream`, `global` | `visit`, `uses` of `users`, `raw`, `grow` by `habit`, `shrink`, `inspect` |
 
 mod allocator;
 mod backing;
@@ -25,6 +25,7 @@ mod state;
 mod stream;
 mod tickets;
 mod tuning;
+mod users;
 mod uses;
 mod visit;
 
@@ -80,7 +81,8 @@ struct Shared {
 impl Pool {
     /// An empty pool for the GPU with this ordinal. Most programs want [`global`](Self::global).
     ///
-    /// Dropping the last clone, stream and storage waits for pending frees and gives the memory back.
+    /// Dropping the last clone, stream, graph and storage waits for pending frees and gives the memory
+    /// back. What is in a raw block that was never freed, or in a foreign graph that is alive, leaks.
     pub fn new(ordinal: u16) -> Result<Self, Error> {
         let (context, tickets) = (Context::open(ordinal)?, Arc::<Tickets>::default());
         let mut state = State::new(context, Arc::clone(&tickets))?;
@@ -156,6 +158,11 @@ impl Shared {
                 return Err(state.shortage(size));
             }
             let visit = self.visit(state, stream)?;
+            if !state.strangers.is_empty()
+                && !state.backing.is_open_to(visit.stream.context().ordinal())
+            {
+                return Err(Error::Unsupported("a block for a stream whose GPU cannot reach it"));
+            }
             let found = state.allocate(visit, size, need);
             state.leave(visit);
             let id = found?;
@@ -198,6 +205,11 @@ impl Drop for Shared {
     fn drop(&mut self) {
         self.shrink();
         if let Ok(mut state) = self.lock() {
+            let graphs = state.order.finish_own_graphs();
+            if !graphs.is_empty() {
+                graphs.into_iter().for_each(|lane| state.settle(lane));
+                state.give_back();
+            }
             state.backing.close();
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::lane::{Key, Kind, Lane};
 use super::mark::{LaneId, Mark};
+use super::tuning::IDLE_JOINTS;
 use crate::cuda::driver::{Event, Result, StreamRef};
 
 /// What a lane must do before it uses memory. Cheapest first.
@@ -25,6 +26,7 @@ pub struct Order {
     vacant: Vec<LaneId>,
     /// What each joint mark that is not done stands for.
     joints: HashMap<u64, Vec<Mark>>,
+    sweep_joints_at: usize,
     /// The latest epoch of any lane.
     clock: u64,
 }
@@ -48,7 +50,8 @@ impl IndexMut<LaneId> for Order {
 impl Default for Order {
     fn default() -> Self {
         let lanes = vec![Lane::default(), Lane::default(), Lane::new(Kind::Foreign, None, 1)];
-        Self { lanes, by_key: HashMap::new(), vacant: Vec::new(), joints: HashMap::new(), clock: 1 }
+        let (by_key, vacant, joints) = Default::default();
+        Self { lanes, by_key, vacant, joints, sweep_joints_at: IDLE_JOINTS, clock: 1 }
     }
 }
 
@@ -96,6 +99,10 @@ impl Order {
         self.lanes.len() - self.vacant.len()
     }
 
+    pub fn joints(&self) -> usize {
+        self.joints.len()
+    }
+
     /// Stands for the work that `lane` has been given so far.
     #[inline]
     pub fn mark(&mut self, lane: LaneId) -> Mark {
@@ -124,6 +131,16 @@ impl Order {
         let pending = |mark: &Mark| mark.epoch > lanes[mark.lane.index()].done;
         self.joints.retain(|_, marks| marks.iter().any(pending));
         self.joints.len() != before
+    }
+
+    /// Forgets the joint marks that are not among the `marks` of free memory, if many have been made
+    /// since the last time. A lane that waits for one and reuses the memory may never see it done.
+    pub fn sweep_joints(&mut self, marks: impl Iterator<Item = Mark>) {
+        if self.joints.len() > self.sweep_joints_at {
+            let joints = marks.filter(|mark| mark.lane == LaneId::JOINT);
+            self.joints = joints.filter_map(|mark| self.joints.remove_entry(&mark.epoch)).collect();
+            self.sweep_joints_at = IDLE_JOINTS + 2 * self.joints.len();
+        }
     }
 
     /// The marks of single lanes that `mark` stands for.
@@ -201,9 +218,27 @@ impl Order {
         Ok(())
     }
 
-    /// Whether a graph that the pool has met is alive. A foreign capture's end is never seen.
+    /// Whether a capture that the pool has met may be under way.
     pub fn may_be_capturing(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.is_graph() && lane.done < lane.epoch)
+        self.lanes.iter().any(Lane::may_be_capturing)
+    }
+
+    /// Notes that the pool has ended the capture with this id.
+    pub fn end_capture(&mut self, capture: u64) {
+        for lane in &mut self.lanes {
+            lane.ended |= matches!(lane.key, Some(Key::Capture(id, _)) if id == capture);
+        }
+    }
+
+    /// For a pool that is being dropped, whose own graphs are therefore gone. The driver may not have
+    /// said so yet, but each launch marked its stream. Returns the lanes that this proves done.
+    pub fn finish_own_graphs(&mut self) -> Vec<LaneId> {
+        if self.lanes.iter().any(|lane| !lane.ended && lane.marked > lane.done) {
+            return Vec::new();
+        }
+        let lanes: Vec<_> = self.ids().filter(|&id| self[id].ended).collect();
+        lanes.iter().for_each(|&id| self[id].done = self[id].epoch);
+        lanes
     }
 
     /// The latest event of each lane that has one pending.

@@ -1,5 +1,6 @@
 //! A stream that the pool keeps alive, with its cache.
 
+use core::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -14,7 +15,19 @@ use crate::cuda::driver::{self, Context, OwnedStream, StreamRef};
 pub enum Keeper {
     Legacy(Context),
     Owned(OwnedStream),
-    Adopted(Context, Arc<CudaStream>),
+    Adopted(Context, ManuallyDrop<Arc<CudaStream>>),
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        // cudarc would change the current context, and would call the driver in a forked child.
+        if let Self::Adopted(context, stream) = self
+            && let Ok(_entered) = context.enter()
+        {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(stream) };
+        }
+    }
 }
 
 impl Keeper {
@@ -58,6 +71,15 @@ impl Queue {
         }
     }
 
+    /// Whether cudarc's calls can reach the stream without one of the pool's handles.
+    pub fn is_lent(&self) -> bool {
+        match &self.keeper {
+            Keeper::Legacy(_) => true,
+            Keeper::Owned(stream) => stream.is_lent(),
+            Keeper::Adopted(_, stream) => Arc::strong_count(stream) > 1,
+        }
+    }
+
     /// Whether calls must ask the driver about a capture. A call that races with a capture's start
     /// counts as before it: only a later use can be captured, and that comes to the pool again.
     #[inline]
@@ -72,11 +94,13 @@ impl Queue {
 
     /// Notes that the last handle is gone. It makes no driver call, so it may run in a host callback.
     pub fn abandon(&self) {
-        // Release pairs with `is_abandoned`, after which a drain finds every push.
+        // Unmodelled Release: a queue needs the driver. It pairs with `is_abandoned`, after which a
+        // drain finds every push.
         self.abandoned.store(true, Ordering::Release);
     }
 
     pub fn is_abandoned(&self) -> bool {
+        // Unmodelled Acquire: a queue needs the driver.
         self.abandoned.load(Ordering::Acquire)
     }
 }

@@ -79,7 +79,8 @@ impl Pool {
         let (mut state, address) = (self.0.lock()?, pointer.addr());
         let id = state.raw.get(&(address as u64)).ok_or(Error::UnknownPointer(address))?.id;
         // SAFETY: the caller's contract.
-        self.0.add_use(&mut state, id, &unsafe { Stream::from_raw(stream) }, Ordering::Callers)
+        let stream = unsafe { Stream::from_raw(stream) };
+        self.0.add_use(&mut state, id, &stream, Ordering::Callers).map(drop)
     }
 
     /// Whether `pointer` is a live block from [`allocate_raw`](Self::allocate_raw).

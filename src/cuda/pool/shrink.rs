@@ -30,6 +30,15 @@ impl State {
         }
     }
 
+    /// Releases all that is known to be idle, and says how many bytes.
+    pub fn give_back(&mut self) -> usize {
+        self.gather(None);
+        self.unmap_vacated();
+        let released = self.release_idle();
+        self.backing.flush();
+        released
+    }
+
     /// Releases each unit that is free and whose work is done, and says how many bytes.
     pub fn release_idle(&mut self) -> usize {
         let before = self.backing.reserved;
@@ -62,16 +71,22 @@ impl Shared {
         state.order.ids().for_each(|lane| state.drain(lane, true));
         state.gather(None);
         let events = state.order.last_events();
-        // Waiting for the device would break a capture, and reaches no other device's streams.
-        let alone = !state.has_strangers && !state.order.may_be_capturing();
-        let unprovable = if alone { state.order.unprovable() } else { Vec::new() };
+        // Waiting for a device would break a capture.
+        let capturing = state.order.may_be_capturing();
+        let unprovable = if capturing { Vec::new() } else { state.order.unprovable() };
+        let mut devices = [&[self.context], &state.strangers[..]].concat();
+        devices.retain(|&device| {
+            let is_there =
+                |mark: &Mark| state.order[mark.lane].context.is_none_or(|it| it == device);
+            unprovable.iter().any(is_there)
+        });
         drop(state);
 
         for event in events {
             // The queries below decide what is complete.
             let _ = event.synchronize();
         }
-        let proven = !unprovable.is_empty() && self.context.synchronize().is_ok();
+        let proven = devices.iter().all(|device| device.synchronize().is_ok());
 
         let Ok(mut state) = self.lock() else {
             return 0;
@@ -80,10 +95,6 @@ impl Shared {
             state.order[lane].done = state.order[lane].done.max(epoch);
             state.settle(lane);
         }
-        state.gather(None);
-        state.unmap_vacated();
-        let released = state.release_idle();
-        state.backing.flush();
-        released
+        state.give_back()
     }
 }

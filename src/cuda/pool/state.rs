@@ -13,7 +13,7 @@ use super::pieces::{Pieces, Run, Status, Zone};
 use super::raw::Raw;
 use super::tickets::{PieceId, Tickets};
 use super::tuning::IDLE_LANES;
-use super::uses::User;
+use super::users::{Holds, User};
 use super::visit::Visit;
 use crate::cuda::driver::Context;
 use crate::storage::Error;
@@ -35,14 +35,15 @@ pub struct State {
     pub backing: Backing,
     /// The streams of each block that has more than one of the pool's own.
     pub records: HashMap<PieceId, Vec<User>>,
+    pub holds: Holds,
     /// The blocks that are freed by pointer, with their streams.
     pub raw: HashMap<u64, Raw>,
     pub vacated: Vec<PieceId>,
     pub habit: Habit,
     /// Whether the pool has ever been refused memory.
     pub pressed: bool,
-    /// Whether a stream of another device has used the pool.
-    pub has_strangers: bool,
+    /// The other devices whose streams have used the pool.
+    pub strangers: Vec<Context>,
     /// How many lanes may be open before the finished ones are looked for.
     sweep_at: usize,
     pub limit: usize,
@@ -77,11 +78,12 @@ impl State {
             order: Order::default(),
             backing,
             records: HashMap::new(),
+            holds: Holds::default(),
             raw: HashMap::new(),
             vacated: Vec::new(),
             habit: Habit::default(),
             pressed: false,
-            has_strangers: false,
+            strangers: Vec::new(),
             sweep_at: IDLE_LANES,
             limit: usize::MAX,
             may_wait: true,
@@ -237,6 +239,7 @@ impl State {
                 self.order.close(lane);
             }
         }
+        self.order.sweep_joints(self.pieces.free().filter_map(|id| self.pieces[id].mark()));
         if self.order.poll_joints() {
             self.settle(LaneId::JOINT);
         }

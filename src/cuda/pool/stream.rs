@@ -2,6 +2,7 @@
 
 use core::ffi::c_void;
 use core::fmt;
+use core::mem::ManuallyDrop;
 use core::ops::Deref;
 use std::sync::Arc;
 
@@ -9,9 +10,10 @@ use cudarc::driver::CudaStream;
 
 use super::Pool;
 use super::lane::{Key, Kind};
+use super::mark::LaneId;
 use super::queue::{Keeper, Queue};
 use super::visit::{context_of, driver_stream};
-use crate::cuda::driver::{self, CaptureMode, Context, GraphExec, OwnedStream};
+use crate::cuda::driver::{self, CaptureMode, GraphExec, OwnedStream};
 use crate::storage::{Allocator, Builder, Error, Storage, Stream};
 
 /// What a [`PoolStream`] and its storages count.
@@ -38,7 +40,7 @@ pub(crate) fn is_capturing(stream: &Stream) -> bool {
         return own.queue.is_capturing();
     }
     stream.downcast_ref::<CudaStream>().is_some_and(|theirs| {
-        let context = u16::try_from(theirs.context().ordinal()).ok().map(Context::open);
+        let context = u16::try_from(theirs.context().ordinal()).ok().map(driver::Context::open);
         let ours = context.and_then(|context| driver_stream(context.ok()?, stream).ok());
         ours.is_some_and(|ours| ours.is_capturing() != Ok(false))
     })
@@ -75,7 +77,7 @@ impl Pool {
         if stream.cu_stream().addr() == PER_THREAD {
             return Err(Error::Unsupported("adopting the per-thread default stream"));
         }
-        self.open(Keeper::Adopted(self.0.context, stream))
+        self.open(Keeper::Adopted(self.0.context, ManuallyDrop::new(stream)))
     }
 
     fn open(&self, keeper: Keeper) -> Result<PoolStream, Error> {
@@ -85,8 +87,11 @@ impl Pool {
         let key = Key::Stream(keeper.stream().id()?);
         let mut state = self.0.lock()?;
         state.sweep();
-        let queue = Arc::new(Queue::new(keeper, state.order.next_id()));
-        state.order.open(Kind::Own(Arc::clone(&queue)), Some(key));
+        // A stream that was foreign until now keeps its lane, which its blocks' records name.
+        let known = state.order.find(key).filter(|&lane| state.order[lane].queue().is_none());
+        let lane = known.unwrap_or_else(|| state.order.open(Kind::Foreign, Some(key)));
+        let queue = Arc::new(Queue::new(keeper, lane));
+        state.order[lane].kind = Kind::Own(Arc::clone(&queue));
         let own = Arc::new(Own { queue, pool: self.clone() });
         Ok(PoolStream { stream: Stream::new(own.clone()), own })
     }
@@ -115,7 +120,7 @@ impl PoolStream {
     ///
     /// Every block that is made, used or freed on the stream meanwhile keeps its address, and goes to
     /// nobody else, until the graph and its launches are gone. Within the capture, freed blocks are
-    /// reused.
+    /// reused. Other threads must queue nothing on the stream while this call begins or ends.
     pub fn capture<T>(
         &self,
         record: impl FnOnce() -> Result<T, Error>,
@@ -123,18 +128,21 @@ impl PoolStream {
         let capturing = Capturing::begin(&self.own)?;
         let value = record()?;
         let exec = capturing.end()?.instantiate()?;
-        Ok((Graph { exec, context: self.own.pool.0.context }, value))
+        Ok((Graph { exec, pool: self.own.pool.clone() }, value))
     }
 }
 
 /// Ends its capture however the caller leaves.
-struct Capturing<'a>(&'a Own);
+struct Capturing<'a> {
+    own: &'a Own,
+    key: Option<Key>,
+}
 
 impl<'a> Capturing<'a> {
     fn begin(own: &'a Own) -> Result<Self, Error> {
         let Own { queue, pool } = own;
         let mut state = pool.0.lock()?;
-        if queue.is_capturing() {
+        if queue.is_capturing() && queue.stream().is_capturing()? {
             return Err(Error::Unsupported("a capture inside a capture"));
         }
         // The last event until the capture ends, so that what is free now can serve meanwhile.
@@ -145,27 +153,36 @@ impl<'a> Capturing<'a> {
         // Thread-local, so that other threads' calls neither fail nor break it.
         let begun = queue.stream().begin_capture(CaptureMode::ThreadLocal);
         begun.inspect_err(|_| queue.set_capturing(false))?;
-        let watched = state.identify(queue.stream());
+        let watched = state.identify(queue.stream()).map(|visit| state.order[visit.lane].key);
         drop(state);
-        let this = Self(own);
-        watched.map(|_| this)
+        let mut this = Self { own, key: None };
+        this.key = watched?;
+        Ok(this)
     }
 
     fn end(self) -> Result<driver::Graph, Error> {
-        Ok(self.0.queue.stream().end_capture()?)
+        ManuallyDrop::new(self).finish()
+    }
+
+    fn finish(&self) -> Result<driver::Graph, Error> {
+        let Own { queue, pool } = self.own;
+        let (mut state, stream) = (pool.0.lock()?, queue.stream());
+        let graph = stream.end_capture();
+        let is_over = || stream.is_capturing() == Ok(false);
+        // Where the driver will not say, the flag stays set, and each call asks again.
+        if graph.is_ok() || is_over() || stream.end_capture().is_ok() || is_over() {
+            queue.set_capturing(false);
+            if let Some(Key::Capture(id, _)) = self.key {
+                state.order.end_capture(id);
+            }
+        }
+        Ok(graph?)
     }
 }
 
 impl Drop for Capturing<'_> {
     fn drop(&mut self) {
-        let Own { queue, pool } = self.0;
-        let is_over = || queue.stream().is_capturing() == Ok(false);
-        // Where the driver will not say, the flag stays set, and each call asks again.
-        if (is_over() || queue.stream().end_capture().is_ok() || is_over())
-            && let Ok(_state) = pool.0.lock()
-        {
-            queue.set_capturing(false);
-        }
+        let _ = self.finish();
     }
 }
 
@@ -189,7 +206,7 @@ impl fmt::Debug for PoolStream {
 #[derive(Debug)]
 pub struct Graph {
     exec: GraphExec,
-    context: Context,
+    pool: Pool,
 }
 
 impl Graph {
@@ -201,7 +218,14 @@ impl Graph {
     /// of that is on `stream`. Memory that is not the pool's, or whose use in the capture the pool was
     /// not told of, stays allocated until the launch is done.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<(), Error> {
+        let shared = &*self.pool.0;
         // SAFETY: the caller's contract.
-        Ok(unsafe { self.exec.launch(driver_stream(self.context, stream)?) }?)
+        unsafe { self.exec.launch(driver_stream(shared.context, stream)?) }?;
+        // So that a trim, or the pool's end, waits for the launch.
+        let state = &mut *shared.lock()?;
+        let visit = shared.visit(state, stream).ok();
+        state.order.mark(visit.map_or(LaneId::UNKNOWN, |visit| visit.lane));
+        visit.into_iter().for_each(|visit| state.leave(visit));
+        Ok(())
     }
 }

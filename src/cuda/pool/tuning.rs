@@ -33,6 +33,9 @@ pub const FENCES: usize = 8;
 /// Foreign streams are remembered, idle, up to this many. PyTorch has 32 for each priority.
 pub const IDLE_LANES: usize = 128;
 
+/// Joint marks that no memory bears are remembered up to this many. Finding them visits each free piece.
+pub const IDLE_JOINTS: usize = 16;
+
 /// How many large requests the pool remembers: more than a step of any model makes.
 pub const REMEMBERED_REQUESTS: usize = 1 << 16;
 

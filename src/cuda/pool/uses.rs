@@ -2,21 +2,14 @@
 
 use super::Shared;
 use super::lane::Key;
-use super::mark::{LaneId, Mark};
+use super::mark::LaneId;
 use super::order::Price;
 use super::state::State;
 use super::tickets::PieceId;
+use super::users::User;
 use super::visit::{Visit, driver_stream};
 use crate::cuda::driver::{Event, StreamRef};
 use crate::storage::{Error, Stream};
-
-/// A lane that has used a block, and the stream that fed it.
-#[derive(Clone, Debug)]
-pub struct User {
-    lane: LaneId,
-    /// `None` for the pool's own stream on which the block was made.
-    stream: Option<Stream>,
-}
 
 /// Whether a stream that starts to use a block must follow the block's other streams.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,44 +18,36 @@ pub enum Ordering {
     Callers,
 }
 
-impl State {
-    /// Notes that `lane`, fed by `stream`, uses the block.
-    pub fn track(&mut self, id: PieceId, lane: LaneId, stream: Option<&Stream>) {
-        let users = self.records.entry(id).or_default();
-        if !users.iter().any(|user| user.lane == lane) {
-            users.push(User { lane, stream: stream.cloned() });
-            self.order[lane].users += 1;
-            self.tickets.get(id).track();
-        }
-    }
-}
-
 impl Shared {
-    /// Notes that work on `stream` uses a block.
+    /// Notes that work on `stream` uses a block. It returns users that no longer matter, to be
+    /// dropped without the lock.
     pub fn add_use(
         &self,
         state: &mut State,
         id: PieceId,
         stream: &Stream,
         ordering: Ordering,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<User>, Error> {
         let ticket = self.tickets.get(id);
         let visit = self.visit(state, stream)?;
         if !ticket.is_tracked() {
             if ticket.lane() == visit.lane {
-                return Ok(());
+                return Ok(Vec::new());
             }
             state.track(id, ticket.lane(), None);
         }
         // First, so that the lane stays open while others are visited.
-        state.track(id, visit.lane, Some(stream));
+        let is_new = state.track(id, visit.lane, Some(stream));
+        // Before the waits, which then cover all the work that these will ever have.
+        let follows = ordering == Ordering::Ours && !state.order[visit.lane].is_graph();
+        let needless = if is_new { state.needless_users(id, follows) } else { Vec::new() };
         if ordering == Ordering::Ours {
             let others = state.records[&id].iter().filter(|user| user.lane != visit.lane);
             for other in others.cloned().collect::<Vec<_>>() {
                 self.order_after(state, visit, &other)?;
             }
         }
-        Ok(())
+        Ok(state.forget_users(id, &needless))
     }
 
     /// Has `visit`'s later work follow what `other` has been given so far.
@@ -80,7 +65,6 @@ impl Shared {
         match &other.stream {
             Some(stream) if state.order[other.lane].queue().is_none() => {
                 let theirs = self.visit(state, stream)?;
-                state.order.mark(theirs.lane);
                 if theirs.lane == other.lane {
                     state.order.fence(theirs.lane, theirs.stream)?;
                 }
@@ -92,7 +76,9 @@ impl Shared {
             mark.epoch = state.order[other.lane].fenced();
         }
         if state.order.price(visit.lane, mark) == Price::Impossible {
-            return Err(Error::Unsupported("following a foreign stream while it is capturing"));
+            return Err(Error::Unsupported(
+                "following a foreign stream that is capturing, or another thread's default stream,",
+            ));
         }
         Ok(state.order.follow(visit.lane, visit.stream, mark, &mut 0)?)
     }
@@ -108,30 +94,49 @@ impl Shared {
         // A stream may have begun or ended a capture since it first used the block.
         let others = users.iter().filter_map(|user| user.stream.as_ref()).filter(|&s| s != home);
         for stream in others.chain([home]) {
-            match self.visit(state, stream) {
+            let lane = match self.visit(state, stream) {
                 Ok(visit) => {
                     let mark = state.order.mark(visit.lane);
                     marks.retain(|earlier| earlier.lane != mark.lane);
                     marks.push(mark);
                     state.leave(visit);
+                    Some(visit.lane)
                 }
-                Err(_) => marks.extend(unidentified(state, &users)),
+                // Its capture has failed, and will never be a graph.
+                Err(Error::Unsupported(_)) => None,
+                // The driver would say nothing, as in a host callback: it may be in any capture.
+                Err(_) => {
+                    let open = state.order.ids().filter(|&it| state.order[it].may_be_capturing());
+                    let open: Vec<_> = open.collect();
+                    marks.extend(open.into_iter().map(|lane| state.order.mark(lane)));
+                    None
+                }
+            };
+            if lane.is_none_or(|lane| state.order[lane].is_graph()) {
+                let fed = users.iter().filter(|it| it.stream.as_ref().unwrap_or(home) == stream);
+                // A stream that met the block only in captures may have used it since one ended.
+                if fed.clone().all(|user| state.order[user.lane].is_graph())
+                    && fed.clone().any(|user| Some(user.lane) != lane)
+                {
+                    let outside = self.lane_outside_capture(state, stream);
+                    marks.push(state.order.mark(outside));
+                }
             }
         }
-        users.iter().for_each(|user| state.order[user.lane].users -= 1);
+        users.iter().for_each(|user| state.untrack(user));
         let mark = state.order.join(marks);
         state.release(id, mark);
         users
     }
-}
 
-/// The marks for a stream about which the driver would say nothing, as in a host callback. It may be
-/// in any capture, and if the block came from a capture, its real work is on no lane that was marked.
-fn unidentified(state: &mut State, users: &[User]) -> Vec<Mark> {
-    let from_capture = users.iter().any(|user| state.order[user.lane].is_graph());
-    let graphs = state.order.ids().filter(|&lane| state.order[lane].is_graph());
-    let lanes: Vec<_> = graphs.chain(from_capture.then_some(LaneId::UNKNOWN)).collect();
-    lanes.into_iter().map(|lane| state.order.mark(lane)).collect()
+    /// The lane of `stream`'s real work, as far as can be told without the driver.
+    fn lane_outside_capture(&self, state: &State, stream: &Stream) -> LaneId {
+        let stream = driver_stream(self.context, stream).ok();
+        let is_its = |&lane: &LaneId| {
+            state.order[lane].queue().is_some_and(|it| Some(it.stream()) == stream)
+        };
+        state.order.ids().find(is_its).unwrap_or(LaneId::UNKNOWN)
+    }
 }
 
 /// Adds an edge between two streams of one capture.

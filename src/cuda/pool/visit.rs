@@ -100,13 +100,15 @@ impl State {
             Key::Capture(..) => {
                 let released = Arc::new(AtomicBool::new(false));
                 let flag = Arc::clone(&released);
-                // Release pairs with `Lane::poll`.
+                // Unmodelled Release: it runs on a thread of the driver's, and pairs with `Lane::poll`.
                 stream.on_graph_release(move || flag.store(true, Release))?;
                 (Kind::Graph(released), stream.context())
             }
         };
         if context != self.context {
-            self.has_strangers = true;
+            if !self.strangers.contains(&context) {
+                self.strangers.push(context);
+            }
             if !self.backing.is_open_to(context.ordinal()) && context.can_access(self.context)? {
                 self.backing.open_to(context.ordinal())?;
             }

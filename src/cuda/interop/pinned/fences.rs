@@ -98,7 +98,7 @@ impl Fences {
         if let Some(capture) = capture.id.filter(|&id| !is_held(id)) {
             let released = Arc::new(AtomicBool::new(false));
             let flag = released.clone();
-            // Release pairs with `is_over`.
+            // Unmodelled Release: it runs on a thread of the driver's, and pairs with `is_over`.
             stream.on_graph_release(move || flag.store(true, Ordering::Release))?;
             self.fences.push(Fence::Graph { capture, released });
         }
@@ -158,6 +158,7 @@ fn is_over(context: Context, fence: &mut Fence, patience: Patience) -> Result<bo
         },
         Fence::Event(event) => look(event)?,
         Fence::Marker(marker) => marker.with(look)?,
+        // Unmodelled Acquire: it pairs with the graph's destructor.
         Fence::Graph { released, .. } => released.load(Ordering::Acquire),
         Fence::Device => patience == Patience::Wait && context.synchronize().is_ok(),
     })
