@@ -1,0 +1,78 @@
+//! One pool's memory on another device's streams.
+
+use cuda_sim::{Config, Sim};
+use tensalloc::cuda::Pool;
+use tensalloc::cuda::internal::{Address, Context, OwnedStream};
+use tensalloc::storage::{Error, Stream};
+
+use crate::support::*;
+
+const LEN: usize = 8 * MIB;
+
+#[test]
+fn a_grant_covers_memory_that_is_present_new_and_moved() -> Outcome {
+    on_each(|_, pool| {
+        let (stream, peer) = (pool.stream()?, OwnedStream::new(Context::open(1)?)?);
+        let (first, present) = (stream.builder().zeroed(LEN)?, stream.builder().zeroed(LEN)?);
+        pool.grant_access(1)?;
+        drop(first);
+        let moved_and_new = stream.builder().zeroed(3 * LEN)?;
+        stream.synchronize()?;
+        for block in [&present, &moved_and_new] {
+            // SAFETY: the block's stream is idle, and the write is waited for.
+            unsafe { peer.as_ref().fill(Address(block.as_ptr().addr() as u64), block.len(), 2) }?;
+        }
+        peer.as_ref().synchronize()?;
+        assert_eq!(download(&present.view(..2)?)?, [2; 2]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_peers_stream_gets_access_and_is_waited_for() -> Outcome {
+    on_each(|_, pool| {
+        let peer = Pool::new(1)?.stream()?;
+        let block = scratch(&builder(pool, Stream::clone(&peer)), LEN)?;
+        assert_eq!(scratch(&pool.stream()?.builder(), LEN)?, block);
+        assert_eq!(pool.stats().stream_waits, 1);
+        Ok(())
+    })
+}
+
+#[test]
+fn without_peer_access_only_copies_cross() -> Outcome {
+    on(Config { peer_access: false, ..stalled() }, |_, pool| {
+        assert!(matches!(pool.grant_access(1), Err(Error::Unsupported(_))));
+        assert!(pool.grant_access(2).unwrap_err().to_string().contains("no GPU cuda:2"));
+        pool.grant_access(0)?;
+
+        let peer = Pool::new(1)?.stream()?;
+        let refused = builder(pool, Stream::clone(&peer)).zeroed(1);
+        assert!(matches!(refused, Err(Error::Unsupported(_))), "{refused:?}");
+        let copy = peer.builder().copy_of(&pool.stream()?.builder().filled(3, 9)?)?;
+        assert_eq!(download(&copy)?, [9; 3]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_peers_handle_is_recognised_once_its_device_has_a_global_pool() -> Outcome {
+    alone(|| {
+        let _sim = Sim::new(stalled());
+        let (pool, peer) = (Pool::global(0)?, OwnedStream::new(Context::open(1)?)?);
+        let (home, peer) = (Foreign::new()?, peer.as_ref());
+        let block = allocate(pool, home.handle(), LEN)?;
+        assert!(matches!(record(pool, block, peer.handle()), Err(Error::Unsupported(_))));
+
+        Pool::global(1)?;
+        assert_eq!(Pool::owning(block).map(Pool::ordinal), Some(0));
+        record(pool, block, peer.handle())?;
+        peer.wait_for(home.driver())?;
+        // SAFETY: the write is ordered, and the pool has been told.
+        unsafe { peer.fill(Address(block.addr() as u64), LEN, 2) }?;
+        free(pool, block)?;
+        assert!(Pool::owning(block).is_none());
+        assert_eq!(scratch_raw(pool, home.handle(), LEN)?, block);
+        Ok(())
+    })
+}
