@@ -16,6 +16,8 @@ pub struct Allowance {
 }
 
 impl Allowance {
+    pub const NONE: Self = Self { pages: 0, one_in: usize::MAX };
+
     pub const fn of(self, total: usize) -> usize {
         self.pages + total / self.one_in
     }
@@ -103,6 +105,10 @@ pub const MOVE_SLACK: Allowance = Allowance { pages: scaled(pages(4 * MIB), 0), 
 /// The same, before it purges idle pages that it cannot move. Faulting them in again costs ten
 /// times a move or more, so this is only a backstop.
 pub const PURGE_SLACK: Allowance = Allowance { pages: pages(16 * MIB), one_in: 4 };
+/// A block larger than the whole heap has ever been gets neither slack, if it lifts the peak by this
+/// much: idle frames move under it, and as many other idle pages as it adds are purged. No loop
+/// keeps doing that, and the block's own faults cost about as much.
+pub const LEAP: Allowance = Allowance { pages: pages(4 * MIB), one_in: 64 };
 /// Threads that may move pages at once. The kernel runs moves one at a time, so any more fault
 /// instead, within [`PURGE_SLACK`].
 pub const MOVERS: usize = 2;

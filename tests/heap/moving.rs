@@ -25,6 +25,23 @@ fn idle_frames_move_under_blocks_that_no_hole_fits() {
 }
 
 #[test]
+fn scraps_go_back_once_under_a_block_that_dwarfs_the_heap() {
+    let heap = heap_on(Machine::default());
+    let caller = Caller::uncached(&heap);
+    // No hole is a whole frame, so none can move.
+    let mut live = caller.free_some(caller.take(24, bytes(512 * KIB)), |index| index % 2 == 0);
+    live.extend(caller.take(1, frames(16)));
+    let usage = heap.usage();
+    assert!(usage.peak < usage.live + MIB, "{usage:?}");
+
+    let purged = heap.os().counts().purged_bytes;
+    caller.free_all(live.drain(6..));
+    live.extend(caller.take(1, frames(17)));
+    assert_eq!(heap.os().counts().purged_bytes, purged);
+    check(&heap, &live);
+}
+
+#[test]
 fn moves_stop_within_the_mapping_budget_and_resume_once_mappings_are_mended() {
     let budget = 2500;
     let heap = heap_on(Machine { mappings: budget, ..Machine::default() });

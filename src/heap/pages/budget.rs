@@ -3,7 +3,7 @@
 //! Only pages that turn warm or cold change the count, which takes a fault or a system call anyway.
 //! Nothing is published through these numbers, so all are Relaxed.
 
-use crate::heap::tuning::{Allowance, REVIEW_STEP};
+use crate::heap::tuning::{Allowance, LEAP, REVIEW_STEP};
 use crate::os::blank;
 use crate::sync::{AtomicU32, AtomicUsize, Relaxed};
 
@@ -102,6 +102,14 @@ impl Budget {
     pub fn excess(&self, pages: usize, slack: Allowance) -> usize {
         let used = self.counts.peak_used.load(Relaxed);
         (self.resident() + pages).saturating_sub((used + slack.of(used)).min(self.limit()))
+    }
+
+    /// By how much a reviewed request for `pages`, `cold` of them cold, lifts the peak, if that is a
+    /// [`LEAP`].
+    pub fn leap(&self, pages: usize, cold: usize) -> Option<usize> {
+        let peak = self.peak();
+        let lift = self.counts.peak_used.load(Relaxed).saturating_sub(peak).min(cold);
+        (pages >= peak && lift >= LEAP.of(peak)).then_some(lift)
     }
 
     /// Whether the heap, with `pages` more, has grown enough to be reviewed.

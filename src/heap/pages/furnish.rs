@@ -9,7 +9,7 @@ use super::budget::Charge;
 use super::map::Zone;
 use super::run::{Claim, Run};
 use crate::heap::geometry::FRAME;
-use crate::heap::tuning::{DENSITY_STRIDE, PURGE_SLACK};
+use crate::heap::tuning::{Allowance, DENSITY_STRIDE, MOVE_SLACK, PURGE_SLACK};
 use crate::os::{Backing, Os};
 
 /// What a run must hold when it is handed out.
@@ -53,13 +53,18 @@ impl<O: Os> Pool<O> {
         let run = claim.run();
         let backing = self.backing_for(run.len(), fill, zone);
         if fill != Fill::SparseZeros {
-            let at_most = self.cold_pages(run) + 2 * FRAME;
-            let moves = self.should_move(at_most, zone);
+            let cold = self.cold_pages(run);
+            let leap = self.budget.leap(run.len(), cold);
+            let slack = if leap.is_some() { Allowance::NONE } else { MOVE_SLACK };
+            let moves = self.should_move(cold + 2 * FRAME, slack, zone);
             if moves || backing == Backing::Huge {
                 claim = self.widen(claim);
             }
             if moves {
-                claim = self.move_idle_into(claim)?;
+                claim = self.move_idle_into(claim, slack)?;
+            }
+            if let Some(pages) = leap {
+                self.purge_idle(pages);
             }
         }
 

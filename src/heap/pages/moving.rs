@@ -7,7 +7,7 @@ use super::map::Zone;
 use super::run::{Claim, Page, Run};
 use super::search::Want;
 use crate::heap::geometry::{FRAME, PAGE};
-use crate::heap::tuning::{MOVE_FAILURES, MOVE_SLACK, MOVERS, PURGE_SLACK};
+use crate::heap::tuning::{Allowance, MOVE_FAILURES, MOVE_SLACK, MOVERS, PURGE_SLACK};
 use crate::os::{Extent, MoveError, Os, blank};
 use crate::sync::{AtomicUsize, Relaxed};
 
@@ -51,22 +51,22 @@ impl<O: Os> Pool<O> {
     /// Whether `pages` more would make the heap larger than it needs to be, and no move can help.
     pub(super) fn is_short_of_frames(&self, pages: usize) -> bool {
         self.budget.excess(pages, MOVE_SLACK) > 0
-            && !(self.should_move(pages, Zone::Spans)
+            && !(self.should_move(pages, MOVE_SLACK, Zone::Spans)
                 && idle_frames(FRAME).any(|want| self.map.find(want, Kind::Warm).is_some()))
     }
 
     /// Whether faulting in `pages` would make the heap larger than it needs to be.
-    pub(super) fn should_move(&self, pages: usize, zone: Zone) -> bool {
+    pub(super) fn should_move(&self, pages: usize, slack: Allowance, zone: Zone) -> bool {
         self.moves.are_enabled()
             && !self.density(zone).verdict().is_sparse()
-            && self.budget.excess(pages, MOVE_SLACK) > 0
+            && self.budget.excess(pages, slack) > 0
     }
 
     /// Moves idle frames under the cold frames of `claim`, until the heap would not be too large.
-    pub(super) fn move_idle_into(&self, claim: Claim) -> Result<Claim, Setback> {
+    pub(super) fn move_idle_into(&self, claim: Claim, slack: Allowance) -> Result<Claim, Setback> {
         let crowded = self.moves.movers.fetch_add(1, Relaxed) >= MOVERS;
         let cold = self.map.count(claim.run(), |word| word.cold());
-        let excess = self.budget.excess(cold, if crowded { PURGE_SLACK } else { MOVE_SLACK });
+        let excess = self.budget.excess(cold, if crowded { PURGE_SLACK } else { slack });
         let lost = self.fill_cold_frames(&claim, excess.next_multiple_of(FRAME));
         self.moves.movers.fetch_sub(1, Relaxed);
         let Some(lost) = lost else { return Ok(claim) };
