@@ -1,0 +1,79 @@
+"""`install`, and its report."""
+
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from . import _cuda, _host, _native
+
+
+class InstallWarning(RuntimeWarning):
+    """A framework was found, but left with its own allocator."""
+
+
+@dataclass(frozen=True, slots=True)
+class Installation:
+    """What `install` did, for each of "torch", "numpy", "torch.cuda" and "cupy" that it tried."""
+
+    taken: Mapping[str, str]
+    """Those that now allocate from tensalloc, each with its version."""
+    skipped: Mapping[str, str]
+    """Those that were left as they were, each with the reason."""
+    preloaded: bool
+    """Whether tensalloc is also the process's malloc, as under `tensalloc run`."""
+
+    def __str__(self) -> str:
+        lines = [f"{name}: taken over, version {version}" for name, version in self.taken.items()]
+        lines += [f"{name}: left alone, as {reason}" for name, reason in self.skipped.items()]
+        if self.preloaded:
+            lines.append("malloc: preloaded, and the same heap")
+        return "\n".join(lines)
+
+
+def install(*, torch: bool = True, numpy: bool = True, cuda: bool = False) -> Installation:
+    """Make PyTorch's CPU tensors and NumPy's arrays come from tensalloc, on every thread.
+
+    Call it at any time, before or after importing them. What exists already stays valid. It cannot
+    be undone, and calling it again does no harm.
+
+    With `cuda`, it also takes PyTorch's and CuPy's GPU memory. That must come before PyTorch first
+    uses a GPU, and turns off some of its features, such as `torch.cuda.memory_allocated`.
+
+    A framework that is not installed is skipped. One that cannot be verified is skipped with an
+    `InstallWarning`.
+    """
+    installers: dict[str, tuple[bool, Callable[[], str]]] = {
+        "torch": (torch, _host.install_torch),
+        "numpy": (numpy, _host.install_numpy),
+        "torch.cuda": (torch and cuda, _cuda.install_torch),
+        "cupy": (cuda, _cuda.install_cupy),
+    }
+    taken, skipped, refused = {}, {}, []
+    for name, (wanted, installer) in installers.items():
+        if not wanted:
+            continue
+        if not _is_installed(name.partition(".")[0]):
+            skipped[name] = "it is not installed"
+            continue
+        try:
+            taken[name] = installer()
+        # Importing a broken framework can raise anything, and must not stop a program that does
+        # not use it.
+        except Exception as error:
+            skipped[name] = str(error)
+            refused.append(name)
+    # Last, since a filter may turn a warning into an exception.
+    for name in refused:
+        message = f"tensalloc left {name} alone, as {skipped[name]}"
+        warnings.warn(message, InstallWarning, stacklevel=2)
+    return Installation(taken, skipped, _native.is_preloaded())
+
+
+def _is_installed(package: str) -> bool:
+    if package in sys.modules:
+        return sys.modules[package] is not None
+    spec = importlib.util.find_spec(package)
+    # A bare directory of that name has no origin.
+    return spec is not None and spec.origin is not None

@@ -1,0 +1,62 @@
+"""Counting, trimming, limiting and recording memory."""
+
+import operator
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from . import _native
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """What the heap, or one GPU's pool, holds in bytes."""
+
+    live: int
+    """In blocks that have not been freed."""
+    cached: int
+    """Free, and kept for reuse."""
+    resident: int
+    """Both together, which is what the limit counts."""
+    peak: int
+    """The most that `resident` has been."""
+
+
+def stats(device: str = "cpu") -> Stats:
+    """Return what tensalloc holds now on `device`: "cpu", or "cuda:N"."""
+    return Stats(*_native.stats(device))
+
+
+def trim(device: str = "cpu") -> int:
+    """Give the free memory of `device` back now, and return how many bytes that was."""
+    return _native.trim(device)
+
+
+def set_limit(nbytes: int | None, device: str = "cpu") -> None:
+    """Cap `Stats.resident` on `device`. None lifts the cap.
+
+    A request that would pass it raises MemoryError, or RuntimeError in PyTorch.
+    """
+    if nbytes is not None:
+        nbytes = min(operator.index(nbytes), sys.maxsize)
+        if nbytes < 0:
+            raise ValueError(f"the limit is negative: {nbytes}")
+    _native.set_limit(nbytes, device)
+
+
+@contextmanager
+def record(path: str | os.PathLike[str], *, cuda: bool = False) -> Iterator[None]:
+    """Write the heap's calls during a `with` block to a trace, for `tensalloc report`.
+
+    With `cuda`, write those of the GPUs' pools instead. Any file at `path` is replaced.
+
+    Raises:
+        OSError: if the file cannot be written, or such a recording is already under way.
+    """
+    recording = _native.Recording(path, cuda)
+    try:
+        yield
+    finally:
+        recording.stop()

@@ -1,0 +1,29 @@
+//! `tensalloc._native`, behind the Python package. `python/tensalloc/_native.pyi` has its types.
+//!
+//! Nothing here calls a function written in Python. Before 3.14, Python ends a daemon thread at
+//! exit by unwinding it, which would abort the process in a Rust frame.
+
+mod error;
+mod install;
+mod memory;
+mod record;
+mod storage;
+
+/// The native half of tensalloc. Import `tensalloc` instead.
+// The hooks' installers and the release of owners rely on the GIL.
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::install::cuda::{cuda_allocate, cuda_device_count, cuda_free, torch_cuda_hooks};
+    #[pymodule_export]
+    use crate::install::{is_preloaded, numpy::install_numpy, torch::install_torch};
+    #[pymodule_export]
+    use crate::memory::{set_limit, stats, trim};
+    #[pymodule_export]
+    use crate::record::{Recording, step};
+    #[pymodule_export]
+    use crate::storage::{Storage, buffer::from_buffer, dlpack::from_capsule, owners::close};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

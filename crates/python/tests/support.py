@@ -1,0 +1,61 @@
+"""`install` cannot be undone, and exits can crash, so most tests run in a process of their own."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import tensalloc
+
+MIB = 1 << 20
+COMMAND = str(Path(sys.executable).with_name("tensalloc"))
+# Only a hang takes this long.
+TIMEOUT = 300
+
+
+def python(
+    code: str, launcher: Sequence[str] = (), env: Mapping[str, str] | None = None, cwd=None
+) -> str:
+    """Run `code` in a new interpreter, which must exit cleanly and silently. Return its output."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    done = subprocess.run(
+        [*launcher, sys.executable, "-X", "faulthandler", "-c", code],
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout
+
+
+def isolated(test: Callable[[], None] | None = None, **how):
+    """Make a test run in a new interpreter, in an empty directory. `how` is for `python`."""
+    if test is None:
+        return lambda test: isolated(test, **how)
+
+    def run(tmp_path: Path) -> None:
+        module = test.__module__
+        python(f"import {module}; {module}.{test.__name__}.body()", cwd=tmp_path, **how)
+
+    run.body = test
+    return run
+
+
+def live_mib(device: str = "cpu") -> int:
+    return round(tensalloc.stats(device).live / MIB)
+
+
+def eventually(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return condition()
+
+
+def allocation_sizes(trace: str) -> list[int]:
+    lines = Path(trace).read_text().splitlines()
+    return [int(line.split()[2]) for line in lines if line.startswith("a ")]

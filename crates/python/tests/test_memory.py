@@ -1,0 +1,81 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensalloc
+from support import COMMAND, MIB, allocation_sizes, isolated, live_mib
+
+
+@isolated
+def test_trim_gives_back_what_stats_calls_cached():
+    storage = tensalloc.Storage(32 * MIB)
+    np.asarray(storage).fill(1)
+    del storage
+    before = tensalloc.stats()
+    assert before.peak >= before.resident == before.live + before.cached >= 32 * MIB
+    assert tensalloc.trim() >= 32 * MIB
+    assert tensalloc.stats().resident < MIB
+
+
+@isolated(env={"TENSALLOC_LIMIT": "8M"})
+def test_the_limit_comes_from_the_environment_until_it_is_set():
+    with pytest.raises(MemoryError, match="asked for 16777216 bytes"):
+        tensalloc.Storage(16 * MIB)
+    tensalloc.set_limit(1 << 100)
+    assert tensalloc.Storage(16 * MIB).nbytes == 16 * MIB
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(ValueError, match="negative"):
+        tensalloc.set_limit(-1)
+    with pytest.raises(TypeError):
+        tensalloc.set_limit(1.5)
+    with pytest.raises(ValueError, match="not a device"):
+        tensalloc.stats("tpu")
+
+
+@isolated
+def test_a_recording_holds_its_block_and_ends_with_it():
+    tensalloc.install(torch=False)
+    np.empty(1001, np.uint8)
+
+    def work():
+        with tensalloc.record(Path("run.trace")):
+            tensalloc.step()
+            np.empty(1002, np.uint8)
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        work()
+    np.empty(1003, np.uint8)
+    assert allocation_sizes("run.trace") == [1002]
+    assert "\ns" in Path("run.trace").read_text()
+
+
+@isolated
+def test_a_recording_that_cannot_start_leaves_the_other_running():
+    with pytest.raises(FileNotFoundError, match="missing"), tensalloc.record("missing/run.trace"):
+        pass
+    with tensalloc.record("outer.trace"):
+        with pytest.raises(OSError, match="cannot record"), tensalloc.record("inner.trace"):
+            pass
+        tensalloc.Storage(MIB)
+    assert MIB in allocation_sizes("outer.trace")
+
+
+@isolated(launcher=[COMMAND, "run", "--"])
+def test_a_preloaded_heap_is_the_only_one():
+    start = live_mib()
+    from_malloc = bytearray(32 * MIB)
+    old = np.ones(16 * MIB, np.uint8)
+    assert tensalloc.install(torch=False).preloaded
+    with tensalloc.record("run.trace"):
+        blocks = [np.ones(8 * MIB, np.uint8), tensalloc.Storage(4 * MIB), bytearray(2 * MIB)]
+    assert {8 * MIB, 4 * MIB, 2 * MIB + 1} <= set(allocation_sizes("run.trace"))
+    assert live_mib() - start == pytest.approx(62, abs=3)
+    del from_malloc, old, blocks
+    assert live_mib() - start == pytest.approx(0, abs=2)
+    tensalloc.set_limit(tensalloc.stats().live + 16 * MIB)
+    with pytest.raises(MemoryError):
+        bytearray(64 * MIB)
