@@ -116,6 +116,30 @@ def test_a_producer_of_the_old_abi_is_taken():
     assert tensalloc.from_dlpack(Old()).data_ptr() == GRID.ctypes.data
 
 
+@pytest.mark.parametrize("version", [None, (1, 0)])
+def test_a_capsule_is_taken_once(version):
+    capsule = Storage(8).__dlpack__(max_version=version)
+
+    class Producer:
+        def __dlpack__(self, **_):
+            return capsule
+
+        def __dlpack_device__(self):
+            return 1, 0
+
+    assert tensalloc.from_dlpack(Producer()).nbytes == 8
+    with pytest.raises(BufferError, match="no unused"):
+        tensalloc.from_dlpack(Producer())
+
+
+def test_a_copy_or_a_stream_is_refused_on_the_host():
+    for request in ({"copy": True}, {"dl_device": (2, 0)}):
+        with pytest.raises(BufferError, match="never copied"):
+            Storage(8).__dlpack__(**request)
+    with pytest.raises(ValueError, match="not a stream"):
+        Storage(8).__dlpack__(stream=7)
+
+
 def test_views_give_bytes_a_type_and_a_shape():
     storage = Storage(32)
     assert bytes(storage) == bytes(32)

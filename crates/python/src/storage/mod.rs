@@ -1,6 +1,7 @@
 //! `tensalloc.Storage`.
 
 pub mod buffer;
+mod capsule;
 pub mod dlpack;
 mod dtype;
 pub mod owners;
@@ -8,8 +9,7 @@ pub mod owners;
 use core::ffi::c_int;
 
 use dlpark::ffi::DLDataType;
-use dlpark::python::{DlpackExporter, ExportRequest, export_dlpack};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -163,20 +163,22 @@ impl Storage {
     }
 
     #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
-    fn __dlpack__(
+    fn __dlpack__<'py>(
         &self,
-        py: Python<'_>,
-        stream: Option<&Bound<'_, PyAny>>,
+        py: Python<'py>,
+        stream: Option<isize>,
         max_version: Option<(u32, u32)>,
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
-    ) -> PyResult<Py<PyAny>> {
-        export_dlpack(self, py, ExportRequest::parse(stream, max_version, dl_device, copy)?)
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if copy == Some(true) || dl_device.is_some_and(|to| to != self.__dlpack_device__()) {
+            return Err(PyBufferError::new_err("a storage is only lent where it is, never copied"));
+        }
+        dlpack::export(py, &self.tensor, stream, max_version.is_some_and(|(major, _)| major >= 1))
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
-        let device = self.device();
-        (device.device_type.0, device.device_id)
+        dlpack::device(&self.tensor)
     }
 
     unsafe fn __getbuffer__(
