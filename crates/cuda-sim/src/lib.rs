@@ -37,4 +37,4 @@ pub use failure::Failure;
 pub use violation::{Kind, Violation};
 
 /// A module with the four kernels that the simulator knows: `fill`, `check`, `copy` and `spin`.
-pub const PTX: &str = include_str!("kernels.ptx");
+pub const PTX: &str = include_str!("../../cli/src/gpu/kernels.ptx");
