@@ -16,7 +16,7 @@ mod pool;
 mod stream;
 
 pub use bridge::Marker;
-pub use context::{Context, Entered, Memory};
+pub use context::Context;
 pub use error::{DriverError, DriverErrorKind, Result};
 pub use event::Event;
 pub use graph::{Capture, CaptureMode, Graph, GraphExec, Relaxed};

@@ -12,10 +12,7 @@ pub use buffer::{Buffer, KernelArg, Part};
 pub use pinned::{PinnedBuffer, PinnedPool};
 pub use snapshot::Snapshot;
 
-use super::driver::unless_forked;
-pub use super::driver::{DriverError, DriverErrorKind};
-
-pub(super) mod hidden {}
+use super::driver::{DriverError, unless_forked};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/cuda-interop.md")]
