@@ -11,16 +11,16 @@ use tensalloc::cuda::{Buffer, PinnedBuffer, PinnedPool, Pool, PoolStream};
 use tensalloc::storage::{Access, Error, Stream};
 use tensalloc::{Device, Storage};
 
-use crate::support::{Kernels, MIB, Outcome, cudarc_stream, download, stalled};
+use crate::support::{Kernels, MIB, Outcome, cudarc_stream, download, lent, stalled};
 
 /// One stream of each sort that a buffer can meet. The first two are the pool's.
 fn every_sort(pool: &Pool) -> Outcome<([PoolStream; 2], Vec<Arc<CudaStream>>)> {
     let (own, plain) = ([pool.stream()?, pool.stream()?], CudaContext::new(0)?);
     let streams = vec![
-        own[0].cudarc()?.clone(),
-        own[1].cudarc()?.clone(),
+        lent(&own[0])?.clone(),
+        lent(&own[1])?.clone(),
         // Its `PoolStream` is gone at once.
-        pool.stream()?.cudarc()?.clone(),
+        lent(&pool.stream()?)?.clone(),
         cudarc_stream(0)?,
         plain.default_stream(),
         plain.per_thread_stream(),
@@ -32,9 +32,8 @@ fn every_sort(pool: &Pool) -> Outcome<([PoolStream; 2], Vec<Arc<CudaStream>>)> {
 fn it_goes_through_every_copy_whole_and_in_parts() -> Outcome {
     let _sim = Sim::new(Config::default());
     let own = Pool::new(0)?.stream()?;
-    let stream = own.cudarc()?;
+    let stream = lent(&own)?;
     let mut buffer = Buffer::from_slice(&own, &[1.0f32, 2.0, 3.0, 4.0])?;
-    assert!(Arc::ptr_eq(buffer.stream(), stream));
     assert_eq!((buffer.len(), buffer.num_bytes()), (4, 16));
 
     stream.memset_zeros(&mut buffer.part_mut(..1)?)?;
@@ -60,7 +59,7 @@ fn it_goes_through_every_copy_whole_and_in_parts() -> Outcome {
 fn a_kernel_writes_only_its_part() -> Outcome {
     let _sim = Sim::new(Config::default());
     let (own, kernels) = (Pool::new(0)?.stream()?, Kernels::load()?);
-    let (stream, mut buffer) = (own.cudarc()?, Buffer::<u32>::zeroed(&own, 4)?);
+    let (stream, mut buffer) = (lent(&own)?, Buffer::<u32>::zeroed(&own, 4)?);
     kernels.fill_at(stream, buffer.part_mut(1..3)?.arg_mut(stream)?, 2, 9)?;
     assert_eq!(stream.clone_dtoh(&buffer)?, [0, 9, 9, 0]);
     Ok(())
@@ -73,7 +72,7 @@ fn hand_over(own: &PoolStream, writer: &CudaStream, reader: &CudaStream) -> Outc
     kernels.fill(writer, &mut source, 1)?;
     kernels.copy(reader, &mut copy, &source)?;
     drop(source);
-    kernels.fill(own.cudarc()?, &mut Buffer::zeroed(own, 256)?, 2)?;
+    kernels.fill(lent(own)?, &mut Buffer::zeroed(own, 256)?, 2)?;
     Ok(copy)
 }
 
@@ -85,7 +84,7 @@ fn it_may_be_dropped_while_any_two_streams_use_it_and_the_host_never_waits() -> 
         let waits = sim.stats().host_waits;
         let copy = hand_over(&own[0], writer, reader)?;
         assert_eq!(sim.stats().host_waits, waits);
-        assert_eq!(own[0].cudarc()?.clone_dtoh(&copy)?, [1; 256]);
+        assert_eq!(lent(&own[0])?.clone_dtoh(&copy)?, [1; 256]);
     }
     Ok(())
 }
@@ -95,7 +94,7 @@ fn without_the_waits_the_simulator_sees_the_race() -> Outcome {
     let sim = stalled();
     let (own, visitor) = (Pool::new(0)?.stream()?, cudarc_stream(0)?);
     sim.fail(Failure::of("cuStreamWaitEvent").silently());
-    hand_over(&own, own.cudarc()?, &visitor)?;
+    hand_over(&own, lent(&own)?, &visitor)?;
     CudaContext::new(0)?.synchronize()?;
     assert!(sim.take_violations().iter().any(|violation| violation.kind == Kind::Race));
     Ok(())
@@ -155,9 +154,9 @@ fn threads_read_one_buffer_on_streams_of_their_own() -> Outcome {
         streams.each_ref().map(|it| scope.spawn(move || read(it))).map(|it| it.join().unwrap())
     });
     drop(weights);
-    kernels.fill(own.cudarc()?, &mut Buffer::zeroed(&own, 8)?, 4)?;
+    kernels.fill(lent(&own)?, &mut Buffer::zeroed(&own, 8)?, 4)?;
     for copy in copies {
-        assert_eq!(own.cudarc()?.clone_dtoh(&copy)?, [3; 8]);
+        assert_eq!(lent(&own)?.clone_dtoh(&copy)?, [3; 8]);
     }
     Ok(())
 }
@@ -188,7 +187,7 @@ fn a_read_is_not_forgotten_when_its_handle_comes_to_name_another_stream() -> Out
             copy
         };
         drop(weights);
-        kernels.fill(own.cudarc()?, &mut Buffer::zeroed(&own, 8)?, 4)?;
+        kernels.fill(lent(&own)?, &mut Buffer::zeroed(&own, 8)?, 4)?;
         parent.context().synchronize()?;
         assert_eq!(parent.clone_dtoh(&copy)?, [3; 8]);
     }
@@ -201,7 +200,7 @@ fn uses_on_its_own_stream_cost_no_event() -> Outcome {
     let (own, kernels) = (Pool::new(0)?.stream()?, Kernels::load()?);
     let (mut to, from) = (Buffer::zeroed(&own, 8)?, Buffer::zeroed(&own, 8)?);
     let before = sim.calls("cuEvent*,cuStreamWaitEvent");
-    kernels.copy(own.cudarc()?, &mut to, &from)?;
+    kernels.copy(lent(&own)?, &mut to, &from)?;
     assert_eq!(sim.calls("cuEvent*,cuStreamWaitEvent"), before);
     Ok(())
 }
@@ -211,10 +210,10 @@ fn the_source_of_a_copy_between_devices_is_not_freed_early() -> Outcome {
     let _sim = stalled();
     let (near, far) = (Pool::new(0)?.stream()?, Pool::new(1)?.stream()?);
     let (source, mut copy) = (Buffer::from_slice(&near, &[1u8; 64])?, Buffer::zeroed(&far, 64)?);
-    far.cudarc()?.memcpy_dtod(&source, &mut copy)?;
+    lent(&far)?.memcpy_dtod(&source, &mut copy)?;
     drop(source);
     let _successor = Buffer::<u8>::zeroed(&near, 64)?;
-    assert_eq!(far.cudarc()?.clone_dtoh(&copy)?, [1; 64]);
+    assert_eq!(lent(&far)?.clone_dtoh(&copy)?, [1; 64]);
     Ok(())
 }
 
@@ -223,7 +222,7 @@ fn a_write_copies_shared_bytes_and_says_so_if_it_cannot() -> Outcome {
     let _sim = Sim::new(Config::default());
     let pool = Pool::new(0)?;
     let (own, len) = (pool.stream()?, 64 * MIB);
-    let (stream, shared) = (own.cudarc()?, own.builder().filled(len, 1)?);
+    let (stream, shared) = (lent(&own)?, own.builder().filled(len, 1)?);
     let mut buffer = Buffer::<u8>::new(shared.clone())?;
 
     pool.set_limit(Some(len + len / 2));
@@ -247,7 +246,7 @@ fn a_foreign_owner_outlives_the_work() -> Outcome {
     let builder = Storage::builder().device(Device::Cuda(0)).stream(Stream::new(theirs));
     // SAFETY: `owner` holds these bytes.
     let mut foreign = Buffer::new(unsafe { builder.foreign(start, 32, Access::Shared, owner) }?)?;
-    let (stream, mut copy) = (own.cudarc()?, Buffer::zeroed(&own, 8)?);
+    let (stream, mut copy) = (lent(&own)?, Buffer::zeroed(&own, 8)?);
     kernels.fill_at(stream, foreign.arg_mut(stream)?, 1, 5)?;
     assert_eq!(foreign.storage()?.as_ptr(), start.as_ptr());
     kernels.copy(stream, &mut copy, &foreign)?;
@@ -262,14 +261,14 @@ fn a_graph_keeps_the_buffers_that_it_captured() -> Outcome {
     let (own, visitor, kernels) = (Pool::new(0)?.stream()?, cudarc_stream(0)?, Kernels::load()?);
     let (mut source, mut copy) = (Buffer::zeroed(&own, 8)?, Buffer::zeroed(&own, 8)?);
     kernels.fill(&visitor, &mut source, 8)?;
-    let (graph, captured) = own.capture(|| Ok(kernels.copy(own.cudarc()?, &mut copy, &source)))?;
+    let (graph, captured) = own.capture(|| Ok(kernels.copy(lent(&own)?, &mut copy, &source)))?;
     captured?;
     drop(source);
     let successor = Buffer::<u32>::zeroed(&own, 8)?;
     sim.expect_private(successor.storage()?.as_ptr() as u64, 32);
     // SAFETY: the graph uses only the pool's memory.
     unsafe { graph.launch(&own) }?;
-    assert_eq!(own.cudarc()?.clone_dtoh(&copy)?, [8; 8]);
+    assert_eq!(lent(&own)?.clone_dtoh(&copy)?, [8; 8]);
 
     visitor.begin_capture(Mode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
     assert!(matches!(copy.arg(&visitor), Err(Error::Unsupported(_))));
@@ -287,9 +286,9 @@ fn whichever_call_fails_no_buffer_is_freed_early() -> Outcome {
         sim.fail(Failure::any().except(spared).nth(nth));
         let copy = hand_over(&own, &writer, &reader);
         sim.stop_failing();
-        let _ = own.cudarc()?.context().check_err();
+        let _ = lent(&own)?.context().check_err();
         if let Ok(copy) = copy {
-            assert_eq!(own.cudarc()?.clone_dtoh(&copy)?, [1; 256], "call {nth}");
+            assert_eq!(lent(&own)?.clone_dtoh(&copy)?, [1; 256], "call {nth}");
         }
         let _successors = [Buffer::<u32>::zeroed(&own, 256)?, Buffer::zeroed(&own, 256)?];
         assert_eq!(sim.take_violations(), [], "call {nth}");

@@ -5,6 +5,7 @@
 mod buffer;
 mod cublas;
 mod missing;
+mod misuse;
 mod pinned;
 mod snapshot;
 mod storage;

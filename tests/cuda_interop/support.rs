@@ -6,7 +6,8 @@ use cuda_sim::{Config, Schedule, Sim};
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 use tensalloc::Storage;
-use tensalloc::cuda::{Buffer, KernelArg};
+use tensalloc::cuda::{Buffer, KernelArg, PoolStream};
+use tensalloc::storage::Error;
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -20,6 +21,11 @@ pub fn stalled() -> Sim {
 /// A stream that no pool knows of.
 pub fn cudarc_stream(ordinal: usize) -> Outcome<Arc<CudaStream>> {
     Ok(CudaContext::new(ordinal)?.new_stream()?)
+}
+
+pub fn lent(stream: &PoolStream) -> Result<&Arc<CudaStream>, Error> {
+    // SAFETY: these tests capture a pool's stream only through the pool.
+    unsafe { stream.cudarc() }
 }
 
 pub fn download(storage: &Storage) -> Outcome<Vec<u8>> {

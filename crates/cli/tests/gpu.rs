@@ -166,6 +166,14 @@ fn the_doctors_calls_pass_on_the_simulator_which_it_does_not_call_a_card() {
 }
 
 #[test]
+fn a_second_gpu_that_is_taken_does_not_fail_the_doctor() {
+    // cuda:0 is retained by the pools, and by cudarc for the kernels and for pinned copies.
+    let taken = [("CUDA_SIM_FAIL", "calls=cuDevicePrimaryCtxRetain nth=4 error=2")];
+    let message = assert_fails(doctor(&taken), "says nothing about a card");
+    assert!(message.contains("not tried, since cuda:1 cannot be used"), "{message}");
+}
+
+#[test]
 fn the_doctor_notices_lost_waits_and_a_missing_or_full_gpu() {
     let lost = [("CUDA_SIM_FAIL", "calls=cuStreamWaitEvent error=0")];
     assert_fails(doctor(&lost), "FAILED  streams");

@@ -104,8 +104,10 @@ impl Marker {
     pub fn new(stream: StreamRef<'_>) -> Result<Self> {
         let context = stream.context();
         let tracking = context.cudarc(Holder::Markers)?;
+        // cudarc reports a lost record as this call's failure, so any failure is put back.
+        let event = || tracking.new_event(None).inspect_err(|&e| tracking.record_err::<()>(Err(e)));
         cover_lost_records(context, &tracking)?;
-        let event = context.run(|| named("cuEventCreate", tracking.new_event(None)))?;
+        let event = context.run(|| named("cuEventCreate", event()))?;
         // SAFETY: only a guard uses the handle, and a guard borrows the stream.
         let stream = unsafe { tracking.wrap_borrowed_stream(stream.raw()) };
         Ok(Self { context, stream, event: ManuallyDrop::new(event) })
@@ -148,6 +150,12 @@ impl Drop for Marker {
 /// A guard whose record fails leaves only an error in the context, and an event that is too early.
 /// Waiting for the device makes every event late enough.
 fn cover_lost_records(context: Context, tracking: &CudaContext) -> Result<()> {
+    /// Held from taking the error until the wait is over, so that no thread trusts an event meanwhile.
+    static COVERING: Mutex<()> = Mutex::new(());
+
+    // First, so that neither a forked child nor a host callback takes the lock.
+    let _entered = context.enter()?;
+    let _covering = COVERING.lock().unwrap_or_else(PoisonError::into_inner);
     let lost = tracking.check_err();
     if lost.is_ok() {
         return Ok(());

@@ -108,7 +108,7 @@ impl Context {
         Ok(Entered { pushed, this_thread: PhantomData })
     }
 
-    /// The primary context of another device, if that is what is current on this thread.
+    /// The context that is current on this thread, unless that is none or this one. It must be primary.
     pub fn other_current(self) -> Result<Option<Self>> {
         let (mut current, mut device) = (ptr::null_mut(), 0);
         // SAFETY: `current` is writable.
@@ -118,7 +118,8 @@ impl Context {
         }
         // SAFETY: `device` is writable. A device's handle is its ordinal.
         unsafe { call!(cuCtxGetDevice(&mut device)) }?;
-        Ok(Some(Self::open(device as u16)?).filter(|primary| primary.raw == current))
+        let primary = Self::open(device as u16)?;
+        if primary.raw == current { Ok(Some(primary)) } else { Err(Cause::NotPrimary.into()) }
     }
 
     /// Runs `calls` with this context current.

@@ -20,6 +20,7 @@ pub(super) enum Cause {
     NoSymbol(&'static str),
     NoDevice { ordinal: u16, count: u16 },
     Forked,
+    NotPrimary,
     Call { name: &'static str, code: u32 },
 }
 
@@ -122,6 +123,7 @@ impl DriverError {
             Cause::NoLibrary(_) | Cause::NoSymbol(_) => DriverErrorKind::NoDriver,
             Cause::NoDevice { .. } => DriverErrorKind::NoDevice,
             Cause::Forked => DriverErrorKind::Forked,
+            Cause::NotPrimary => DriverErrorKind::Unsupported,
             Cause::Call { code, .. } => {
                 known(code).map_or(DriverErrorKind::Other, |(_, kind)| kind)
             }
@@ -137,8 +139,7 @@ impl DriverError {
     }
 
     /// As the answer to a request for `requested` bytes, so that a full device is reported as such.
-    #[doc(hidden)]
-    pub fn into_storage(self, device: Device, requested: usize) -> storage::Error {
+    pub(crate) fn into_storage(self, device: Device, requested: usize) -> storage::Error {
         match self.kind() {
             DriverErrorKind::OutOfMemory => OutOfMemory::new(device, requested).into(),
             _ => self.into(),
@@ -174,6 +175,7 @@ impl fmt::Display for DriverError {
             Cause::Forked => f.write_str(
                 "CUDA cannot be used in a child forked after its parent used it: start a new program",
             ),
+            Cause::NotPrimary => f.write_str("the current CUDA context is not a primary one"),
             Cause::Call { name, code } => {
                 match self.kind() {
                     DriverErrorKind::NoDriver => f.write_str("no usable CUDA driver: ")?,

@@ -1,5 +1,6 @@
 //! The driver's own stream-ordered pools.
 
+use core::ffi::c_void;
 use core::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
@@ -39,6 +40,11 @@ impl DriverPool {
             unsafe { call!(cuMemPoolSetAttribute(raw, which, (&raw mut threshold).cast())) }?;
             Ok(pool)
         })
+    }
+
+    /// The `CUmemoryPool`.
+    pub fn handle(&self) -> *mut c_void {
+        self.raw.cast()
     }
 
     /// Takes `size` bytes, for work queued on `stream` from now on. In a capture, the memory

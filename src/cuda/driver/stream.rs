@@ -111,6 +111,12 @@ impl StreamRef<'_> {
         self.context
     }
 
+    /// Whether the handle is `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
+    #[inline]
+    pub fn is_per_thread(self) -> bool {
+        self.raw.addr() == 2
+    }
+
     /// A number that no other stream will ever have, unlike the handle. Asking a stream that is
     /// capturing invalidates its capture.
     #[inline]
@@ -145,6 +151,12 @@ impl StreamRef<'_> {
     /// Orders later work after what `event` stands for now. The event may be of any device.
     pub fn wait(self, event: &Event) -> Result<()> {
         self.wait_with(event, Wait::CU_EVENT_WAIT_DEFAULT)
+    }
+
+    /// As [`wait`](Self::wait), for an event that other code records. If that was in a capture, this
+    /// fails and invalidates the capture, where a plain wait would make this stream join it.
+    pub fn wait_outside_capture(self, event: &Event) -> Result<()> {
+        if event.is_complete()? { Ok(()) } else { self.wait(event) }
     }
 
     /// In a capture: has each launch of the graph wait for what `event` stands for at the time.

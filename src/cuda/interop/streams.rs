@@ -19,9 +19,14 @@ impl PoolStream {
     /// This stream, for cudarc's copies and launches and for `CudaBlas::new`. A clone of the result
     /// stays valid after the `PoolStream` has gone.
     ///
-    /// Capture only through [`capture`](Self::capture): the pool does not see a capture that cudarc
-    /// begins, and would reuse the graph's memory.
-    pub fn cudarc(&self) -> Result<&Arc<CudaStream>, Error> {
+    /// A stream that cudarc made needs no `unsafe`: a [`Buffer`](crate::cuda::Buffer) works on it too,
+    /// for an event after each use.
+    ///
+    /// # Safety
+    ///
+    /// The stream begins and ends a capture only through [`capture`](Self::capture), and joins none.
+    /// The pool does not ask the driver about its own streams, so it would reuse the graph's memory.
+    pub unsafe fn cudarc(&self) -> Result<&Arc<CudaStream>, Error> {
         lend(self)?.ok_or(Error::Unsupported("giving this stream to cudarc"))
     }
 }
@@ -48,11 +53,11 @@ pub fn of_pool(stream: &CudaStream) -> Option<Stream> {
     alive.map(Stream::new)
 }
 
-/// `stream` as cudarc's; the default stream if nothing would keep it alive.
+/// A stream that safe code may have: `stream` if it is cudarc's, and else the default stream, which
+/// cannot capture.
 pub fn to_cudarc(context: Context, stream: &Stream) -> Result<Arc<CudaStream>, Error> {
-    if let Some(lent) = lend(stream)? {
-        return Ok(lent.clone());
-    }
+    // Its owner uses an adopted stream without asking for it, and `of_pool` must know it.
+    lend(stream)?;
     match stream.queue().and_then(|queue| queue.clone().downcast().ok()) {
         Some(stream) => Ok(stream),
         None => Ok(context.cudarc_default_stream()?),

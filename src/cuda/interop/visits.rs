@@ -4,9 +4,6 @@ use core::ptr;
 
 use crate::cuda::driver::{DriverError, Event, Marker, Result, StreamRef};
 
-/// The handle that names a different stream on each thread.
-const PER_THREAD: usize = 2;
-
 struct Visit {
     id: u64,
     marker: Marker,
@@ -35,20 +32,22 @@ impl Visits {
     ) -> Result<*const Marker, E> {
         let id = stream.id()?;
         let is_ours = |visit: &Visit| {
-            visit.marker.has_handle_of(stream)
-                && (visit.id == id || stream.handle().addr() != PER_THREAD)
+            visit.marker.has_handle_of(stream) && (visit.id == id || !stream.is_per_thread())
         };
         let found = self.visits.iter().position(|visit| is_ours(visit));
         if let Some(visit) = found.map(|index| &self.visits[index]).filter(|it| it.id == id) {
             return Ok(ptr::from_ref(&visit.marker));
         }
         if let Some(writer) = self.visits.first().filter(|_| self.written) {
-            writer.marker.with(|event| stream.wait(event))?;
+            writer.marker.with(|event| stream.wait_outside_capture(event))?;
         }
         prepare()?;
         let index = match found {
             // A destroyed stream had this handle. Going on from its work keeps the list short.
-            Some(index) => self.visits[index].marker.with(|it| stream.wait(it)).map(|()| index)?,
+            Some(index) => self.visits[index]
+                .marker
+                .with(|it| stream.wait_outside_capture(it))
+                .map(|()| index)?,
             None => {
                 self.visits.push(Box::new(Visit { id, marker: Marker::new(stream)? }));
                 self.visits.len() - 1
@@ -76,7 +75,9 @@ impl Visits {
     ) -> Result<&Marker, E> {
         if !self.is_only_writer(stream)? {
             let visit = Box::new(Visit { id: stream.id()?, marker: Marker::new(stream)? });
-            self.visits.iter().try_for_each(|it| it.marker.with(|event| stream.wait(event)))?;
+            self.visits
+                .iter()
+                .try_for_each(|it| it.marker.with(|event| stream.wait_outside_capture(event)))?;
             prepare()?;
             // The earlier visits are forgotten, so the marker must cover them even if no call follows.
             visit.marker.with(|event| event.record(stream))?;

@@ -9,7 +9,7 @@ use tensalloc::cuda::{Buffer, PinnedBuffer, PinnedPool, Pool, PoolStream};
 use tensalloc::internal::cuda::{Context, device_count};
 use tensalloc::storage::Error;
 
-use super::Kernels;
+use super::kernels::{Kernels, cudarc};
 
 /// Given a number of rounds, says what it saw.
 type Check = fn(&Kernels, usize) -> Result<String>;
@@ -51,12 +51,12 @@ impl<'a> Lane<'a> {
     }
 
     fn expect_later(&mut self, buffer: &Buffer<u32>, value: u32) -> Result<()> {
-        self.kernels.spin(self.stream.cudarc()?, DELAY)?;
+        self.kernels.spin(cudarc(&self.stream)?, DELAY)?;
         self.kernels.check(&self.stream, buffer, value, &mut self.wrong)
     }
 
     fn wrong(&self) -> Result<u32> {
-        Ok(self.stream.cudarc()?.clone_dtoh(&self.wrong)?[0])
+        Ok(cudarc(&self.stream)?.clone_dtoh(&self.wrong)?[0])
     }
 
     fn finish(&self) -> Result<()> {
@@ -145,7 +145,7 @@ fn pinned(kernels: &Kernels, rounds: usize) -> Result<String> {
     const WORDS: usize = 16 << 10;
     let (pool, pinned) = (Pool::new(0)?, PinnedPool::new(0)?);
     let mut lane = Lane::new(kernels, &pool)?;
-    let stream = lane.stream.cudarc()?.clone();
+    let stream = cudarc(&lane.stream)?.clone();
     let mut buffer = lane.filled(4 * WORDS, 0)?;
     let uploads = 10 * rounds as u32;
     for value in 1..=uploads {
@@ -184,8 +184,19 @@ fn limit(kernels: &Kernels, _: usize) -> Result<String> {
 }
 
 fn peers(kernels: &Kernels, _: usize) -> Result<String> {
-    if device_count()? < 2 || !kernels.context.can_access(Context::open(1)?)? {
-        return Ok("not tried, since cuda:0 cannot reach a cuda:1".into());
+    if device_count()? < 2 {
+        return Ok("not tried, since there is no cuda:1".into());
+    }
+    // On a shared machine it may be full, or another process's alone. That is no fault of the pool's.
+    let (peer, free) = match Context::open(1).and_then(|peer| Ok((peer, peer.memory()?.free))) {
+        Ok(found) => found,
+        Err(error) => return Ok(format!("not tried, since cuda:1 cannot be used: {error}")),
+    };
+    if free < 256 * MIB {
+        return Ok("not tried, since cuda:1 is full".into());
+    }
+    if !kernels.context.can_access(peer)? {
+        return Ok("not tried, since cuda:0 cannot reach cuda:1".into());
     }
     let (far, mut lane) = (Pool::new(1)?, Lane::new(kernels, &Pool::new(0)?)?);
     far.grant_access(0)?;

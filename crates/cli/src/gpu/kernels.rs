@@ -1,5 +1,6 @@
 //! The kernels that write and check memory.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
@@ -25,6 +26,11 @@ pub struct Kernels {
     spin: CudaFunction,
 }
 
+pub fn cudarc(stream: &PoolStream) -> Result<&Arc<CudaStream>> {
+    // SAFETY: this program captures only through `PoolStream::capture`.
+    Ok(unsafe { stream.cudarc() }?)
+}
+
 /// # Safety
 ///
 /// The arguments are the kernel's, and its memory is the caller's until it has run.
@@ -43,7 +49,7 @@ impl Kernels {
 
     /// Queues the setting of every word to `value`.
     pub fn fill(&self, stream: &PoolStream, to: &mut Buffer<u32>, value: u32) -> Result<()> {
-        let (stream, words) = (stream.cudarc()?, to.len() as u64);
+        let (stream, words) = (cudarc(stream)?, to.len() as u64);
         let to = to.arg_mut(stream)?;
         // SAFETY: these are the kernel's parameters.
         unsafe { launch(stream.launch_builder(&self.fill).arg(&to).arg(&words).arg(&value), GRID) }
@@ -67,7 +73,7 @@ impl Kernels {
         wrong: &mut Buffer<u32>,
     ) -> Result<()> {
         assert!(!wrong.is_empty());
-        let (stream, words) = (stream.cudarc()?, from.len() as u64);
+        let (stream, words) = (cudarc(stream)?, from.len() as u64);
         let (from, wrong) = (from.arg(stream)?, wrong.arg_mut(stream)?);
         let mut arguments = stream.launch_builder(&self.check);
         // SAFETY: these are the kernel's parameters.

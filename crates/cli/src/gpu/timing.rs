@@ -3,16 +3,18 @@
 use std::alloc::Layout;
 use std::collections::VecDeque;
 use std::fmt::Write;
+use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
+use cudarc::driver::sys;
 use fastrand::Rng;
 use tensalloc::cuda::{Pool, PoolStream};
-use tensalloc::internal::cuda::{Address, Context, DriverPool, StreamRef};
+use tensalloc::internal::cuda::{Address, Context, DriverPool};
 use tensalloc::storage::{ALIGN, Allocator, Block};
 
-use super::Kernels;
+use super::kernels::{Kernels, cudarc};
 
 const STREAMS: usize = 4;
 const MIB: usize = 1 << 20;
@@ -21,6 +23,9 @@ const MIB: usize = 1 << 20;
 const RUNS: usize = 3;
 
 /// Where blocks come from. The streams are tensalloc's either way, which the driver cannot tell.
+///
+/// The driver's pool is called directly, so that it is not charged for `DriverPool`'s checks. The
+/// caller makes the context current.
 struct Source {
     context: Context,
     pool: Pool,
@@ -36,17 +41,15 @@ impl Source {
         Ok(Self { context, pool, drivers, streams })
     }
 
-    fn raw<'a>(&self, stream: &'a PoolStream) -> StreamRef<'a> {
-        // SAFETY: the stream is borrowed for as long.
-        unsafe { StreamRef::new(self.context, stream.handle()) }
-    }
-
     fn allocate(&self, size: usize, stream: &PoolStream) -> Result<Block> {
         let layout = Layout::from_size_align(size, ALIGN)?;
         let Some(drivers) = &self.drivers else {
             return Ok(self.pool.allocate(layout, stream)?);
         };
-        let start = drivers.allocate(size, self.raw(stream))?.as_ptr();
+        let (mut start, pool, stream) = (0, drivers.handle().cast(), stream.handle().cast());
+        // SAFETY: both handles are alive, and `start` is writable.
+        unsafe { sys::cuMemAllocFromPoolAsync(&mut start, size, pool, stream) }.result()?;
+        let start = Address(start).as_ptr();
         Ok(Block::new(start.ok_or_else(|| anyhow!("the driver's pool gave null"))?, layout))
     }
 
@@ -57,7 +60,10 @@ impl Source {
         // SAFETY: the caller's contract.
         unsafe {
             match &self.drivers {
-                Some(drivers) => drivers.free(Address::of(block.start()), self.raw(stream))?,
+                Some(_) => {
+                    sys::cuMemFreeAsync(Address::of(block.start()).0, stream.handle().cast())
+                        .result()?
+                }
                 None => self.pool.deallocate(block, stream),
             }
         }
@@ -66,9 +72,12 @@ impl Source {
 
     /// Nanoseconds to allocate and free 1 MiB, as each of `threads` sees it.
     fn pair(&self, threads: usize, pairs: usize) -> Result<f64> {
+        // A run can be shorter than a thread's start, and the threads would then never meet.
+        let together = Barrier::new(threads);
         let run = |stream: &PoolStream| {
-            // As in a program that launches kernels, so that the driver's calls need not switch.
-            let _entered = self.context.enter()?;
+            let entered = self.context.enter();
+            together.wait();
+            let _entered = entered?;
             let started = Instant::now();
             for _ in 0..pairs {
                 // SAFETY: the block is new.
@@ -92,6 +101,7 @@ impl Source {
     /// How long the streams take to serve `requests` in turn. Each is a chain of layers of one size,
     /// which write a block and keep the two before it.
     fn serve(&self, kernels: &Kernels, requests: usize) -> Result<Duration> {
+        let _entered = self.context.enter()?;
         best(|| {
             let (mut random, started) = (Rng::with_seed(1), Instant::now());
             for stream in self.streams.iter().cycle().take(requests) {
@@ -100,9 +110,9 @@ impl Source {
                 unsafe {
                     for _ in 0..8 {
                         let block = self.allocate(size, stream)?;
-                        kernels.fill_at(stream.cudarc()?, Address::of(block.start()).0, size)?;
+                        kernels.fill_at(cudarc(stream)?, Address::of(block.start()).0, size)?;
                         // One thread, so that other streams can run beside it unless they wait.
-                        kernels.spin(stream.cudarc()?, Duration::from_micros(100))?;
+                        kernels.spin(cudarc(stream)?, Duration::from_micros(100))?;
                         live.push_back(block);
                         live.drain(..live.len().saturating_sub(2))
                             .try_for_each(|block| self.free(block, stream))?;

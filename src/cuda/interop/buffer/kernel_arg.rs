@@ -8,7 +8,8 @@ use crate::storage::Error;
 /// A pointer argument for kernels on one stream. cudarc does not tell an argument which stream it is
 /// launched on, so [`Buffer::arg`](super::Buffer::arg) is told instead.
 ///
-/// It covers the launches on that stream while it lives. A temporary lives long enough:
+/// It covers the launches on that stream while it lives, and marks them when it is dropped. A launch is
+/// sound only on that stream, and if the argument is not leaked. A temporary lives long enough:
 ///
 /// ```no_run
 /// # use cudarc::driver::{CudaFunction, CudaStream, LaunchConfig, PushKernelArg};

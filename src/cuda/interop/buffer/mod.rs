@@ -32,10 +32,11 @@ use crate::{Device, Storage};
 /// use tensalloc::cuda::{Buffer, Pool};
 ///
 /// let pool = Pool::new(0)?;
-/// let (first, second) = (pool.stream()?, pool.stream()?);
-/// let mut numbers = Buffer::<f32>::zeroed(&first, 3)?;
-/// first.cudarc()?.memcpy_htod(&[1.0, 2.0, 3.0], &mut numbers)?;
-/// assert_eq!(second.cudarc()?.clone_dtoh(&numbers.part(1..)?)?, [2.0, 3.0]);
+/// let (own, theirs) = (pool.stream()?, cudarc::driver::CudaContext::new(0)?.new_stream()?);
+/// let mut numbers = Buffer::<f32>::zeroed(&own, 3)?;
+/// // SAFETY: nothing captures the stream.
+/// unsafe { own.cudarc() }?.memcpy_htod(&[1.0, 2.0, 3.0], &mut numbers)?;
+/// assert_eq!(theirs.clone_dtoh(&numbers.part(1..)?)?, [2.0, 3.0]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
@@ -137,7 +138,8 @@ impl<T: Pod> DeviceSlice<T> for Buffer<T> {
         self.len()
     }
 
-    /// The storage's stream, or the default one if that is a raw handle.
+    /// The storage's stream if cudarc made it, and else the default stream. A pool's stream comes only
+    /// from [`PoolStream::cudarc`].
     fn stream(&self) -> &Arc<CudaStream> {
         &self.stream
     }

@@ -82,6 +82,11 @@ impl<'a> Home<'a> {
         streams::order(visitor, self.stream()?)
     }
 
+    /// Another framework writes on the storage's stream and tells nobody, so every use must follow it.
+    fn readmit(self, visitor: StreamRef<'_>) -> Result<(), Error> {
+        if self.storage.access().others_may_write() { self.admit(visitor) } else { Ok(()) }
+    }
+
     /// Puts whatever is done with the storage from now on after `event`.
     fn wait(self, event: &Event) -> driver::Result<()> {
         let on_device = || -> Result<bool, Error> {
@@ -91,7 +96,7 @@ impl<'a> Home<'a> {
             {
                 return Ok(false);
             }
-            self.stream()?.wait(event)?;
+            self.stream()?.wait_outside_capture(event)?;
             Ok(true)
         };
         if on_device().unwrap_or(false) { Ok(()) } else { event.synchronize() }
@@ -163,6 +168,7 @@ impl Tracked {
             return Ok(SyncOnDrop::Sync(None));
         }
         let visitor = home.visitor(stream)?;
+        home.readmit(visitor)?;
         let marker = locked(&self.guests).visits.read(visitor, || home.admit(visitor))?;
         // SAFETY: whatever removes a marker needs `&mut self`.
         Ok(unsafe { &*marker }.guard(visitor))
@@ -188,6 +194,7 @@ impl Tracked {
             return Ok((address, SyncOnDrop::Sync(None)));
         }
         let visitor = home.visitor(stream)?;
+        home.readmit(visitor)?;
         if !guests.peers.is_empty() {
             guests.settle(home)?;
         }

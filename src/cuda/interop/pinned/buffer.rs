@@ -32,13 +32,21 @@ use crate::storage::Error;
 /// ```
 ///
 /// Give cudarc the buffer and not a slice of it: cudarc takes a copy of a plain slice to be over
-/// when the call returns, which for pinned memory is false. A copy that was captured in a graph keeps
-/// the memory for the graph's life, but whoever launches the graph waits for it.
+/// when the call returns, which for pinned memory is false.
+///
+/// A copy that is captured in a graph keeps the memory for the graph's life. Nothing here sees the
+/// launches, so a slice that one could race with is refused until the driver has released the graph;
+/// wait for the launch, and use [`as_slice_unchecked`](Self::as_slice_unchecked) or
+/// [`as_mut_slice_unchecked`](Self::as_mut_slice_unchecked).
 pub struct PinnedBuffer<T> {
     /// The only reference.
     storage: Storage,
     context: Context,
     visits: Mutex<Visits>,
+    /// Whether a copy into the elements has been captured.
+    graph_writes: bool,
+    /// Why the last copy into the elements did not run, until the host has been told.
+    missed: Mutex<Option<Error>>,
     element: PhantomData<T>,
 }
 
@@ -61,7 +69,8 @@ impl<T: Pod> PinnedBuffer<T> {
         // On no stream, so that a busy default stream does not hold up the block's reuse.
         let builder = Storage::builder().allocator(pool.clone()).stream(fences::no_stream());
         let storage = builder.generate(len, element)?;
-        Ok(Self { storage, context: pool.context, visits: Mutex::default(), element: PhantomData })
+        let (visits, graph_writes, missed, element) = Default::default();
+        Ok(Self { storage, context: pool.context, visits, graph_writes, missed, element })
     }
 
     /// How many elements there are.
@@ -76,15 +85,55 @@ impl<T: Pod> PinnedBuffer<T> {
 
     /// The elements, once a copy into them is complete.
     pub fn as_slice(&self) -> Result<&[T], Error> {
-        unless_forked()?;
+        if self.graph_writes && self.is_captured()? {
+            return Err(Error::Unsupported("a safe slice of memory that a graph writes"));
+        }
+        // SAFETY: no graph writes the elements, and capturing a write needs `&mut self`.
+        unsafe { self.as_slice_unchecked() }
+    }
+
+    /// [`as_slice`](Self::as_slice), even if a graph writes the elements.
+    ///
+    /// # Safety
+    ///
+    /// No launch of such a graph is pending while the slice lives.
+    pub unsafe fn as_slice_unchecked(&self) -> Result<&[T], Error> {
+        self.report_missed()?;
         locked(&self.visits).settle_write(Event::synchronize)?;
         self.storage.as_slice()
     }
 
     /// The elements, once every copy of them is complete.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
+        if self.is_captured()? {
+            return Err(Error::Unsupported("a safe mutable slice of memory that a graph uses"));
+        }
+        self.graph_writes = false;
+        // SAFETY: no graph uses the elements, and capturing a use borrows `self`.
+        unsafe { self.as_mut_slice_unchecked() }
+    }
+
+    /// [`as_mut_slice`](Self::as_mut_slice), even if a graph uses the elements.
+    ///
+    /// # Safety
+    ///
+    /// No launch of such a graph is pending while the slice lives.
+    pub unsafe fn as_mut_slice_unchecked(&mut self) -> Result<&mut [T], Error> {
+        self.report_missed()?;
         self.visits_mut().settle(Event::synchronize)?;
         self.storage.as_mut_slice()
+    }
+
+    fn is_captured(&self) -> Result<bool, Error> {
+        unless_forked()?;
+        // SAFETY: a pinned pool made the block.
+        let fences = self.storage.block().map(|block| unsafe { PinnedPool::fences(block) });
+        Ok(fences.is_some_and(|mut fences| fences.is_captured(self.context)))
+    }
+
+    fn report_missed(&self) -> Result<(), Error> {
+        unless_forked()?;
+        locked(&self.missed).take().map_or(Ok(()), Err)
     }
 
     fn visits_mut(&mut self) -> &mut Visits {
@@ -105,22 +154,31 @@ impl<T: Pod> PinnedBuffer<T> {
 
     fn read<'a>(&'a self, stream: &'a CudaStream) -> Result<SyncOnDrop<'a>, Error> {
         let Some(stream) = self.tracked(stream)? else {
-            return self.as_slice().map(|_| SyncOnDrop::Sync(None));
+            locked(&self.visits).settle_write(Event::synchronize)?;
+            return Ok(SyncOnDrop::Sync(None));
         };
         let marker = locked(&self.visits).read(stream, || Result::<(), Error>::Ok(()))?;
         // SAFETY: whatever removes a marker needs `&mut self`.
         Ok(unsafe { &*marker }.guard(stream))
     }
 
-    fn write<'a>(&'a mut self, stream: &'a CudaStream) -> Result<SyncOnDrop<'a>, Error> {
-        let Some(stream) = self.tracked(stream)? else {
-            return self.as_mut_slice().map(|_| SyncOnDrop::Sync(None));
-        };
-        Ok(self.visits_mut().write(stream, || Result::<(), Error>::Ok(()))?.guard(stream))
+    /// cudarc takes a refusal for a copy of nothing, which succeeds, so the reason is kept for the host.
+    fn write<'a>(&'a mut self, stream: &'a CudaStream) -> Result<SyncOnDrop<'a>, SyncOnDrop<'a>> {
+        let tracked = self.tracked(stream);
+        self.graph_writes |= matches!(tracked, Ok(None));
+        let visits = self.visits.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let guard = tracked.and_then(|tracked| match tracked {
+            Some(stream) => Ok(visits.write(stream, || Result::<(), Error>::Ok(()))?.guard(stream)),
+            None => Ok(visits.settle(Event::synchronize).map(|()| SyncOnDrop::Sync(None))?),
+        });
+        let missed = self.missed.get_mut().unwrap_or_else(PoisonError::into_inner);
+        *missed = None;
+        guard.map_err(|error| streams::refuse(stream, missed.insert(error)))
     }
 }
 
-/// A copy that cannot be tracked gets no elements, and cudarc's next call on the context fails.
+/// A copy that cannot be tracked gets no elements, and cudarc's next call on the context fails. If
+/// the copy was into the buffer, so does the next request for a slice.
 impl<T: Pod> HostSlice<T> for PinnedBuffer<T> {
     fn len(&self) -> usize {
         self.len()
@@ -139,10 +197,11 @@ impl<T: Pod> HostSlice<T> for PinnedBuffer<T> {
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
         let elements = self.storage.as_mut_slice().map(core::ptr::from_mut::<[T]>);
+        let elements = elements.map_err(|error| streams::refuse(stream, &error));
         match elements.and_then(|elements| Ok((elements, self.write(stream)?))) {
             // SAFETY: the elements lie outside `self`, which is borrowed for as long.
             Ok((elements, guard)) => (unsafe { &mut *elements }, guard),
-            Err(error) => (&mut [], streams::refuse(stream, &error)),
+            Err(refusal) => (&mut [], refusal),
         }
     }
 }

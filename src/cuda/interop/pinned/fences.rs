@@ -58,6 +58,10 @@ impl Fences {
     /// Orders `stream` after the block's other streams, and the block's reuse after it.
     pub fn add_use(&mut self, context: Context, stream: &Stream) -> Result<(), Error> {
         let user = driver_stream(context, stream)?;
+        // Its event would be recorded later, by a thread that has another stream of that name.
+        if user.is_per_thread() && stream.as_raw().is_none() {
+            return Err(Error::Unsupported("pinned storage on the per-thread default stream"));
+        }
         let capturing = self.hold_for_capture(user)?;
         if self.last.as_ref() == Some(stream) {
             return Ok(());
@@ -103,6 +107,15 @@ impl Fences {
             self.fences.push(Fence::Graph { capture, released });
         }
         Ok(true)
+    }
+
+    /// Whether a graph that uses the block can still be launched, or is running.
+    pub fn is_captured(&mut self, context: Context) -> bool {
+        let is_graph = |fence: &Fence| matches!(fence, Fence::Graph { .. });
+        self.fences.retain_mut(|fence| {
+            !is_graph(fence) || !is_over(context, fence, Patience::Ask).unwrap_or(false)
+        });
+        self.fences.iter().any(is_graph)
     }
 
     /// Lets go of the raw streams, which their owner may destroy once the block is freed. Only they
