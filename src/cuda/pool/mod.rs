@@ -54,6 +54,10 @@ pub(super) mod hidden {
     pub use super::tickets::{PieceId, Tickets};
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/cuda.md")]
+struct Manual;
+
 /// A stream-ordered pool of one GPU's memory. Clones share the pool.
 ///
 /// ```no_run

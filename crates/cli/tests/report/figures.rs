@@ -44,7 +44,8 @@ fn each_devices_peak_is_what_a_plain_count_finds() {
         assert_eq!([&peak["live"], &peak["count"]], [total(blocks), blocks.len() as u64]);
         assert_eq!(device["liveAtEnd"], total(&live[index]));
         for row in peak["byTag"]["rows"].as_array().unwrap() {
-            let with_tag = blocks.values().filter(|(_, tag)| row["key"] == tag.to_string());
+            let key = row["key"].as_str().unwrap().parse().ok();
+            let with_tag = blocks.values().filter(|(_, tag)| key == Some(*tag));
             assert_eq!(row["bytes"], with_tag.map(|(bytes, _)| bytes).sum::<u64>());
         }
         let listed: u64 = numbers(&peak["byBlock"]["rows"], "bytes").iter().sum();
