@@ -1,10 +1,13 @@
 //! Captures, through the pool's streams and behind its back.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread;
+use std::sync::OnceLock;
+use std::{ptr, thread};
 
 use cuda_sim::{Config, Kind, Sim};
-use tensalloc::cuda::internal::{CaptureMode, GraphExec};
+use cudarc::driver::CudaContext;
+use tensalloc::Storage;
+use tensalloc::cuda::internal::{CaptureMode, GraphExec, StreamRef};
 use tensalloc::cuda::{Graph, Pool, PoolStream};
 use tensalloc::storage::{Error, Stream};
 
@@ -139,6 +142,42 @@ fn two_streams_of_one_capture_are_joined_and_share_no_scratch() -> Outcome {
         unsafe { graph.launch(main.driver()) }?;
         assert_eq!(download(&output)?, [4; 100]);
         Ok(())
+    })
+}
+
+#[test]
+fn two_threads_default_streams_are_two_streams_in_one_capture() -> Outcome {
+    on_each(|_, pool| {
+        let (main, context) = (Foreign::new()?, CudaContext::new(0)?);
+        let builder = builder(pool, Stream::new(context.per_thread_stream()));
+        // SAFETY: the handle is always valid.
+        let own =
+            unsafe { StreamRef::new(main.driver().context(), ptr::without_provenance_mut(2)) };
+        let branch = |work: &(dyn Fn() -> Option<Storage> + Sync)| {
+            let joined = || {
+                own.wait_for(main.driver()).unwrap();
+                let block = work();
+                main.driver().wait_for(own).unwrap();
+                block
+            };
+            thread::scope(|scope| scope.spawn(joined).join().unwrap())
+        };
+        let record = || {
+            let freed = OnceLock::new();
+            let kept = branch(&|| {
+                let kept = builder.zeroed(LEN).unwrap();
+                freed.set(scratch(&builder, LEN).unwrap()).unwrap();
+                Some(kept)
+            });
+            branch(&|| {
+                assert_ne!(scratch(&builder, LEN).ok().as_ref(), freed.get());
+                let followed = builder.copy_of(kept.as_ref().unwrap());
+                assert!(matches!(followed, Err(Error::Unsupported(_))));
+                None
+            });
+            Ok(kept)
+        };
+        capture(&main, record).map(drop)
     })
 }
 

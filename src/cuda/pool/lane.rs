@@ -1,8 +1,10 @@
 //! How far one lane's work has got, and the events that tell.
 
+use core::ffi::c_void;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Acquire};
+use std::thread::{self, ThreadId};
 
 use super::mark::Mark;
 use super::queue::Queue;
@@ -14,8 +16,25 @@ use crate::cuda::driver::{Context, Event, Result, StreamRef};
 pub enum Key {
     /// A stream's id, which unlike its handle is never reused.
     Stream(u64),
-    /// A capture's id, and the handle of one stream in it.
-    Capture(u64, usize),
+    /// A capture's id, and one stream in it, which cannot be asked for its own id.
+    Capture(u64, Name),
+}
+
+/// What a stream's handle means on the calling thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Name {
+    Handle(usize),
+    /// `CU_STREAM_PER_THREAD`, which is a different stream on each.
+    PerThread(ThreadId),
+}
+
+impl Name {
+    pub fn of(handle: *mut c_void) -> Self {
+        match handle.addr() {
+            2 => Self::PerThread(thread::current().id()),
+            handle => Self::Handle(handle),
+        }
+    }
 }
 
 #[derive(Debug, Default)]

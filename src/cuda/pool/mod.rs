@@ -102,6 +102,10 @@ impl Pool {
     }
 
     /// Waits for pending frees, gives all idle memory back to the driver, and says how many bytes.
+    ///
+    /// Where a free on a foreign stream could record no event, as in a host callback, this waits for
+    /// the whole device. That would break a capture in which the pool has not yet been called. Running
+    /// out of memory trims too.
     pub fn trim(&self) -> usize {
         self.0.shrink()
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::Pool;
-use super::lane::{Key, Kind};
+use super::lane::{Key, Kind, Name};
 use super::mark::LaneId;
 use super::queue::{Keeper, Queue};
 use super::visit::{context_of, driver_stream};
@@ -72,9 +72,7 @@ impl Pool {
         if context_of(&stream, self.0.context)? != self.0.context {
             return Err(Error::Unsupported("adopting a stream of another device"));
         }
-        /// `CU_STREAM_PER_THREAD`.
-        const PER_THREAD: usize = 2;
-        if stream.cu_stream().addr() == PER_THREAD {
+        if let Name::PerThread(_) = Name::of(stream.cu_stream().cast()) {
             return Err(Error::Unsupported("adopting the per-thread default stream"));
         }
         self.open(Keeper::Adopted(self.0.context, ManuallyDrop::new(stream)))

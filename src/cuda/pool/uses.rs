@@ -1,7 +1,7 @@
 //! Blocks whose uses must be tracked: those on foreign streams, on several streams, or in a graph.
 
 use super::Shared;
-use super::lane::Key;
+use super::lane::{Key, Name};
 use super::mark::LaneId;
 use super::order::Price;
 use super::state::State;
@@ -53,9 +53,13 @@ impl Shared {
     /// Has `visit`'s later work follow what `other` has been given so far.
     fn order_after(&self, state: &mut State, visit: Visit<'_>, other: &User) -> Result<(), Error> {
         match (state.order[visit.lane].key, state.order[other.lane].key) {
-            (Some(Key::Capture(ours, _)), Some(Key::Capture(theirs, _))) if ours == theirs => {
+            (Some(Key::Capture(ours, _)), Some(Key::Capture(theirs, name))) if ours == theirs => {
                 let stream = other.stream.as_ref().expect("a capture's stream is kept");
-                return join_in_capture(visit.stream, driver_stream(self.context, stream)?);
+                let stream = driver_stream(self.context, stream)?;
+                if Name::of(stream.handle()) != name {
+                    return Err(Error::Unsupported("following another thread's default stream"));
+                }
+                return join_in_capture(visit.stream, stream);
             }
             // Whoever launches a graph orders it.
             (Some(Key::Capture(..)), _) | (_, Some(Key::Capture(..))) => return Ok(()),

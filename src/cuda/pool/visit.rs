@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Release};
 
 use cudarc::driver::CudaStream;
 
-use super::lane::{Key, Kind};
+use super::lane::{Key, Kind, Name};
 use super::mark::LaneId;
 use super::queue::Queue;
 use super::state::State;
@@ -80,7 +80,7 @@ impl State {
         // First, since asking a capturing stream for its id destroys the capture.
         let key = match stream.capture()? {
             None => Key::Stream(stream.id()?),
-            Some(Capture { id: Some(id) }) => Key::Capture(id, stream.handle().addr()),
+            Some(Capture { id: Some(id) }) => Key::Capture(id, Name::of(stream.handle())),
             Some(_) => return Err(Error::Unsupported("using a stream whose capture has failed")),
         };
         let lane = match self.order.find(key) {

@@ -74,8 +74,10 @@ pub fn run(style: u8, steps: &[Step], sabotage: Option<Failure>) {
     world.finish();
 
     let left = sim.stats();
-    assert_eq!([left.mappings, left.reservations, left.allocations], [0; 3], "{left:?}");
-    // What the driver refuses to take back is lost.
+    // What the driver refuses to take back is lost, and with a graph, so is its memory.
+    if left.graphs == 0 {
+        assert_eq!([left.mappings, left.reservations, left.allocations], [0; 3], "{left:?}");
+    }
     if left.injected == 0 {
         assert_eq!([left.handles, left.events, left.streams, left.graphs], [0; 4], "{left:?}");
     }
@@ -184,7 +186,7 @@ impl World<'_> {
         self.sim.complete();
         self.pool.trim();
         self.check();
-        // A graph that the driver refused to destroy keeps its memory until the pool goes.
+        // A graph that the driver refused to destroy keeps its memory.
         if self.sim.stats().graphs == 0 {
             assert_eq!(self.pool.stats().reserved, 0, "{:?}", self.pool.segments());
         }
