@@ -123,7 +123,7 @@ fn a_failed_query_is_not_completion() -> Outcome {
         assert_ne!(scratch(&pool.stream()?.builder(), 4 * MIB)?, first);
         assert_eq!(pool.trim(), 0);
         sim.stop_failing();
-        assert_eq!(pool.trim(), 8 * MIB);
+        assert_eq!(trimmed(pool), 0);
         Ok(())
     })
 }
@@ -137,7 +137,7 @@ fn a_free_whose_event_fails_is_held_until_the_device_has_been_waited_for() -> Ou
         free(pool, block)?;
         drop(foreign);
         assert_ne!(scratch(&pool.stream()?.builder(), 4 * MIB)?, block.addr());
-        assert_eq!(pool.trim(), 8 * MIB);
+        assert_eq!(trimmed(pool), 0);
         Ok(())
     })
 }
@@ -154,7 +154,7 @@ fn a_peer_or_a_finished_capture_does_not_stop_that_wait() -> Outcome {
         free(pool, block)?;
         drop(on_peer);
         sim.stop_failing();
-        assert_eq!(pool.trim(), 8 * MIB);
+        assert_eq!(trimmed(pool), 2 * MIB);
         Ok(())
     })
 }

@@ -108,7 +108,7 @@ fn the_per_thread_handle_is_another_stream_on_each_thread() -> Outcome {
         let block = elsewhere(&|| allocate(pool, handle(), LEN));
         free(pool, block)?;
         assert_ne!(scratch_raw(pool, handle(), LEN)?, block);
-        assert_eq!(pool.trim(), 2 * LEN);
+        assert_eq!(trimmed(pool), 0);
         Ok(())
     })
 }
@@ -174,7 +174,7 @@ fn a_stream_may_be_adopted_while_it_has_blocks() -> Outcome {
         let (address, waits) = (block.as_ptr().addr(), sim.calls("cuCtxSynchronize"));
         drop(block);
         assert_eq!(scratch(&adopted.builder(), LEN)?, address);
-        assert_eq!((pool.trim(), sim.calls("cuCtxSynchronize")), (LEN, waits));
+        assert_eq!((trimmed(pool), sim.calls("cuCtxSynchronize")), (LEN, waits));
         Ok(())
     })
 }

@@ -52,7 +52,7 @@ fn a_graph_keeps_its_memory_until_it_and_its_launches_are_gone() -> Outcome {
         scratch(&pool.stream()?.builder(), LEN)?;
         assert_eq!(pool.stats().reserved, 4 * LEN);
         sim.complete();
-        assert_eq!(pool.trim(), 4 * LEN);
+        assert_eq!(trimmed(pool), 0);
         Ok(())
     })
 }

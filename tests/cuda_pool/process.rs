@@ -40,7 +40,7 @@ fn a_callback_drops_blocks_and_own_streams_with_no_driver_call() -> Outcome {
         drop_in_callback(home.handle(), (blocks, on_default, second, home.clone()))?;
         drop(home);
         sim.complete();
-        assert_eq!(pool.trim(), 3 * LEN);
+        assert_eq!(trimmed(pool), 0);
         Ok(())
     })
 }

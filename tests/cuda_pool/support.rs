@@ -42,6 +42,12 @@ pub fn assert_no_memory_is_held(sim: &Sim) {
     assert_eq!((memory, sim.physical_bytes(0)), ([0; 4], 0), "{left:?}");
 }
 
+/// What the pool still holds after a trim.
+pub fn trimmed(pool: &Pool) -> usize {
+    pool.trim();
+    pool.stats().reserved
+}
+
 pub fn builder(pool: &Pool, stream: Stream) -> Builder {
     Storage::builder().allocator(std::sync::Arc::new(pool.clone())).stream(stream)
 }
