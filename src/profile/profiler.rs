@@ -63,8 +63,9 @@ impl Profiler {
 
     fn collect(&mut self, reports: Items<Report>) -> Profile {
         let mut profile = Profile { events: Vec::new(), lost: PENDING.lost.swap(0, Relaxed) };
+        let (mut for_events, mut for_blocks) = (Backoff::default(), Backoff::default());
         for Report { call, at, tag, reserved } in reports {
-            if profile.events.try_reserve(1).is_err() {
+            if for_events.attempt(|| profile.events.try_reserve(1).ok()).is_none() {
                 profile.lost += 1;
                 // Or the block would count as live for the rest of the run.
                 if let Call::Free(extent) = call {
@@ -74,7 +75,7 @@ impl Profiler {
             }
             let (action, address) = match call {
                 Call::Alloc { extent, stream } => {
-                    let block = self.alloc(extent, stream);
+                    let block = for_blocks.attempt(|| self.alloc(extent, stream));
                     profile.lost += u64::from(block.is_none());
                     (block.map(Action::Alloc), Some(extent.address))
                 }
@@ -117,6 +118,22 @@ impl Profiler {
             self.ids.remove(&extent);
         }
         self.ledger.free(id)
+    }
+}
+
+/// Asks for memory ever more seldom while there is none. A heap searches all that it holds before it
+/// refuses, so asking for each report would take quadratic time.
+#[derive(Default)]
+struct Backoff {
+    /// Failures in a row, skipped attempts included.
+    failures: u64,
+}
+
+impl Backoff {
+    fn attempt<T>(&mut self, call: impl FnOnce() -> Option<T>) -> Option<T> {
+        let result = (self.failures == 0 || self.failures.is_power_of_two()).then(call).flatten();
+        self.failures = if result.is_some() { 0 } else { self.failures + 1 };
+        result
     }
 }
 

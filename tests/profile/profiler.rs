@@ -183,9 +183,15 @@ fn totals_stay_right_when_there_is_no_memory_for_the_events() {
         (0..100_000).for_each(|address| alloc(Host, address, 8));
         assert_eq!(profiler.drain().lost, 0);
         (0..100_000).for_each(|address| free(Host, address, 8));
+        profile::start_recording("trace").unwrap();
         tensalloc::set_limit(Some(0));
         let starved = profiler.drain();
         tensalloc::set_limit(None);
+        profile::stop_recording().unwrap();
+        // Each refusal costs a search of the whole heap.
+        let trace = std::fs::read_to_string("trace").unwrap();
+        let refusals = trace.lines().filter(|line| line.starts_with("o ")).count();
+        assert!((1..200).contains(&refusals), "{refusals} refusals");
         assert!(starved.lost > 0);
         assert_eq!(starved.lost + starved.events.len() as u64, 100_000);
         profile::step();
