@@ -4,6 +4,8 @@
 #[cfg_attr(any(not(has_heap), tensalloc_loom), path = "fallback.rs")]
 mod backend;
 #[cfg(has_heap)]
+mod headcount;
+#[cfg(has_heap)]
 pub mod observer_slot;
 
 use core::alloc::{GlobalAlloc, Layout};
@@ -22,6 +24,8 @@ pub mod internal {
         thread::{NOT_YET, Slot},
         trim_own, usable_size,
     };
+    #[cfg(tensalloc_loom)]
+    pub use super::headcount::Headcount;
     #[cfg(not(tensalloc_loom))]
     pub use crate::os::{process::uncancelled, warn};
 }

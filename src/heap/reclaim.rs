@@ -31,7 +31,7 @@ impl Reclaimer {
     /// Asks for the thread if the heap, which has just grown, is large at `resident` pages.
     pub(super) fn note_growth(&self, resident: usize) {
         if resident >= RECLAIM_FROM.max(self.retry_from.load(Relaxed)) {
-            // Release pairs with the Acquire in `should_stop`, which then sees the growth.
+            // Release pairs with `should_stop` and `reset`, which then see the growth.
             self.state.fetch_or(Self::WANTED, Release);
         }
     }
@@ -51,7 +51,8 @@ impl Reclaimer {
 
     /// Records that there is no thread.
     pub(super) fn reset(&self) {
-        self.state.store(0, Relaxed);
+        // Acquire pairs with `note_growth`: whoever erases a request sees the growth behind it.
+        self.state.swap(0, Acquire);
     }
 
     /// Whether the thread must exit now. A request that races with this keeps it running.

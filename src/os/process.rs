@@ -8,23 +8,34 @@ use core::time::Duration;
 pub use super::native::{
     is_main_thread, leave_descriptor_table, name_thread, sleep_unless_woken, wake,
 };
+use crate::sync::{AtomicU32, AtomicUsize, Relaxed};
+
+/// The stacks to try for a thread. The program's thread-locals come out of it, and may need the second.
+const STACKS: [usize; 2] = [8 << 20, 1 << 30];
 
 /// Starts a detached thread with every signal blocked, so that none meant for the program runs there.
+///
+/// It takes nothing from the default attributes. The program may have put a signal mask in them, and
+/// glibc calls `malloc` while it holds their lock.
 pub fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    let mut thread = MaybeUninit::uninit();
+    let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let attributes = attributes.as_mut_ptr();
     // SAFETY: each value is initialised by the call that first takes it.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         if libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr()) != 0 {
             return false;
         }
-        let started =
-            libc::pthread_create(thread.as_mut_ptr(), ptr::null(), main, ptr::null_mut()) == 0;
+        libc::pthread_attr_init(attributes);
+        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
+        let mut statuses = STACKS.into_iter().map(|stack| {
+            libc::pthread_attr_setstacksize(attributes, stack);
+            libc::pthread_create(thread.as_mut_ptr(), attributes, main, ptr::null_mut())
+        });
+        let started = statuses.find(|&status| status != libc::EINVAL) == Some(0);
+        libc::pthread_attr_destroy(attributes);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        if started {
-            libc::pthread_detach(thread.assume_init());
-        }
         started
     }
 }
@@ -85,14 +96,40 @@ pub fn pin_module() {
 
 /// The address of what the process knows by `name`, or null.
 pub fn find_symbol(name: &CStr) -> *mut c_void {
-    // SAFETY: `name` is terminated.
+    find_symbol_in(libc::RTLD_DEFAULT, name)
+}
+
+fn find_symbol_in(scope: *mut c_void, name: &CStr) -> *mut c_void {
+    // SAFETY: `name` is terminated, and each scope is one of libc's constants.
     unsafe {
-        let symbol = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        let symbol = libc::dlsym(scope, name.as_ptr());
         if symbol.is_null() {
             // Or the program's next `dlerror` would report this.
             libc::dlerror();
         }
         symbol
+    }
+}
+
+/// The start of `struct r_debug`, in which the loader tells debuggers what it is doing.
+#[repr(C)]
+pub struct Loader {
+    version: libc::c_int,
+    modules: AtomicUsize,
+    breakpoint: usize,
+    state: AtomicU32,
+}
+
+impl Loader {
+    /// The loader's own, or null. The program may have a copy, which is never brought up to date.
+    pub fn find() -> *mut Self {
+        find_symbol_in(libc::RTLD_NEXT, c"_r_debug").cast()
+    }
+
+    /// Whether some thread is mapping or unmapping libraries.
+    pub fn is_busy(&self) -> bool {
+        const CONSISTENT: u32 = 0;
+        self.state.load(Relaxed) != CONSISTENT
     }
 }
 

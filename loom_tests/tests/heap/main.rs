@@ -8,6 +8,7 @@
 
 #![cfg(tensalloc_loom)]
 
+mod headcount;
 mod moving;
 mod observer;
 mod pages;

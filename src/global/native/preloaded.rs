@@ -10,7 +10,7 @@ use core::ptr;
 
 use super::by_pointer::ByPointer;
 use super::thread::Slot;
-use super::{HEAP, hooks, limit_own, trim_own};
+use super::{HEAP, hooks, limit_own, reclaimer, trim_own};
 use crate::heap::Usage;
 use crate::os::process;
 use crate::sync::{AtomicPtr, Relaxed};
@@ -105,6 +105,7 @@ pub(super) fn connect() -> bool {
         return false;
     };
     if (table.heap)() == own_heap() {
+        reclaimer::mind_loader();
         (table.start)();
     } else {
         TABLE.store(symbol, Relaxed);

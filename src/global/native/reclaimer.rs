@@ -6,21 +6,19 @@ use core::time::Duration;
 use std::thread::sleep;
 
 use super::{HEAP, settings};
+use crate::global::headcount::Headcount;
 use crate::heap::Clocks;
+use crate::os::process::Loader;
 use crate::os::{Kernel, Os, process};
-use crate::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release};
+use crate::sync::{AtomicPtr, AtomicU32, Relaxed};
 
 /// The process that the heap was started or forked in. Zero before the constructor.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
-/// Bits 0..8: reclaimers that are starting, running or ending. Bits 8..32: holds, which end them and
-/// let none start. One word, so that a start and a hold cannot miss each other.
-static COUNTS: AtomicU32 = AtomicU32::new(0);
-const THREAD: u32 = 1;
-const HOLD: u32 = 1 << 8;
+static HEADCOUNT: Headcount = Headcount::none();
 
-/// The reclaimer that ended last, or zero.
-static ENDED: AtomicU64 = AtomicU64::new(0);
+/// The loader, if this heap is its `malloc`. Relaxed: it is libc's, and older than any of our code.
+static LOADER: AtomicPtr<Loader> = AtomicPtr::new(ptr::null_mut());
 
 /// How often a hold looks whether the thread has gone.
 const POLL: Duration = Duration::from_micros(100);
@@ -29,9 +27,14 @@ const EXIT_POLLS: usize = 10_000;
 
 /// Lets this process, which has no reclaimer yet, start one.
 pub fn allow() {
-    COUNTS.store(0, Relaxed);
-    ENDED.store(0, Relaxed);
+    HEADCOUNT.clear();
     PROCESS.store(std::process::id(), Relaxed);
+}
+
+/// From now on, starts no thread while libraries are being loaded. The loader allocates with its
+/// table of thread-local storage half extended, and `pthread_create` aborts if it finds it so.
+pub fn mind_loader() {
+    LOADER.store(Loader::find(), Relaxed);
 }
 
 /// Before the constructor, libc may not be ready and the settings are unread. In the child of a
@@ -50,20 +53,17 @@ pub fn start_if_due() {
 
 #[cold]
 fn start() {
-    if COUNTS.load(Relaxed) >= HOLD || !is_allowed() || !HEAP.reclaimer.take_start() {
+    // SAFETY: it is null or what `Loader::find` returned.
+    let is_loading = unsafe { LOADER.load(Relaxed).as_ref() }.is_some_and(Loader::is_busy);
+    if is_loading || !is_allowed() {
         return;
     }
-    if !settings::may_reclaim() {
-        return;
-    }
-    if COUNTS.fetch_add(THREAD, Relaxed) >= HOLD {
-        HEAP.note_interruption();
-    } else if process::spawn(reclaim) {
-        return;
+    if settings::may_reclaim() {
+        HEADCOUNT.start(&HEAP, || process::spawn(reclaim));
     } else {
-        HEAP.note_failed_start();
+        // So that it is not due again.
+        HEAP.reclaimer.take_start();
     }
-    COUNTS.fetch_sub(THREAD, Relaxed);
 }
 
 extern "C" fn reclaim(_: *mut c_void) -> *mut c_void {
@@ -72,35 +72,20 @@ extern "C" fn reclaim(_: *mut c_void) -> *mut c_void {
     let mut watch = HEAP.watch(clocks());
     // A program may close or replace any descriptor, trusting that no other thread opens one.
     watch.sees_cgroup = process::leave_descriptor_table();
-    while let Some(pause) = HEAP.tick(&mut watch, clocks()) {
-        let counts = COUNTS.load(Relaxed);
-        if counts >= HOLD {
-            HEAP.note_interruption();
-            break;
-        }
-        process::sleep_unless_woken(&COUNTS, counts, pause);
-    }
-    ENDED.store(Kernel.current_thread(), Relaxed);
-    // Unmodelled Release: it publishes `ENDED` to `hold`, and loom has no kernel threads to wait for.
-    COUNTS.fetch_sub(THREAD, Release);
+    while let Some(pause) = HEAP.tick(&mut watch, clocks())
+        && HEADCOUNT.rest(&HEAP, |word, seen| process::sleep_unless_woken(word, seen, pause))
+    {}
+    HEADCOUNT.end(Kernel.current_thread(), await_exit);
     ptr::null_mut()
+}
+
+fn await_exit(thread: u64) {
+    (0..EXIT_POLLS).take_while(|_| !Kernel.has_exited(thread)).for_each(|_| sleep(POLL));
 }
 
 /// Returns once the kernel no longer counts a reclaimer among the process's threads.
 fn hold() {
-    COUNTS.fetch_add(HOLD, Relaxed);
-    process::wake(&COUNTS);
-    process::uncancelled(|| {
-        // Unmodelled Acquire: it pairs with the end of `reclaim`.
-        while !COUNTS.load(Acquire).is_multiple_of(HOLD) {
-            sleep(POLL);
-        }
-        let ended = ENDED.load(Relaxed);
-        if ended != 0 {
-            (0..EXIT_POLLS).take_while(|_| !Kernel.has_exited(ended)).for_each(|_| sleep(POLL));
-            let _ = ENDED.compare_exchange(ended, 0, Relaxed, Relaxed);
-        }
-    });
+    process::uncancelled(|| HEADCOUNT.hold(process::wake, || sleep(POLL), await_exit));
 }
 
 /// Runs `call` while the process has no thread of the heap's. Only `call` changes `errno`.
@@ -110,7 +95,7 @@ pub fn without_reclaimer<T>(call: impl FnOnce() -> T) -> T {
     }
     process::keeping_errno(hold);
     let result = call();
-    COUNTS.fetch_sub(HOLD, Relaxed);
+    HEADCOUNT.release();
     process::keeping_errno(start_if_due);
     result
 }

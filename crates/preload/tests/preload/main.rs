@@ -8,6 +8,7 @@
 
 mod misuse;
 mod programs;
+mod reclaimer;
 mod support;
 
 use support::{Program, alone, as_glibc, recorded};

@@ -62,9 +62,13 @@ impl Program {
 }
 
 fn compile(source: &str, flags: impl IntoIterator<Item = String>) -> PathBuf {
+    compile_as(&source.replace('.', "_"), source, flags)
+}
+
+pub fn compile_as(name: &str, source: &str, flags: impl IntoIterator<Item = String>) -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("preload");
     fs::create_dir_all(&folder).unwrap();
-    let output = folder.join(source.replace('.', "_"));
+    let output = folder.join(name);
     let (compiler, standard) =
         if source.ends_with(".cpp") { ("c++", "-std=c++17") } else { ("cc", "-std=gnu11") };
     stdout(

@@ -1,0 +1,97 @@
+//! The handshake between the reclaimer thread and a caller that needs the process to be without it.
+//!
+//! Sleeping, waking and starting a thread are the caller's, so that loom can stand in for them.
+
+use crate::heap::Heap;
+use crate::os::Os;
+use crate::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release, const_fn};
+
+const THREAD: u32 = 1;
+const HOLD: u32 = 1 << 8;
+
+/// Counts one heap's reclaimers, and the holds that end them and let none start.
+pub struct Headcount {
+    /// Bits 0..8: reclaimers that are starting, running or ending. Bits 8..32: holds. One word, so
+    /// that a start and a hold cannot miss each other.
+    counts: AtomicU32,
+    /// The one reclaimer that is no longer counted and that the kernel may still list, or zero.
+    ended: AtomicU64,
+}
+
+impl Headcount {
+    const_fn! {
+        /// No thread and no hold.
+        pub fn none() -> Self {
+            Self { counts: AtomicU32::new(0), ended: AtomicU64::new(0) }
+        }
+    }
+
+    /// Forgets the threads and holds of the process that this one was forked from.
+    pub fn clear(&self) {
+        self.counts.store(0, Relaxed);
+        self.ended.store(0, Relaxed);
+    }
+
+    /// Calls `spawn` if the thread is due and there is no hold. It says whether it started one.
+    pub fn start(&self, heap: &Heap<impl Os>, spawn: impl FnOnce() -> bool) {
+        if self.counts.load(Relaxed) >= HOLD || !heap.reclaimer.take_start() {
+            return;
+        }
+        if self.counts.fetch_add(THREAD, Relaxed) >= HOLD {
+            heap.note_interruption();
+        } else if spawn() {
+            return;
+        } else {
+            heap.note_failed_start();
+        }
+        self.counts.fetch_sub(THREAD, Relaxed);
+    }
+
+    /// Between two ticks: says whether the thread may go on, and if so calls `sleep` with the word
+    /// that a hold changes and its value.
+    pub fn rest(&self, heap: &Heap<impl Os>, sleep: impl FnOnce(&AtomicU32, u32)) -> bool {
+        let counts = self.counts.load(Relaxed);
+        if counts >= HOLD {
+            heap.note_interruption();
+        } else {
+            sleep(&self.counts, counts);
+        }
+        counts < HOLD
+    }
+
+    /// The last call of the reclaimer `thread`. It outlives the one before, so that a hold has only
+    /// one to wait for.
+    pub fn end(&self, thread: u64, await_exit: impl FnOnce(u64)) {
+        let before = self.ended.swap(thread, Relaxed);
+        if before != 0 && before != thread {
+            await_exit(before);
+        }
+        // Release pairs with the Acquire in `hold`: it publishes `ended`, and that a thread is due.
+        self.counts.fetch_sub(THREAD, Release);
+    }
+
+    /// Returns once no reclaimer is left, and lets none start until [`release`](Self::release).
+    pub fn hold(
+        &self,
+        wake: impl FnOnce(&AtomicU32),
+        pause: impl Fn(),
+        await_exit: impl FnOnce(u64),
+    ) {
+        self.counts.fetch_add(HOLD, Relaxed);
+        wake(&self.counts);
+        // Acquire pairs with the Release in `end`.
+        while !self.counts.load(Acquire).is_multiple_of(HOLD) {
+            pause();
+        }
+        let ended = self.ended.load(Relaxed);
+        if ended != 0 {
+            await_exit(ended);
+            let _ = self.ended.compare_exchange(ended, 0, Relaxed, Relaxed);
+        }
+    }
+
+    /// Ends a hold.
+    pub fn release(&self) {
+        self.counts.fetch_sub(HOLD, Relaxed);
+    }
+}
