@@ -10,6 +10,7 @@ use core::mem;
 use tensalloc::internal::global::warn;
 
 use crate::malloc::ALIGN;
+use crate::runtime::Symbol;
 use crate::{Heap, runtime};
 
 type New = unsafe extern "C-unwind" fn(size: usize) -> *mut u8;
@@ -53,17 +54,31 @@ extern "C-unwind" fn new_slowly(size: usize, align: usize) -> *mut u8 {
 #[cold]
 #[inline(never)]
 fn handle_no_memory(size: usize) {
-    let throw = || {
-        let throw = runtime::find(c"_ZSt17__throw_bad_allocv")?;
-        // SAFETY: that is the function's type.
-        Some(unsafe { mem::transmute::<*mut c_void, Handler>(throw.as_ptr()) })
-    };
-    let Some(handler) = new_handler().or_else(throw) else {
-        warn(format_args!("no memory for `new` of {size} bytes, and no C++ runtime to throw with"));
-        std::process::abort()
-    };
-    // SAFETY: an exception passes only through frames that may unwind and have nothing to drop.
-    unsafe { handler() }
+    if let Some(handler) = new_handler() {
+        // SAFETY: an exception passes only through frames that may unwind and have nothing to drop.
+        return unsafe { handler() };
+    }
+    throw_bad_alloc();
+    warn(format_args!("no memory for `new` of {size} bytes, and no C++ runtime to throw with"));
+    std::process::abort()
+}
+
+/// Returns only if there is no C++ runtime.
+///
+/// One that is linked into a plugin has only the parts that the plugin uses. Those include an
+/// `operator new`, which throws if it is asked for too much.
+fn throw_bad_alloc() {
+    const TOO_MUCH: usize = 1 << 62;
+    // SAFETY: those are the functions' types, and they unwind as a new-handler does.
+    unsafe {
+        if let Some(throw) = runtime::find(c"_ZSt17__throw_bad_allocv") {
+            mem::transmute::<*mut c_void, Handler>(throw.as_ptr())();
+        } else if let Some(new) = runtime::find(c"_Znwm") {
+            mem::transmute::<*mut c_void, New>(new.as_ptr())(TOO_MUCH);
+        } else if let Some(new) = runtime::find(c"_ZnwmSt11align_val_t") {
+            mem::transmute::<*mut c_void, NewAligned>(new.as_ptr())(TOO_MUCH, ALIGN);
+        }
+    }
 }
 
 #[inline(always)]
@@ -74,12 +89,12 @@ fn new(size: usize, align: usize) -> *mut u8 {
 /// A nothrow `new`: a call to the throwing one that catches its exception.
 ///
 /// Rust cannot catch it. So where one may come, from a new-handler or from the program's own operator,
-/// `call` is given the runtime's version of the function `name`, which does just that.
+/// `call` is given the runtime's version of the function, `theirs`, which does just that.
 #[inline]
 fn new_nothrow(
     (size, align): (usize, usize),
     is_ours: bool,
-    name: &CStr,
+    theirs: &Symbol,
     call: impl FnOnce(*mut c_void) -> *mut u8,
 ) -> *mut u8 {
     if is_ours {
@@ -88,7 +103,7 @@ fn new_nothrow(
             return block;
         }
     }
-    match runtime::find(name) {
+    match theirs.find() {
         Some(operator) => call(operator.as_ptr()),
         None => Heap::allocate(size, align),
     }
@@ -169,8 +184,24 @@ macro_rules! nothrow {
                     Ok(name) => name,
                     Err(_) => unreachable!(),
                 };
-            let is_ours = $(runtime::is_ours(chosen!($target: $type) as usize))&&+;
-            new_nothrow(($size, ALIGN $(.max($align))?), is_ours, NAME, |operator| {
+            static THEIRS: Symbol = Symbol::new(NAME);
+
+            #[inline]
+            fn is_ours() -> bool {
+                $(runtime::is_ours(chosen!($target: $type) as usize))&&+
+            }
+
+            // A program that has replaced the throwing operator needs the runtime's at every call.
+            extern "C" fn at_load() {
+                if !is_ours() {
+                    THEIRS.bind();
+                }
+            }
+            #[used]
+            #[unsafe(link_section = ".init_array")]
+            static AT_LOAD: extern "C" fn() = at_load;
+
+            new_nothrow(($size, ALIGN $(.max($align))?), is_ours(), &THEIRS, |operator| {
                 type Operator = unsafe extern "C" fn($size: usize, $($align: usize,)? Nothrow) -> *mut u8;
                 // SAFETY: a function of the same name has the same type and contract.
                 unsafe { mem::transmute::<*mut c_void, Operator>(operator)($size, $($align,)? tag) }

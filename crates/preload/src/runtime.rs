@@ -2,7 +2,8 @@
 //! so that a C program does not load one.
 
 use core::ffi::{CStr, c_char, c_int, c_void};
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 pub fn is_glibc_at_least(major: u32, minor: u32) -> bool {
     // SAFETY: it returns a static string.
@@ -48,6 +49,35 @@ pub fn find(name: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: no preconditions. A failed look must not be what the program's next `dlerror` reports.
     unsafe { libc::dlerror() };
     found
+}
+
+/// A function of the C++ runtime that may be needed often. [`find`] takes the loader's lock, and
+/// clears the error that the program has yet to read.
+pub struct Symbol {
+    name: &'static CStr,
+    /// Relaxed: the code was there before any of ours ran.
+    bound: AtomicPtr<c_void>,
+}
+
+impl Symbol {
+    pub const fn new(name: &'static CStr) -> Self {
+        Self { name, bound: AtomicPtr::new(ptr::null_mut()) }
+    }
+
+    /// Looks among the libraries that the program starts with, which are never unloaded.
+    pub fn bind(&self) {
+        // SAFETY: the name is terminated, and `errno` is this thread's. C promises `main` a zero.
+        unsafe {
+            let errno = libc::__errno_location().read();
+            self.bound.store(libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()), Relaxed);
+            libc::dlerror();
+            libc::__errno_location().write(errno);
+        }
+    }
+
+    pub fn find(&self) -> Option<NonNull<c_void>> {
+        NonNull::new(self.bound.load(Relaxed)).or_else(|| find(self.name))
+    }
 }
 
 type PathBuffer = [c_char; libc::PATH_MAX as usize];

@@ -11,7 +11,7 @@ mod programs;
 mod reclaimer;
 mod support;
 
-use support::{Program, alone, as_glibc, recorded};
+use support::{Program, alone, as_glibc, compile_as, preloaded, recorded, stdout};
 
 /// A module of tests, each of which passes one case of `program` to a function of `support`.
 macro_rules! cases {
@@ -19,7 +19,7 @@ macro_rules! cases {
         mod $module {
             use super::*;
 
-            static PROGRAM: Program = $program;
+            pub static PROGRAM: Program = $program;
             $($(
                 #[test]
                 fn $case() {
@@ -79,5 +79,16 @@ cases! {
 
 cases! {
     replaced_new = Program::new("replaced_new.cpp");
-    as_glibc: other_operators_go_through_the_programs_own;
+    as_glibc: other_operators_go_through_the_programs_own, nothrow_new_leaves_the_loader_alone;
+}
+
+#[test]
+fn a_plugin_with_its_own_runtime_catches_bad_alloc() {
+    for kind in ["PLAIN", "ALIGNED"] {
+        let flags = ["-shared", "-fPIC", "-static-libstdc++", "-D", kind].map(String::from);
+        let mut command = process::PROGRAM.case("dlopen_of_a_plugin_with_its_own_runtime");
+        command.env("LIBRARY", compile_as(kind, "own_runtime.cpp", flags));
+        stdout(&mut command);
+        stdout(preloaded(&mut command));
+    }
 }

@@ -106,6 +106,13 @@ CASE(dlopen_of_a_cxx_plugin) {
     }
 }
 
+CASE(dlopen_of_a_plugin_with_its_own_runtime) {
+    void *plugin = dlopen(getenv("LIBRARY"), RTLD_NOW | RTLD_LOCAL);
+    CHECK(plugin && !dlopen("libstdc++.so.6", RTLD_LAZY | RTLD_NOLOAD));
+    bool (*catches_bad_alloc)(void) = dlsym(plugin, "catches_bad_alloc");
+    CHECK(catches_bad_alloc());
+}
+
 // No call of the allocator is a cancellation point.
 static void *allocate_while_cancelled(void *done) {
     pthread_cancel(pthread_self());

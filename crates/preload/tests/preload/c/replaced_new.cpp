@@ -41,3 +41,11 @@ CASE(other_operators_go_through_the_programs_own) {
     use<Plain>();
     use<Aligned>();
 }
+
+// A look-up would clear the error, and would wait for any thread that is inside `dlopen`.
+CASE(nothrow_new_leaves_the_loader_alone) {
+    CHECK(!dlopen("/no such library", RTLD_NOW));
+    delete new (std::nothrow) int;
+    delete[] new (std::nothrow) int[3];
+    CHECK(dlerror());
+}
