@@ -37,6 +37,9 @@ def main(module: str, program: str, install: bool) -> None:
         # As on a machine that has only what the program needs.
         tensalloc.install(torch=module == "torch_programs")
     steps = getattr(importlib.import_module(module), program)()
+    if program.startswith("train"):
+        # The first optimizer imports it, which takes longer than the training.
+        importlib.import_module("torch._dynamo")
     digest = hashlib.sha256()
     if not answer():
         return
