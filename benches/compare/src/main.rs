@@ -108,6 +108,8 @@ enum SuiteFilter {
     Buffers,
     /// The tensor suite's traces
     Traces,
+    /// Other people's programs, which the heap is never tuned on
+    HeldOut,
 }
 
 impl SuiteFilter {
@@ -118,6 +120,7 @@ impl SuiteFilter {
                 | (Self::Tensor, Suite::Tensor, _)
                 | (Self::Buffers, Suite::Tensor, Job::Code(_))
                 | (Self::Traces, _, Job::Trace)
+                | (Self::HeldOut, Suite::HeldOut, _)
         )
     }
 }

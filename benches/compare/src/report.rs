@@ -6,8 +6,8 @@ use crate::allocators::{BASELINE, SUBJECT};
 use crate::results::{CPU_MS, FAULTS, MIB, Metric, RSS_MIB, Results, WALL_MS};
 use crate::table::{self, Style};
 
-pub const SUITES: [(Suite, &str); 2] =
-    [(Suite::Small, "Small objects"), (Suite::Tensor, "Tensors")];
+pub const SUITES: [(Suite, &str); 3] =
+    [(Suite::Small, "Small objects"), (Suite::Tensor, "Tensors"), (Suite::HeldOut, "Held out")];
 
 /// The most peak RSS that tensalloc aims to need for a trace, in MiB.
 fn rss_budget(peak_live_mib: f64) -> f64 {

@@ -5,6 +5,7 @@
 
 mod block;
 mod harness;
+mod held_out;
 pub mod program;
 mod small;
 mod tensor;
@@ -19,6 +20,8 @@ pub enum Suite {
     Small,
     /// Buffers of 4 KiB to tens of MiB.
     Tensor,
+    /// Other people's programs, which the heap is never tuned on.
+    HeldOut,
 }
 
 /// What a workload does.
@@ -71,5 +74,8 @@ pub const ALL: &[Workload] = {
         Workload::new("distilgpt2_train_varying", Tensor, Trace),
         Workload::new("gpt2_generate", Tensor, Trace),
         Workload::new("resnet50_infer", Tensor, Trace),
+        Workload::new("formatter", HeldOut, Code(held_out::formatter)),
+        Workload::new("augment", HeldOut, Code(held_out::augment)),
+        Workload::new("sparse", HeldOut, Code(held_out::sparse)),
     ]
 };
