@@ -43,6 +43,8 @@ pub mod internal {
     pub use crate::profile::internal as profile;
     #[cfg(target_os = "linux")]
     pub use crate::shared::internal as shared;
+    #[cfg(tensalloc_count)]
+    pub use crate::sync::counted::counts;
     #[cfg(tensalloc_loom)]
     pub use crate::sync::modelled::bound_stale_reads;
 }

@@ -4,18 +4,25 @@
 
 #![allow(unused_imports, reason = "each platform uses its own subset")]
 
+#[cfg(tensalloc_count)]
+pub mod counted;
 #[cfg(tensalloc_loom)]
 pub mod modelled;
 #[cfg(tensalloc_loom)]
 mod mutation;
 
-#[cfg(not(tensalloc_loom))]
+#[cfg(not(any(tensalloc_loom, tensalloc_count)))]
 pub use core::sync::atomic::{
     AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 #[cfg(tensalloc_loom)]
 pub use modelled::{
     AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
+};
+#[cfg(tensalloc_count)]
+pub use {
+    core::sync::atomic::fence,
+    counted::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize},
 };
 
 pub use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -82,5 +89,23 @@ macro_rules! array {
         array
     }};
 }
+
+/// Calls `$atomic!` with the name, the value and the read-modify-writes of each atomic type.
+#[cfg(any(tensalloc_loom, tensalloc_count))]
+macro_rules! every_atomic {
+    ($atomic:ident) => {
+        $atomic!(AtomicBool, bool, swap, fetch_and, fetch_or);
+        $atomic!(AtomicPtr<T>, *mut T, swap);
+        super::every_atomic!($atomic; AtomicIsize: isize, AtomicUsize: usize);
+        super::every_atomic!($atomic; AtomicU8: u8, AtomicU32: u32, AtomicU64: u64);
+    };
+    ($atomic:ident; $($name:ident: $value:ty),+) => {$(
+        $atomic!(
+            $name, $value, swap, fetch_add, fetch_sub, fetch_and, fetch_or, fetch_max, fetch_min
+        );
+    )+};
+}
+#[cfg(any(tensalloc_loom, tensalloc_count))]
+use every_atomic;
 
 pub(crate) use {array, const_fn, shared_static};

@@ -140,14 +140,4 @@ macro_rules! atomic {
     };
 }
 
-macro_rules! integers {
-    ($($name:ident: $value:ty),+) => {$(
-        atomic!(
-            $name, $value, swap, fetch_add, fetch_sub, fetch_and, fetch_or, fetch_max, fetch_min
-        );
-    )+};
-}
-
-atomic!(AtomicBool, bool, swap, fetch_and, fetch_or);
-atomic!(AtomicPtr<T>, *mut T, swap);
-integers!(AtomicIsize: isize, AtomicU8: u8, AtomicU32: u32, AtomicU64: u64, AtomicUsize: usize);
+super::every_atomic!(atomic);
