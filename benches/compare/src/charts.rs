@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
-use workloads::CALLS_ALONE;
+
 use workloads::program::{BUSY, WEIGHTS};
+use workloads::{CALLS_ALONE, Suite};
 
 use crate::allocators::{self, Allocator, BASELINE, Role};
 use crate::idle::{Curve, IDLE};
@@ -127,7 +128,7 @@ fn corner(points: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
 pub fn time_against_memory(results: &Results, path: &Path) -> Result<()> {
     let allocators: Vec<_> = results.measured_allocators().collect();
     let mut panels = Vec::new();
-    for (suite, title) in SUITES {
+    for (suite, title) in SUITES.into_iter().filter(|(suite, _)| *suite != Suite::HeldOut) {
         let mut workloads = results.measured_workloads(suite);
         workloads.retain(|&workload| workload != CALLS_ALONE);
         let point = |allocator: &&Allocator| {

@@ -129,6 +129,9 @@ impl Comparison {
     fn workloads(&self) -> Vec<&'static Workload> {
         workloads::ALL
             .iter()
+            .filter(|w| {
+                w.suite != Suite::HeldOut || !self.suite.is_empty() || !self.workload.is_empty()
+            })
             .filter(|w| self.suite.is_empty() || self.suite.iter().any(|suite| suite.admits(w)))
             .filter(|w| self.workload.is_empty() || self.workload.iter().any(|n| n == w.name))
             .collect()
