@@ -11,7 +11,7 @@ use crate::storage::lock::Mutex;
 use crate::storage::{Allocator, Block, Error, OutOfMemory, Stream, Usage, out_of_memory};
 use crate::{Device, Tensalloc};
 
-/// Cached blocks change hands, so the inner allocator sees them all on one stream.
+/// Cached blocks change hands, so only those made on this stream are kept.
 const STREAM: &Stream = &Stream::DEFAULT;
 
 /// Keeps freed host blocks, up to a budget of bytes, and reuses each for the same size and alignment.
@@ -20,6 +20,9 @@ const STREAM: &Stream = &Stream::DEFAULT;
 /// The heap caches by itself. This is for an allocator whose blocks are dear, such as `Numa`, or to
 /// hold a step's blocks however long the program idles. Each call takes one short lock. Every cache
 /// is emptied when any host storage runs out of memory.
+///
+/// Only blocks of the default stream are kept, and the inner allocator waits for that stream before
+/// one is reused. A block that was made on another, or has a recorded use, goes straight back.
 ///
 /// ```
 /// use tensalloc::{Storage, Tensalloc, host::Cache};
@@ -103,11 +106,21 @@ impl<A: Allocator> Cache<A> {
         freed
     }
 
-    fn take(&self, layout: Layout) -> Result<Option<Block>, Error> {
-        match self.device() {
-            Device::Host => Ok(self.state.with(|state| state.idle.take(layout))),
-            _ => Err(Error::Unsupported("caching a device's memory")),
+    fn take(&self, layout: Layout, stream: &Stream) -> Result<Option<Block>, Error> {
+        if self.device() != Device::Host {
+            return Err(Error::Unsupported("caching a device's memory"));
         }
+        let idle = (stream == STREAM).then(|| self.state.with(|state| state.idle.take(layout)));
+        let Some(block) = idle.flatten() else {
+            return Ok(None);
+        };
+        // A device may still be copying to or from a pinned block.
+        if let Err(error) = self.inner.synchronize(STREAM) {
+            // SAFETY: the inner allocator made the block, and it was idle.
+            unsafe { self.inner.deallocate(block, STREAM) };
+            return Err(error);
+        }
+        Ok(Some(block))
     }
 }
 
@@ -115,23 +128,23 @@ impl<A: Allocator> Cache<A> {
 unsafe impl<A: Allocator> Allocator for Cache<A> {
     forward!(self => self.inner; device, fill, copy, synchronize);
 
-    fn allocate(&self, layout: Layout, _: &Stream) -> Result<Block, Error> {
-        self.take(layout)?.map_or_else(|| self.inner.allocate(layout, STREAM), Ok)
+    fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
+        self.take(layout, stream)?.map_or_else(|| self.inner.allocate(layout, stream), Ok)
     }
 
-    fn allocate_zeroed(&self, layout: Layout, _: &Stream) -> Result<Block, Error> {
-        let Some(block) = self.take(layout)? else {
-            return self.inner.allocate_zeroed(layout, STREAM);
+    fn allocate_zeroed(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
+        let Some(block) = self.take(layout, stream)? else {
+            return self.inner.allocate_zeroed(layout, stream);
         };
         // SAFETY: the block is host memory, and ours alone.
         unsafe { block.start().write_bytes(0, block.size()) };
         Ok(block)
     }
 
-    unsafe fn deallocate(&self, block: Block, _: &Stream) {
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) {
         let over_budget = self.state.with(|state| {
             let on_stream = state.on_streams.remove(&block.start().addr().get());
-            if on_stream || !(1..=state.budget).contains(&block.size()) {
+            if on_stream || stream != STREAM || !(1..=state.budget).contains(&block.size()) {
                 return Err(block);
             }
             state.idle.insert(block)?;
@@ -141,18 +154,18 @@ unsafe impl<A: Allocator> Allocator for Cache<A> {
             Ok(false) => {}
             Ok(true) => _ = self.evict(State::take_excess),
             // SAFETY: the caller's contract.
-            Err(block) => unsafe { self.inner.deallocate(block, STREAM) },
+            Err(block) => unsafe { self.inner.deallocate(block, stream) },
         }
     }
 
-    unsafe fn resize(&self, block: &mut Block, size: usize, _: &Stream) -> Result<(), Error> {
+    unsafe fn resize(&self, block: &mut Block, size: usize, stream: &Stream) -> Result<(), Error> {
         let address = block.start().addr().get();
         // SAFETY: the caller's contract.
         unsafe {
             if self.state.with(|state| state.on_streams.contains(&address)) {
-                resize_by_copy(self, block, size, STREAM)
+                resize_by_copy(self, block, size, stream)
             } else {
-                self.inner.resize(block, size, STREAM)
+                self.inner.resize(block, size, stream)
             }
         }
     }

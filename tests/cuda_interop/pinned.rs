@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUgraphInstantiate_flags as Flags, CUstreamCaptu
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use tensalloc::Storage;
 use tensalloc::cuda::{DriverError, DriverErrorKind, PinnedBuffer, PinnedPool};
+use tensalloc::host::Cache;
 use tensalloc::storage::{Allocator, Builder, Error, Stream};
 
 use crate::support::{MIB, Outcome, alone, cudarc_stream, stalled};
@@ -54,6 +55,28 @@ fn a_block_is_reused_only_after_its_copy_however_the_stream_is_named() -> Outcom
         drop(second);
         assert_eq!(written(&sim, &builder(&pool), 2 * MIB)?.as_ptr(), address);
         assert_eq!(sim.calls("cuMemHostRegister"), 1);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_cache_reuses_no_block_before_the_copy_on_its_own_stream() -> Outcome {
+    for on_default in [false, true] {
+        let sim = stalled();
+        let (cache, other) = (Cache::new(PinnedPool::new(0)?, MIB), cudarc_stream(0)?);
+        let (cudarc, stream) = match on_default {
+            true => (other.context().default_stream(), Stream::DEFAULT),
+            false => (other.clone(), Stream::new(other)),
+        };
+        let builder = Storage::builder().allocator(cache.clone()).stream(stream);
+        let first = builder.filled(4096, 1)?;
+        let copy = upload(&cudarc, &first)?;
+        drop(first);
+        let held = cache.held();
+
+        let _second = written(&sim, &builder, 4096)?;
+        assert_eq!(cudarc.clone_dtoh(&copy)?, [1; 4096]);
+        assert_eq!((held, cache.held()), (if on_default { 4096 } else { 0 }, 0));
     }
     Ok(())
 }
