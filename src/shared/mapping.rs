@@ -12,6 +12,9 @@ use rustix::process::{Resource, getrlimit};
 use super::error::{Context, Error};
 use crate::storage::{ALIGN, Access, Storage};
 
+/// Room for this many bytes is taken in microseconds, between two ticks of any timer.
+const SHORT_STEP: u64 = 64 << 10;
+
 /// A readable and writable mapping, removed on drop.
 #[derive(Debug)]
 pub struct Mapping {
@@ -77,10 +80,7 @@ pub fn empty() -> Result<Storage, Error> {
 /// Takes the room for a range of `file` now, so that a full file system is an error here rather
 /// than `SIGBUS` at the first touch. The file's length stays as it is.
 pub fn commit(file: &File, offset: u64, len: u64) -> Result<(), Error> {
-    if len == 0 {
-        return Ok(());
-    }
-    match retry_on_intr(|| fallocate(file, FallocateFlags::KEEP_SIZE, offset, len)) {
+    match take_room(file, offset, len) {
         Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM | Errno::FBIG) => {
             Err(Error::NoSpace { asked: len, available: available(file) })
         }
@@ -88,6 +88,21 @@ pub fn commit(file: &File, offset: u64, len: u64) -> Result<(), Error> {
         Err(Errno::OPNOTSUPP) => Ok(()),
         result => result.context("set room aside for shared memory"),
     }
+}
+
+/// Until 2024, tmpfs undid a `fallocate` at any signal. Under a profiler's timer a long one would
+/// never finish, however often it was tried, so after an interruption this goes in short steps.
+fn take_room(file: &File, offset: u64, len: u64) -> Result<(), Errno> {
+    let (mut done, mut longest) = (0, len);
+    while done < len {
+        let step = longest.min(len - done);
+        match fallocate(file, FallocateFlags::KEEP_SIZE, offset + done, step) {
+            Ok(()) => done += step,
+            Err(Errno::INTR) => longest = SHORT_STEP,
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 /// Frees the pages of a range of `file`. If that fails, they go with the file.

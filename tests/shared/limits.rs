@@ -132,6 +132,25 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
 }
 
 #[test]
+fn room_is_taken_though_a_timer_interrupts_every_long_call() {
+    const LEN: usize = (8 << 20) + 1;
+    let scratch = Scratch::new();
+    Child::fork(|| {
+        // As tmpfs did until 2024, undoing the call's work at any signal.
+        fail_fallocate(1 << 20, libc::EINTR);
+        let file = File::create_new(scratch.path.join("output")).unwrap();
+        let _storages = [
+            Pool::anonymous().max_segment(0).zeroed(LEN).unwrap(),
+            scratch.namespace.create("x", LEN).unwrap(),
+            map_file(&file, 4096..4096 + LEN as u64, Sharing::Shared).unwrap(),
+        ];
+        let held = held();
+        assert!(held.bytes >= 3 * LEN as u64, "{held:?}");
+    })
+    .join();
+}
+
+#[test]
 fn a_full_tmpfs_is_an_error_and_not_sigbus() {
     let scratch = Scratch::new();
     // Simulated, which needs no privilege.

@@ -171,11 +171,20 @@ pub fn mount_private_tmpfs(path: &Path, size: &std::ffi::CStr) -> std::io::Resul
 
 /// Makes every later `fallocate` fail as on a full file system. For children only.
 pub fn refuse_room() {
+    fail_fallocate(0, libc::ENOSPC);
+}
+
+/// Makes every later `fallocate` of over `len` bytes, and under 4 GiB, fail. For children only.
+pub fn fail_fallocate(len: u32, errno: i32) {
+    // The low half of the fourth argument.
+    let len_at = core::mem::offset_of!(libc::seccomp_data, args) as u32 + 3 * 8;
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_fallocate as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSPC as u32),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 3, libc::SYS_fallocate as u32),
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, len_at),
+        step(libc::BPF_JMP | libc::BPF_JGT, 1, len),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
