@@ -28,7 +28,7 @@ def test_the_command_passes_on_status_and_signals():
 
 
 def test_a_program_inherits_nothing_from_the_python_that_starts_the_command():
-    probe = ["sh", "-c", "echo $LC_CTYPE; grep SigIgn /proc/self/status"]
+    probe = ["/bin/sh", "-c", "echo $LC_CTYPE; grep SigIgn /proc/self/status"]
     bare = {"PATH": os.environ["PATH"]}
     assert run(COMMAND, "run", "--", *probe, env=bare).stdout == run(*probe, env=bare).stdout
 
@@ -57,7 +57,8 @@ def test_the_command_draws_what_python_recorded(tmp_path):
 
 
 def manual_examples(with_torch):
-    manual = (Path(__file__).parents[3] / "docs" / "python.md").read_text()
+    root = Path(__file__).parents[3]
+    manual = "".join((root / page).read_text() for page in ("README.md", "docs/python.md"))
     examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     return [code for code in examples if ("import torch" in code) == with_torch]
 
