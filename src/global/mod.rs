@@ -21,6 +21,7 @@ pub mod internal {
         by_pointer::{ByPointer, allocate, allocate_zeroed, free, reallocate},
         preloaded::{Table, is_preloaded},
         reclaimer::without_reclaimer,
+        records::Records,
         thread::{NOT_YET, Slot},
         trim_own, usable_size,
     };

@@ -13,9 +13,13 @@ mod dlpack;
 mod error;
 mod heap;
 mod hooks;
-mod records;
 mod storage;
 mod weak;
+
+use tensalloc::internal::global::Records;
+
+#[global_allocator]
+static RECORDS: Records = Records;
 
 #[unsafe(no_mangle)]
 extern "C" fn tensalloc_version() -> u32 {

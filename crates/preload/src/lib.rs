@@ -21,12 +21,16 @@ mod namespaces;
 mod runtime;
 mod slot;
 
-use tensalloc::internal::global::{ByPointer, Table};
+use tensalloc::internal::global::{ByPointer, Records, Table};
 use tensalloc::internal::profile::RECORDER_CALLS;
 
 use crate::slot::InitialExec;
 
 type Heap = ByPointer<InitialExec>;
+
+/// A recording must be able to start and stop when the heap is full.
+#[global_allocator]
+static RECORDS: Records = Records;
 
 /// Each copy of the crate looks for this at load. Ours then starts the heap, and the others use it.
 #[unsafe(export_name = "tensalloc_preloaded_heap_v1")]

@@ -1,13 +1,19 @@
 //! `tensalloc._native`, behind the Python package. `python/tensalloc/_native.pyi` has its types.
 //!
-//! Nothing here calls a function written in Python. Before 3.14, Python ends a daemon thread at
-//! exit by unwinding it, which would abort the process in a Rust frame.
+//! Nothing here calls a function written in Python, but for the finalizers in `storage::owners`.
+//! Before 3.14, Python ends a daemon thread at exit by unwinding it, which would abort the process
+//! in a Rust frame.
 
 mod error;
 mod install;
 mod memory;
 mod record;
 mod storage;
+
+use tensalloc::internal::global::Records;
+
+#[global_allocator]
+static RECORDS: Records = Records;
 
 /// The native half of tensalloc. Import `tensalloc` instead.
 // The hooks' installers and the release of owners rely on the GIL.

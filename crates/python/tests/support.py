@@ -1,10 +1,12 @@
 """`install` cannot be undone, and exits can crash, so most tests run in a process of their own."""
 
+import ctypes
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import tensalloc
@@ -59,3 +61,18 @@ def eventually(condition: Callable[[], bool]) -> bool:
 def allocation_sizes(trace: str) -> list[int]:
     lines = Path(trace).read_text().splitlines()
     return [int(line.split()[2]) for line in lines if line.startswith("a ")]
+
+
+@contextmanager
+def malloc_exhausted() -> Iterator[None]:
+    """Under `tensalloc run`, leave no block of any small size for the length of a `with` block."""
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype = ctypes.c_void_p
+    tensalloc.set_limit(0)
+    try:
+        for size in range(4096, 0, -8):
+            while malloc(size):
+                pass
+        yield
+    finally:
+        tensalloc.set_limit(None)

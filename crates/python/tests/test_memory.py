@@ -1,10 +1,11 @@
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensalloc
-from support import COMMAND, MIB, allocation_sizes, isolated, live_mib
+from support import COMMAND, MIB, allocation_sizes, isolated, live_mib, malloc_exhausted
 
 
 @isolated
@@ -64,6 +65,19 @@ def test_a_recording_that_cannot_start_leaves_the_other_running():
     assert MIB in allocation_sizes("outer.trace")
 
 
+@isolated
+def test_a_forked_child_records_to_a_file_of_its_own():
+    tensalloc.install(torch=False)
+    with tensalloc.record("run.trace"):
+        child = os.fork()
+        np.empty(1001 if child else 1002, np.uint8)
+    if not child:
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert allocation_sizes("run.trace") == [1001]
+    assert allocation_sizes(f"run.trace.{child}") == [1002]
+
+
 @isolated(launcher=[COMMAND, "run", "--"])
 def test_a_preloaded_heap_is_the_only_one():
     start = live_mib()
@@ -79,3 +93,23 @@ def test_a_preloaded_heap_is_the_only_one():
     tensalloc.set_limit(tensalloc.stats().live + 16 * MIB)
     with pytest.raises(MemoryError):
         bytearray(64 * MIB)
+
+
+@isolated(launcher=[COMMAND, "run", "--"])
+def test_calls_raise_and_never_abort_when_malloc_has_nothing_left():
+    storage, refusal = tensalloc.Storage(8), ""
+    with malloc_exhausted():
+        described = repr(storage), memoryview(storage).nbytes, tensalloc.stats().live > 0
+        try:
+            tensalloc.Storage(MIB)
+        except MemoryError as error:
+            refusal = str(error)
+    assert described == ("<tensalloc.Storage of uint8[8] on cpu>", 8, True)
+    assert f"asked for {MIB} bytes" in refusal
+
+
+@isolated(launcher=[COMMAND, "run", "--"])
+def test_a_recording_starts_and_stops_when_malloc_has_nothing_left():
+    with malloc_exhausted(), tensalloc.record("run.trace"):
+        tensalloc.step()
+    assert "\ns" in Path("run.trace").read_text()

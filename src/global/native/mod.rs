@@ -5,6 +5,7 @@ mod hooks;
 mod observe;
 pub mod preloaded;
 pub mod reclaimer;
+pub mod records;
 mod settings;
 pub mod thread;
 

@@ -55,7 +55,7 @@ def record(path: str | os.PathLike[str], *, cuda: bool = False) -> Iterator[None
     Raises:
         OSError: if the file cannot be written, or such a recording is already under way.
     """
-    recording = _native.Recording(path, cuda)
+    recording = _native.Recording(os.fspath(path), cuda)
     try:
         yield
     finally:

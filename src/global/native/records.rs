@@ -1,4 +1,4 @@
-//! Where this library's own boxes, vectors and strings live.
+//! Where the boxes, vectors and strings of a library for C or Python live.
 //!
 //! Rust aborts when one of those is refused. They come from the program's malloc, so that a limit on
 //! the heap fails a call and never aborts one. Under the preloaded library the limit covers malloc
@@ -10,10 +10,9 @@ use std::ptr;
 /// No platform has smaller pages.
 const PAGE: usize = 4096;
 
-#[global_allocator]
-static RECORDS: Records = Records;
-
-struct Records;
+/// The global allocator of `libtensalloc.so`, the preloaded library and the Python extension.
+#[derive(Debug)]
+pub struct Records;
 
 /// Kept in a byte after each record.
 #[derive(Clone, Copy)]
