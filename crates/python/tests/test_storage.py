@@ -2,7 +2,9 @@ import array
 import ctypes
 import hashlib
 import mmap
+import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -80,6 +82,23 @@ def test_a_buffer_cannot_move_while_it_is_borrowed():
         owner.extend(b"more")
     del storage
     owner.extend(b"more")
+
+
+@exports
+def test_an_owner_can_be_closed_as_soon_as_its_last_consumer_goes(give):
+    with mmap.mmap(-1, 4096) as owner:
+        consumer = give(tensalloc.from_buffer(owner))
+        del consumer
+    assert owner.closed
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_a_ctypes_union_is_a_row_of_bytes(size):
+    class Union(ctypes.Union):
+        _fields_ = (("text", ctypes.c_char * size), ("flag", ctypes.c_bool))
+
+    storage = tensalloc.from_buffer((Union * 2)())
+    assert (storage.dtype, storage.shape) == ("uint8", (2 * size,))
 
 
 def test_other_buffers_come_in():
@@ -224,6 +243,19 @@ def test_owners_do_not_pile_up_while_the_main_thread_is_blocked():
     assert max(most) <= 2
 
 
+@isolated
+def test_a_waiting_owner_makes_room_for_a_new_storage():
+    def work():
+        tensalloc.set_limit(24 * MIB)
+        deleter, tensor = consume(tensalloc.from_buffer(Storage(16 * MIB)))
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(deleter.value)(tensor)  # Without the GIL.
+        Storage(16 * MIB)
+
+    worker = threading.Thread(target=work)
+    worker.start()
+    worker.join()
+
+
 def leave_work_for_the_exit():
     """Storages in globals and cycles, on busy daemon threads, and freed after Python has gone."""
 
@@ -252,3 +284,26 @@ def leave_work_for_the_exit():
 def test_the_exit_is_clean(attempt):
     code = "import test_storage; kept = test_storage.leave_work_for_the_exit(); print(len(kept))"
     assert python(code) == "3\n"
+
+
+@isolated
+def test_the_exit_is_clean_while_daemon_threads_are_stuck_in_owners_finalizers():
+    stuck = threading.Semaphore(0)
+
+    class NeverDies(np.ndarray):
+        def __del__(self, sleep=time.sleep):
+            stuck.release()
+            while True:
+                sleep(0.001)
+
+    class DelaysTheExit:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.1)
+
+    def drop(take):
+        take(NeverDies(4))
+
+    for take in (tensalloc.from_dlpack, tensalloc.from_buffer):
+        threading.Thread(target=drop, args=[take], daemon=True).start()
+        stuck.acquire()
+    sys.kept = DelaysTheExit()

@@ -52,6 +52,8 @@ pub fn from_format(format: &CStr, item_size: usize) -> Option<DLDataType> {
         [b'@' | b'=' | NATIVE, letters @ ..] | letters => letters,
     };
     let code = match letters {
+        // ctypes gives this format to unions and packed structures of any size.
+        b"B" if item_size != 1 => return None,
         b"?" => Code::BOOL,
         [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => Code::INT,
         [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N'] => Code::UINT,

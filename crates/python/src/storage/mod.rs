@@ -4,6 +4,7 @@ pub mod buffer;
 mod capsule;
 pub mod dlpack;
 mod dtype;
+mod gil;
 pub mod owners;
 
 use core::ffi::c_int;
@@ -77,6 +78,8 @@ impl Storage {
     fn zeroed(py: Python<'_>, nbytes: i64, device: &str) -> PyResult<Self> {
         let (len, device) = (size("nbytes", nbytes)?, error::parse_device(device)?);
         memory::pool_of(device)?;
+        // Their memory may be what this request needs.
+        owners::release(py);
         let storage = py.detach(|| tensalloc::Storage::builder().device(device).zeroed(len));
         Ok(Self::new(py, bytes_of(storage.map_err(error::from_storage)?)?))
     }

@@ -1,8 +1,9 @@
 //! Lets go of the Python objects that own storages' memory.
 //!
 //! A DLPack consumer may drop a storage's last reference on any thread, under any lock, even after
-//! Python has gone. So that drop never takes the GIL: it queues the owner. The queue is drained by
-//! the main thread between two bytecodes, and by any thread that makes or drops a `Storage`.
+//! Python has gone. So that drop never takes the GIL: it queues the owner. The queue is drained at
+//! once if the thread has the GIL anyway. Otherwise the main thread drains it between two bytecodes,
+//! or any thread that makes or drops a `Storage`.
 
 use core::cell::Cell;
 use core::ffi::{c_int, c_void};
@@ -16,7 +17,9 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use tensalloc::storage::DropQueue;
 
-pub static QUEUE: DropQueue = DropQueue::new(ask_main_thread);
+use super::gil;
+
+pub static QUEUE: DropQueue = DropQueue::new(release_or_ask);
 
 /// How many threads are calling into Python from here, and [`CLOSED`].
 static GATE: AtomicUsize = AtomicUsize::new(0);
@@ -44,14 +47,27 @@ fn unless_closed(call: impl FnOnce()) {
 
 /// Drops the queued owners.
 pub fn release(_: Python<'_>) {
+    gil::prepare();
     // An owner may be a storage with an owner. The outer drain takes those in turn, on a flat stack.
     if !RELEASING.replace(true) {
-        unless_closed(|| _ = QUEUE.drain());
+        unless_closed(|| gil::park_if_ended(|| _ = QUEUE.drain()));
         RELEASING.set(false);
     }
 }
 
-fn ask_main_thread() {
+fn release_or_ask() {
+    // SAFETY: the interpreter waits at the gate.
+    unless_closed(|| match unsafe { gil::held() } {
+        Some(py) => release(py),
+        // SAFETY: as above.
+        None => unsafe { ask_main_thread() },
+    });
+}
+
+/// # Safety
+///
+/// The interpreter lives until this returns.
+unsafe fn ask_main_thread() {
     extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
         // AcqRel pairs with the swap below: the drain sees the owner of whoever did not ask again.
         ASKED.swap(false, AcqRel);
@@ -60,13 +76,11 @@ fn ask_main_thread() {
         0
     }
 
-    unless_closed(|| {
-        // SAFETY: the call needs no GIL, only an interpreter, which waits at the gate.
-        let ask = || unsafe { ffi::Py_AddPendingCall(Some(on_main_thread), ptr::null_mut()) } == 0;
-        if !ASKED.swap(true, AcqRel) && !ask() {
-            ASKED.store(false, Release);
-        }
-    });
+    // SAFETY: the call needs no GIL, only an interpreter.
+    let ask = || unsafe { ffi::Py_AddPendingCall(Some(on_main_thread), ptr::null_mut()) } == 0;
+    if !ASKED.swap(true, AcqRel) && !ask() {
+        ASKED.store(false, Release);
+    }
 }
 
 /// For `atexit`: releases what is queued, and waits for the threads that are doing so.
