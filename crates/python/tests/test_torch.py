@@ -6,6 +6,7 @@ import io
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -178,6 +179,45 @@ def share_storages():
 
 def test_storages_go_both_ways_and_may_outlive_python():
     assert python("import test_torch; kept = test_torch.share_storages(); print('ok')") == "ok\n"
+
+
+@isolated
+def test_a_borrowed_tensor_keeps_its_memory_and_its_values():
+    import numpy as np
+    import torch
+
+    tensalloc.install()
+    tensor = megabytes(1)
+    storage = tensalloc.from_dlpack(tensor[1:])
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(16 * MIB)
+    torch.zeros(MIB, dtype=torch.uint8)
+    assert np.asarray(storage).all()
+
+    negated = torch.tensor([1 + 2j]).conj().imag
+    with pytest.raises(BufferError, match="resolve_neg"):
+        tensalloc.from_dlpack(negated)
+    assert np.asarray(tensalloc.from_dlpack(negated.resolve_neg())).tolist() == [-2]
+
+
+@isolated(launcher=[COMMAND, "run", "--"])
+def test_filling_a_preloaded_heap_with_tensors_is_an_exception():
+    import torch
+
+    tensalloc.install()
+    kept = []
+
+    def fill(size):
+        while True:
+            kept.append(torch.empty(size, dtype=torch.uint8))
+
+    tensalloc.set_limit(tensalloc.stats().resident + 4 * MIB)
+    for size in (MIB, 1000, 1):
+        with suppress(RuntimeError, MemoryError):
+            fill(size)
+    tensalloc.set_limit(None)
+    assert len(kept) >= 3
+    assert megabytes(1).all()
 
 
 def test_the_manuals_examples_run(tmp_path):
