@@ -1,6 +1,7 @@
 //! What an allocator hands out and takes back.
 
 use core::alloc::Layout;
+use core::ops::{Bound, RangeBounds};
 use core::ptr::{self, NonNull};
 
 /// The receipt for one allocation: its address, the layout that was asked for, and a word for the
@@ -69,6 +70,22 @@ impl Block {
 #[inline]
 pub(super) fn advance(start: NonNull<u8>, bytes: usize) -> NonNull<u8> {
     start.map_addr(|address| address.saturating_add(bytes))
+}
+
+/// Where `range` starts and ends in something `len` long. The caller checks that it fits.
+#[inline]
+pub(crate) fn ends(range: impl RangeBounds<usize>, len: usize) -> (usize, usize) {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    (start, end)
 }
 
 /// [`Layout::from_size_align`], with an error that names the request.

@@ -1,7 +1,7 @@
 //! [`Storage`]: making one, counting it, and asking what it is.
 
 use core::fmt;
-use core::ops::{Bound, RangeBounds};
+use core::ops::RangeBounds;
 use core::panic::{RefUnwindSafe, UnwindSafe};
 use core::ptr::NonNull;
 
@@ -83,16 +83,7 @@ impl Storage {
 
     /// A storage for `range` of these bytes, which keeps all of them alive. It allocates nothing.
     pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
+        let (start, end) = block::ends(range, self.len);
         if start > end || end > self.len {
             return Err(Error::OutOfBounds { start, end, len: self.len });
         }

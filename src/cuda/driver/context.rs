@@ -3,6 +3,7 @@
 use core::ffi::{CStr, c_int};
 use core::marker::PhantomData;
 use core::ptr;
+// Not `crate::sync`: a retained context outlives any one of loom's executions.
 use core::sync::atomic::{AtomicPtr, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};

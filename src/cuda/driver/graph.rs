@@ -3,6 +3,9 @@
 use core::ffi::c_void;
 use core::marker::PhantomData;
 use core::ptr;
+// Not `crate::sync`: the driver's thread is not loom's.
+use core::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUstreamCaptureMode as Mode, CUstreamCaptureStatus as Status};
 
@@ -59,6 +62,18 @@ pub struct Capture {
     pub id: Option<u64>,
 }
 
+/// Tells when a graph, its executables and their launches are all gone.
+#[derive(Debug)]
+pub struct GraphLife(Arc<AtomicBool>);
+
+impl GraphLife {
+    /// Whether they are. It makes no call to the driver.
+    pub fn is_over(&self) -> bool {
+        // Unmodelled Acquire: it pairs with `graph_life`'s store, on a thread of the driver's.
+        self.0.load(Ordering::Acquire)
+    }
+}
+
 impl StreamRef<'_> {
     /// Whether work on this stream goes to a capture, even an invalidated one.
     #[inline]
@@ -105,6 +120,15 @@ impl StreamRef<'_> {
         // SAFETY: the stream is alive, and `raw` is writable.
         context.run(|| unsafe { call!(cuStreamEndCapture(self.raw(), &mut raw)) })?;
         Ok(Graph { raw, context })
+    }
+
+    /// The life of the graph being captured.
+    pub fn graph_life(self) -> Result<GraphLife> {
+        let over = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&over);
+        // Unmodelled Release: it runs on a thread of the driver's, and pairs with `is_over`.
+        self.on_graph_release(move || flag.store(true, Ordering::Release))?;
+        Ok(GraphLife(over))
     }
 
     /// Has `released` called once the graph being captured, its executables and their launches are

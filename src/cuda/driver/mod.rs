@@ -19,7 +19,7 @@ pub use bridge::Marker;
 pub use context::Context;
 pub use error::{DriverError, DriverErrorKind, Result};
 pub use event::Event;
-pub use graph::{Capture, CaptureMode, Graph, GraphExec, Relaxed};
+pub use graph::{Capture, CaptureMode, Graph, GraphExec, GraphLife, Relaxed};
 pub use library::{device_count, is_forked, unless_forked, version};
 pub use memory::{Address, Handle};
 pub use pool::DriverPool;

@@ -79,8 +79,13 @@ impl State {
 }
 
 impl Shared {
+    /// All zero in a forked child.
+    fn stats(&self) -> PoolStats {
+        self.lock().map(|state| state.stats()).unwrap_or_default()
+    }
+
     pub fn usage(&self) -> Usage {
-        let stats = self.lock().map(|state| state.stats()).unwrap_or_default();
+        let stats = self.stats();
         Usage::new(stats.live, stats.cached)
     }
 }
@@ -88,7 +93,7 @@ impl Shared {
 impl Pool {
     /// The counters. While other threads allocate and free, `live` and `cached` are approximate.
     pub fn stats(&self) -> PoolStats {
-        self.0.lock().map(|state| state.stats()).unwrap_or_default()
+        self.0.stats()
     }
 
     /// Every mapped byte, in address order.

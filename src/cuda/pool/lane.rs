@@ -3,13 +3,12 @@
 use core::ffi::c_void;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Acquire};
 use std::thread::{self, ThreadId};
 
 use super::mark::Mark;
 use super::queue::Queue;
 use super::tuning::FENCES;
-use crate::cuda::driver::{Context, Event, Result, StreamRef};
+use crate::cuda::driver::{Context, Event, GraphLife, Result, StreamRef};
 
 /// What a lane is found by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,8 +42,8 @@ pub enum Kind {
     Own(Arc<Queue>),
     /// The stream may be gone after any call, so each call that marks it records an event.
     Foreign,
-    /// Complete once the flag is set: the graph and its launches are gone.
-    Graph(Arc<AtomicBool>),
+    /// Complete once the graph and its launches are gone.
+    Graph(GraphLife),
     /// No stream.
     #[default]
     Vacant,
@@ -125,8 +124,7 @@ impl Lane {
     /// Learns what has completed, and says whether anything has. A failed query is not completion.
     pub fn poll(&mut self) -> bool {
         let before = self.done;
-        // Unmodelled Acquire: it pairs with the graph's destructor, on a thread of the driver's.
-        if matches!(&self.kind, Kind::Graph(released) if released.load(Acquire)) {
+        if matches!(&self.kind, Kind::Graph(life) if life.is_over()) {
             self.done = self.epoch;
         }
         while self.fences.front().is_some_and(|fence| fence.event.is_complete() == Ok(true)) {

@@ -2,6 +2,7 @@
 
 use core::mem::ManuallyDrop;
 use std::sync::Arc;
+// Not `crate::sync`: a queue needs the driver, so no model has one.
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::CudaStream;

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::backing::Backing;
 use super::habit::Habit;
@@ -227,7 +226,7 @@ impl State {
             let finished = match &self.order[lane].kind {
                 Kind::Own(queue) => queue.is_abandoned(),
                 Kind::Foreign => lane != LaneId::UNKNOWN && self.order.open_lanes() > IDLE_LANES,
-                Kind::Graph(released) => released.load(Relaxed),
+                Kind::Graph(life) => life.is_over(),
                 Kind::Vacant => continue,
             };
             if finished || self.order[lane].queue().is_some_and(|q| !q.cache.seems_empty()) {

@@ -1,8 +1,6 @@
 //! From the stream that a caller names to the lane that its work is on.
 
 use core::ffi::c_void;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Release};
 
 use cudarc::driver::CudaStream;
 
@@ -97,13 +95,7 @@ impl State {
         self.sweep();
         let (kind, context) = match key {
             Key::Stream(_) => (Kind::Foreign, owner(stream)?),
-            Key::Capture(..) => {
-                let released = Arc::new(AtomicBool::new(false));
-                let flag = Arc::clone(&released);
-                // Unmodelled Release: it runs on a thread of the driver's, and pairs with `Lane::poll`.
-                stream.on_graph_release(move || flag.store(true, Release))?;
-                (Kind::Graph(released), stream.context())
-            }
+            Key::Capture(..) => (Kind::Graph(stream.graph_life()?), stream.context()),
         };
         if context != self.context {
             if !self.strangers.contains(&context) {

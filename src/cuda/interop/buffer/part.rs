@@ -1,13 +1,13 @@
 //! A range of a buffer's elements.
 
-use core::ops::{Bound, Deref, DerefMut, RangeBounds};
+use core::ops::{Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
 
 use super::{Buffer, KernelArg};
-use crate::storage::Error;
+use crate::storage::{Error, block};
 
 /// Some elements of a [`Buffer`] that `B` borrows, for use wherever the buffer could be. A use of
 /// a part is ordered as a use of the whole.
@@ -21,16 +21,7 @@ pub struct Part<B> {
 
 impl<T: Pod, B: Deref<Target = Buffer<T>>> Part<B> {
     pub(super) fn new(buffer: B, range: impl RangeBounds<usize>) -> Result<Self, Error> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => buffer.len(),
-        };
+        let (start, end) = block::ends(range, buffer.len());
         let bytes = |count: usize| count.saturating_mul(size_of::<T>());
         if start > end || end > buffer.len() {
             let (start, end, len) = (bytes(start), bytes(end), bytes(buffer.len()));

@@ -1,10 +1,8 @@
 //! What must be over before a pinned block is reused.
 
-// Not `crate::sync`: the driver's thread is not loom's.
-use core::sync::atomic::{AtomicBool, Ordering};
 use std::sync::Arc;
 
-use crate::cuda::driver::{Context, Event, Marker, StreamRef};
+use crate::cuda::driver::{Context, Event, GraphLife, Marker, StreamRef};
 use crate::cuda::interop::streams;
 use crate::cuda::pool::driver_stream;
 use crate::storage::{Error, Stream};
@@ -21,10 +19,10 @@ enum Fence {
     Stream(Stream),
     Event(Event),
     Marker(Marker),
-    /// A graph's life. Its end sets the flag.
+    /// A graph's life.
     Graph {
         capture: u64,
-        released: Arc<AtomicBool>,
+        life: GraphLife,
     },
     /// Work whose event could not be recorded, on a stream that may be gone.
     Device,
@@ -100,11 +98,7 @@ impl Fences {
         };
         // A capture with no id will never be a graph.
         if let Some(capture) = capture.id.filter(|&id| !is_held(id)) {
-            let released = Arc::new(AtomicBool::new(false));
-            let flag = released.clone();
-            // Unmodelled Release: it runs on a thread of the driver's, and pairs with `is_over`.
-            stream.on_graph_release(move || flag.store(true, Ordering::Release))?;
-            self.fences.push(Fence::Graph { capture, released });
+            self.fences.push(Fence::Graph { capture, life: stream.graph_life()? });
         }
         Ok(true)
     }
@@ -171,8 +165,7 @@ fn is_over(context: Context, fence: &mut Fence, patience: Patience) -> Result<bo
         },
         Fence::Event(event) => look(event)?,
         Fence::Marker(marker) => marker.with(look)?,
-        // Unmodelled Acquire: it pairs with the graph's destructor.
-        Fence::Graph { released, .. } => released.load(Ordering::Acquire),
+        Fence::Graph { life, .. } => life.is_over(),
         Fence::Device => patience == Patience::Wait && context.synchronize().is_ok(),
     })
 }
