@@ -29,7 +29,9 @@ pub use storage::{Storage, WeakStorage};
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "cuda")]
-    pub use crate::cuda::internal as cuda;
+    pub mod cuda {
+        pub use crate::cuda::internal::*;
+    }
     #[cfg(has_heap)]
     pub use crate::global::internal as global;
     /// The heap as a value, and the layer that it stands on.
@@ -40,9 +42,13 @@ pub mod internal {
         pub use crate::heap::{Cache, Clocks, Heap, HugePages, Local, Watch};
         pub use crate::os::{Backing, Blank, Extent, Kernel, MoveError, Os, Room, pointer};
     }
-    pub use crate::profile::internal as profile;
+    pub mod profile {
+        pub use crate::profile::internal::*;
+    }
     #[cfg(target_os = "linux")]
-    pub use crate::shared::internal as shared;
+    pub mod shared {
+        pub use crate::shared::internal::*;
+    }
     #[cfg(tensalloc_count)]
     pub use crate::sync::counted::counts;
     #[cfg(tensalloc_loom)]

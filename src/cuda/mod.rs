@@ -6,13 +6,10 @@ mod pool;
 
 pub use driver::{DriverError, DriverErrorKind};
 pub use interop::{Buffer, KernelArg, Part, PinnedBuffer, PinnedPool, Snapshot};
-#[cfg(feature = "plan")]
-pub(crate) use pool::is_capturing;
 pub use pool::{Graph, Pool, PoolStats, PoolStream};
 
 /// For the models, the fuzzers and the command.
-#[doc(hidden)]
-pub mod internal {
+pub(crate) mod internal {
     pub use super::driver::{
         Address, Capture, CaptureMode, Context, DriverError, DriverErrorKind, DriverPool, Event,
         Graph, GraphExec, Handle, OwnedStream, Relaxed, Result, StreamRef, device_count, is_forked,

@@ -126,7 +126,7 @@ impl<A: Allocator> Cache<A> {
 
 // SAFETY: the blocks are the inner allocator's, and each is idle or has one holder.
 unsafe impl<A: Allocator> Allocator for Cache<A> {
-    forward!(self => self.inner; device, fill, copy, synchronize);
+    forward!(self => self.inner; device, fill, copy, synchronize, is_capturing);
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
         self.take(layout, stream)?.map_or_else(|| self.inner.allocate(layout, stream), Ok)

@@ -41,7 +41,8 @@ impl<A: Allocator> Fill<A> {
 
 // SAFETY: the blocks are the inner allocator's.
 unsafe impl<A: Allocator> Allocator for Fill<A> {
-    forward!(self => self.inner; device, fill, copy, record_use, synchronize, trim, usage);
+    forward!(self => self.inner; device, fill, copy, record_use);
+    forward!(self => self.inner; synchronize, is_capturing, trim, usage);
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
         match self.byte {

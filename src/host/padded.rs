@@ -127,7 +127,7 @@ impl<A: Allocator> Padded<A> {
 
 // SAFETY: each block lies, aligned, inside one of the inner allocator's, which gets its own back.
 unsafe impl<A: Allocator> Allocator for Padded<A> {
-    forward!(self => self.inner; device, fill, copy, synchronize, trim, usage);
+    forward!(self => self.inner; device, fill, copy, synchronize, is_capturing, trim, usage);
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
         self.allocate_with(layout, |padded| self.inner.allocate(padded, stream))

@@ -50,8 +50,7 @@ pub fn step() {
     record::step();
 }
 
-#[doc(hidden)]
-pub mod internal {
+pub(crate) mod internal {
     pub use super::inbox::Inbox;
     #[cfg(all(has_heap, not(tensalloc_loom)))]
     pub use super::record::CALLS as RECORDER_CALLS;

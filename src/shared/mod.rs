@@ -41,8 +41,7 @@ pub use pool::Pool;
 pub use ticket::Ticket;
 
 /// For the loom models.
-#[doc(hidden)]
-pub mod internal {
+pub(crate) mod internal {
     pub use super::chunk::Count;
     pub use super::transit::Transit;
     pub use super::weight::Weight;

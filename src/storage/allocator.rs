@@ -149,6 +149,13 @@ pub unsafe trait Allocator: Any + Send + Sync {
         Ok(())
     }
 
+    /// Whether work on `stream` may be going into a graph, and so follows none that is queued. An
+    /// arena asks before it passes a slot on. An allocator that wraps another must ask that one.
+    fn is_capturing(&self, stream: &Stream) -> bool {
+        let _ = stream;
+        false
+    }
+
     /// Gives up the memory kept for reuse, and says how many bytes.
     fn trim(&self) -> usize {
         0
@@ -356,6 +363,11 @@ macro_rules! forward {
             $inner.synchronize(stream)
         }
     };
+    (@is_capturing $this:ident $inner:expr) => {
+        fn is_capturing(&$this, stream: &Stream) -> bool {
+            $inner.is_capturing(stream)
+        }
+    };
     (@trim $this:ident $inner:expr) => {
         fn trim(&$this) -> usize {
             $inner.trim()
@@ -371,7 +383,8 @@ pub(crate) use forward;
 
 // SAFETY: every method is the shared allocator's.
 unsafe impl<A: Allocator + ?Sized> Allocator for Arc<A> {
-    forward!(self => (**self); device, fill, copy, record_use, synchronize, trim, usage);
+    forward!(self => (**self); device, fill, copy, record_use);
+    forward!(self => (**self); synchronize, is_capturing, trim, usage);
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
         (**self).allocate(layout, stream)

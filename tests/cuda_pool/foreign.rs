@@ -4,7 +4,7 @@ use std::{ptr, thread};
 
 use cudarc::driver::CudaContext;
 use tensalloc::cuda::Pool;
-use tensalloc::cuda::internal::Context;
+use tensalloc::internal::cuda::Context;
 use tensalloc::storage::{Error, Stream};
 
 use crate::support::*;

@@ -7,8 +7,8 @@ use std::{ptr, thread};
 use cuda_sim::{Config, Kind, Sim};
 use cudarc::driver::CudaContext;
 use tensalloc::Storage;
-use tensalloc::cuda::internal::{CaptureMode, GraphExec, StreamRef};
 use tensalloc::cuda::{Graph, Pool, PoolStream};
+use tensalloc::internal::cuda::{CaptureMode, GraphExec, StreamRef};
 use tensalloc::storage::{Error, Stream};
 
 use crate::support::*;

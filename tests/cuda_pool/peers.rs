@@ -2,7 +2,7 @@
 
 use cuda_sim::{Config, Sim};
 use tensalloc::cuda::Pool;
-use tensalloc::cuda::internal::{Address, Context, OwnedStream};
+use tensalloc::internal::cuda::{Address, Context, OwnedStream};
 use tensalloc::storage::{Error, Stream};
 
 use crate::support::*;

@@ -7,8 +7,8 @@ use std::sync::Mutex;
 use cuda_sim::{Kind, Sim};
 use cudarc::driver::{CudaContext, sys};
 use tensalloc::Storage;
-use tensalloc::cuda::internal::Context;
 use tensalloc::cuda::{DriverError, DriverErrorKind, Pool};
+use tensalloc::internal::cuda::Context;
 use tensalloc::storage::{Error, Stream};
 
 use crate::support::*;

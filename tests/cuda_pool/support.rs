@@ -5,7 +5,7 @@ use std::{env, thread};
 use cuda_sim::{Config, Schedule, Sim};
 use tensalloc::Storage;
 use tensalloc::cuda::Pool;
-use tensalloc::cuda::internal::{Address, Context, OwnedStream, StreamRef};
+use tensalloc::internal::cuda::{Address, Context, OwnedStream, StreamRef};
 use tensalloc::storage::{Builder, Error, OutOfMemory, Stream};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;

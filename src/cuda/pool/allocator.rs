@@ -126,6 +126,10 @@ unsafe impl Allocator for Pool {
         })
     }
 
+    fn is_capturing(&self, stream: &Stream) -> bool {
+        super::is_capturing(stream)
+    }
+
     fn trim(&self) -> usize {
         Pool::trim(self)
     }

@@ -34,8 +34,7 @@ use core::ops::Range;
 use std::sync::{Arc, MutexGuard};
 
 pub use inspect::PoolStats;
-#[cfg(feature = "plan")]
-pub(crate) use stream::is_capturing;
+pub(super) use stream::is_capturing;
 pub use stream::{Graph, PoolStream};
 pub(super) use {stream::cudarc_stream, visit::driver_stream};
 

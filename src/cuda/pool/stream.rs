@@ -34,8 +34,7 @@ pub fn cudarc_stream(stream: &Stream) -> Option<driver::Result<&Arc<CudaStream>>
 }
 
 /// Whether work on `stream` may be going into a graph. A raw handle is not asked.
-#[cfg(feature = "plan")]
-pub(crate) fn is_capturing(stream: &Stream) -> bool {
+pub fn is_capturing(stream: &Stream) -> bool {
     if let Some(own) = stream.downcast_ref::<Own>() {
         return own.queue.is_capturing();
     }

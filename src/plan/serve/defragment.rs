@@ -8,7 +8,7 @@ use core::alloc::Layout;
 use std::sync::Arc;
 
 use super::placed::{Claim, Placed};
-use super::region::{Region, Reports, Slot, is_capturing};
+use super::region::{Region, Reports, Slot};
 use crate::storage::{ALIGN, Allocator, Error, block};
 use crate::{Device, Storage};
 
@@ -65,7 +65,10 @@ pub fn defragment<'a>(
         it.is_unique() && it.block().is_some() && !it.is_empty() && it.device() == device
     });
     // A copy that went into a graph would not run.
-    rest.retain(|it| !is_capturing(it.stream()));
+    rest.retain(|it| {
+        let mut allocators = it.allocator().into_iter().chain([&*packer.allocator]);
+        !allocators.any(|allocator| allocator.is_capturing(it.stream()))
+    });
     let mut movable: Vec<_> = units(rest);
     packer.done.pinned = offered - movable.iter().map(|unit| unit.storages.len()).sum::<usize>();
 

@@ -101,7 +101,7 @@ impl Placed {
 // other blocks are the inner allocator's, and none of them can start at `start` while the claim keeps
 // the region.
 unsafe impl Allocator for Placed {
-    forward!(self => self.inner; device, fill, copy, synchronize, trim, usage);
+    forward!(self => self.inner; device, fill, copy, synchronize, is_capturing, trim, usage);
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
         // No ordering: the first call is over before another thread can reach this allocator.

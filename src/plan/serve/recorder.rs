@@ -115,7 +115,8 @@ impl Runner for Recorder {
 
 // SAFETY: every block is the inner allocator's. `resize` stays a request and a free, as in a replay.
 unsafe impl Allocator for Recorder {
-    forward!(self => self.inner; device, fill, copy, record_use, synchronize, trim, usage);
+    forward!(self => self.inner; device, fill, copy, record_use);
+    forward!(self => self.inner; synchronize, is_capturing, trim, usage);
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
         self.inner.allocate(layout, stream).inspect(|block| self.allocated(block))

@@ -36,17 +36,6 @@ enum Barrier {
     StreamWaits,
 }
 
-/// Whether work on `stream` is going into a graph, and so follows none of the work that is queued.
-pub fn is_capturing(stream: &Stream) -> bool {
-    #[cfg(feature = "cuda")]
-    return crate::cuda::is_capturing(stream);
-    #[cfg(not(feature = "cuda"))]
-    {
-        let _ = stream;
-        false
-    }
-}
-
 /// The block goes back when the region is dropped, so whoever holds a slot holds the region too.
 pub struct Region {
     allocator: Arc<dyn Allocator>,
@@ -185,7 +174,9 @@ impl Region {
                 earlier.iter().try_for_each(|user| self.allocator.synchronize(user))?;
             }
             // The earlier streams keep their claim, since the stream's real work has yet to follow them.
-            Barrier::StreamWaits if is_capturing(stream) => return self.record_use(slot, stream),
+            Barrier::StreamWaits if self.allocator.is_capturing(stream) => {
+                return self.record_use(slot, stream);
+            }
             Barrier::StreamWaits if earlier.is_empty() => return Ok(()),
             Barrier::StreamWaits => self.order(earlier, stream)?,
         }
@@ -198,7 +189,9 @@ impl Region {
         let is_news = match self.barrier {
             Barrier::None => return Ok(()),
             Barrier::HostWaits => true,
-            Barrier::StreamWaits => self.reports == Reports::EveryUse || is_capturing(stream),
+            Barrier::StreamWaits => {
+                self.reports == Reports::EveryUse || self.allocator.is_capturing(stream)
+            }
         };
         let others = self.state.with(|state| state.users_of(slot, Some(stream)));
         if is_news || !others.is_empty() {

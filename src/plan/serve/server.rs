@@ -96,7 +96,7 @@ impl Runner for Server {
 // SAFETY: a block in the region is a slot that was claimed for it, with the layout that the slot was
 // planned for. Any other is the inner allocator's.
 unsafe impl Allocator for Server {
-    forward!(self => self.inner; device, fill, copy, synchronize, trim, usage);
+    forward!(self => self.inner; device, fill, copy, synchronize, is_capturing, trim, usage);
 
     fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
         let planned = self.serve(layout, stream)?;

@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 use std::{ptr, thread};
 
-use tensalloc::cuda::internal::Address;
+use tensalloc::internal::cuda::Address;
 use tensalloc::storage::{Allocator, Block, Error, Stream};
 
 use super::streams::Kind;

@@ -3,7 +3,7 @@
 use std::slice::Iter;
 
 use tensalloc::cuda::Graph;
-use tensalloc::cuda::internal::{CaptureMode, GraphExec};
+use tensalloc::internal::cuda::{CaptureMode, GraphExec};
 
 use super::streams::{Kind, OWN};
 use super::{Step, World};

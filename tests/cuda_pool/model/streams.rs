@@ -1,7 +1,7 @@
 //! The model's streams: one or two of each kind that a pool accepts.
 
 use tensalloc::cuda::PoolStream;
-use tensalloc::cuda::internal::{Context, OwnedStream, StreamRef};
+use tensalloc::internal::cuda::{Context, OwnedStream, StreamRef};
 use tensalloc::storage::Stream;
 
 use super::World;

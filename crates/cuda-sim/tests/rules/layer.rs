@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use cuda_sim::{Config, Failure, Kind, Sim, Stats};
 use tensalloc::Device;
-use tensalloc::cuda::internal::*;
+use tensalloc::internal::cuda::*;
 
 const GRANULE: usize = 2 << 20;
 

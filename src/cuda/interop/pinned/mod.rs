@@ -174,6 +174,10 @@ unsafe impl Allocator for PinnedPool {
         Ok(driver_stream(self.context, stream)?.synchronize()?)
     }
 
+    fn is_capturing(&self, stream: &Stream) -> bool {
+        crate::cuda::pool::is_capturing(stream)
+    }
+
     fn trim(&self) -> usize {
         if is_forked() {
             return 0;
