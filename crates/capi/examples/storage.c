@@ -31,9 +31,9 @@ int main(void) {
 
     /* Hand the block to a storage, which now frees it, and copy it into the row. */
     tensalloc_storage *source;
-    check(!tensalloc_storage_wrap(TENSALLOC_HOST, NULL, scale, row_bytes, TENSALLOC_READ_ONLY,
+    check(!tensalloc_storage_foreign(TENSALLOC_HOST, NULL, scale, row_bytes, TENSALLOC_READ_ONLY,
                                   tensalloc_free, scale, &source));
-    check(!tensalloc_storage_copy(row, source));
+    check(!tensalloc_storage_copy_from(row, source));
     tensalloc_storage_release(source);
 
     /* The view keeps the matrix's memory alive. */

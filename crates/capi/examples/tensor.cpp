@@ -52,7 +52,7 @@ public:
         std::unique_ptr<Vector> owner(new Vector(std::move(values)));
         auto release = [](void *vector) { delete static_cast<Vector *>(vector); };
         tensalloc_storage *storage;
-        check(tensalloc_storage_wrap(TENSALLOC_HOST, nullptr, owner->data(), bytes(), 0, release,
+        check(tensalloc_storage_foreign(TENSALLOC_HOST, nullptr, owner->data(), bytes(), 0, release,
                                      owner.get(), &storage));
         owner.release();
         storage_.reset(storage);
@@ -62,7 +62,7 @@ public:
         tensalloc_storage *storage;
         check(tensalloc_storage_new(device, nullptr, bytes(), 0, TENSALLOC_UNINITIALIZED, &storage));
         Tensor copy(storage, count_);
-        check(tensalloc_storage_copy(storage, storage_.get()));
+        check(tensalloc_storage_copy_from(storage, storage_.get()));
         return copy;
     }
 

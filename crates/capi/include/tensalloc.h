@@ -86,7 +86,9 @@ size_t tensalloc_usable_size(const void *block);
 /** TENSALLOC_HOST or TENSALLOC_CUDA(ordinal), never a bare ordinal. */
 typedef int32_t tensalloc_device;
 
+/** Main memory, which Python and traces call "cpu". */
 #define TENSALLOC_HOST 0
+/** The GPU with this ordinal. */
 #define TENSALLOC_CUDA(ordinal) (0x10000 + (ordinal))
 
 /** What the heap or a GPU's pool holds, in bytes. */
@@ -94,12 +96,12 @@ typedef struct tensalloc_stats {
     /** In blocks that are not freed, at their rounded sizes. On the host, also the small blocks in
      * threads' caches. */
     size_t live;
-    /** Free, and kept for reuse: `reserved` less `live`. */
+    /** Free, and kept for reuse: `resident` less `live`. */
     size_t cached;
     /** Taken from the kernel or the driver. A limit caps this. */
-    size_t reserved;
-    /** The most that `reserved` has been. */
-    size_t peak_reserved;
+    size_t resident;
+    /** The most that `resident` has been. */
+    size_t peak;
 } tensalloc_stats;
 
 /** Fills `stats`, whose size is `stats_size`. A GPU that has not been used holds nothing. */
@@ -110,9 +112,10 @@ tensalloc_status tensalloc_get_stats(tensalloc_device device, tensalloc_stats *s
  * for work on freed blocks. */
 tensalloc_status tensalloc_trim(tensalloc_device device, size_t *released);
 
+/** For tensalloc_set_limit: lifts the cap. */
 #define TENSALLOC_NO_LIMIT SIZE_MAX
 
-/** Caps the device's reserved bytes. A cap below what is live takes nothing away. */
+/** Caps the device's resident bytes. A cap below what is live takes nothing away. */
 tensalloc_status tensalloc_set_limit(tensalloc_device device, size_t bytes);
 
 /* ---- GPU memory: one stream-ordered pool for each GPU ---- */
@@ -139,7 +142,7 @@ typedef struct tensalloc_storage tensalloc_storage;
 enum {
     /** For tensalloc_storage_new: do not zero the bytes. */
     TENSALLOC_UNINITIALIZED = 1,
-    /** For tensalloc_storage_wrap, and in tensalloc_storage_info: the bytes must not be written. */
+    /** For tensalloc_storage_foreign, and in tensalloc_storage_info: do not write the bytes. */
     TENSALLOC_READ_ONLY = 2
 };
 
@@ -151,9 +154,10 @@ tensalloc_status tensalloc_storage_new(tensalloc_device device, void *stream, si
 /** A storage for memory that something else owns, and that is ready on `stream`. `data` may be NULL
  * if `size` is 0. Unless it is NULL, `release(owner)` is called once, on the thread that drops the
  * last reference, and must not throw. If this call fails, the memory stays yours. */
-tensalloc_status tensalloc_storage_wrap(tensalloc_device device, void *stream, void *data,
-                                        size_t size, uint32_t flags, void (*release)(void *owner),
-                                        void *owner, tensalloc_storage **storage);
+tensalloc_status tensalloc_storage_foreign(tensalloc_device device, void *stream, void *data,
+                                           size_t size, uint32_t flags,
+                                           void (*release)(void *owner), void *owner,
+                                           tensalloc_storage **storage);
 
 /** Another reference to the same bytes. */
 tensalloc_status tensalloc_storage_clone(const tensalloc_storage *storage,
@@ -169,15 +173,21 @@ void tensalloc_storage_release(tensalloc_storage *storage);
 /** The first byte, in its device's address space. NULL only if `storage` is. */
 void *tensalloc_storage_data(const tensalloc_storage *storage);
 
+/** What a storage is, at the time of asking. */
 typedef struct tensalloc_storage_info {
+    /** In bytes. */
     size_t size;
     /** Where a view starts in the whole memory. */
     size_t offset;
     /** The storages and DLPack tensors that share the memory, this one included. */
     size_t strong_count;
+    /** The weak references to the memory. */
     size_t weak_count;
+    /** The stream that it was made on. */
     void *stream;
+    /** Where the bytes are. */
     tensalloc_device device;
+    /** TENSALLOC_READ_ONLY, or 0. Ignore any flag that you do not know. */
     uint32_t flags;
 } tensalloc_storage_info;
 
@@ -191,17 +201,20 @@ tensalloc_status tensalloc_storage_resize(tensalloc_storage *storage, size_t siz
 
 /** Copies between storages of one size that do not overlap, on any devices. A copy to or from the
  * host is complete on return; another is queued on the stream of `to`. */
-tensalloc_status tensalloc_storage_copy(const tensalloc_storage *to, const tensalloc_storage *from);
+tensalloc_status tensalloc_storage_copy_from(const tensalloc_storage *to,
+                                             const tensalloc_storage *from);
 
 /** Call this before queueing work that uses the storage on another stream than its own. That work
  * then comes after the storage's earlier uses, and before the memory's reuse. Unsupported for
- * wrapped GPU memory. */
-tensalloc_status tensalloc_storage_use_on(const tensalloc_storage *storage, void *stream);
+ * foreign GPU memory. */
+tensalloc_status tensalloc_storage_record_use(const tensalloc_storage *storage, void *stream);
 
 /** Refers to a storage without keeping its memory or its owner alive. */
 typedef struct tensalloc_weak tensalloc_weak;
 
-tensalloc_status tensalloc_weak_new(const tensalloc_storage *storage, tensalloc_weak **weak);
+/** A weak reference to the same bytes. While it exists, the storage cannot be resized. */
+tensalloc_status tensalloc_storage_downgrade(const tensalloc_storage *storage,
+                                             tensalloc_weak **weak);
 
 /** A new reference to the same bytes; or NULL, with TENSALLOC_OK, if they are gone. */
 tensalloc_status tensalloc_weak_upgrade(const tensalloc_weak *weak, tensalloc_storage **storage);

@@ -13,6 +13,8 @@ mod dlpack;
 mod error;
 mod heap;
 mod hooks;
+mod pool;
+mod stats;
 mod storage;
 mod weak;
 

@@ -84,7 +84,7 @@ impl Drop for Owner {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn tensalloc_storage_wrap(
+unsafe extern "C" fn tensalloc_storage_foreign(
     device: DeviceCode,
     stream: *mut c_void,
     data: *mut c_void,
@@ -178,7 +178,7 @@ extern "C" fn tensalloc_storage_resize(storage: Option<&mut Storage>, size: usiz
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn tensalloc_storage_copy(
+unsafe extern "C" fn tensalloc_storage_copy_from(
     to: Option<&Storage>,
     from: Option<&Storage>,
 ) -> Status {
@@ -188,7 +188,7 @@ unsafe extern "C" fn tensalloc_storage_copy(
         if to.device() == from.device() && distance < to.len().min(from.len()) {
             return Err(Failure::invalid("the storages overlap: copy through a third"));
         }
-        // Wrapped memory may be the first that this library sees of its GPU.
+        // Foreign memory may be the first that this library sees of its GPU.
         [to, from].into_iter().try_for_each(|end| open(end.device()))?;
         // SAFETY: they do not overlap, and by the header the caller orders other accesses.
         Ok(unsafe { to.clone().copy_from_unchecked(from) }?)
@@ -196,7 +196,7 @@ unsafe extern "C" fn tensalloc_storage_copy(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn tensalloc_storage_use_on(
+unsafe extern "C" fn tensalloc_storage_record_use(
     storage: Option<&Storage>,
     stream: *mut c_void,
 ) -> Status {

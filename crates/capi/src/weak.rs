@@ -8,7 +8,10 @@ use crate::boundary::{Handle, Out, required, returning};
 use crate::error::Status;
 
 #[unsafe(no_mangle)]
-extern "C" fn tensalloc_weak_new(storage: Option<&Storage>, out: Out<'_, WeakStorage>) -> Status {
+extern "C" fn tensalloc_storage_downgrade(
+    storage: Option<&Storage>,
+    out: Out<'_, WeakStorage>,
+) -> Status {
     returning(out, || Ok(Handle::reserve()?.hold(required(storage, "storage")?.downgrade())))
 }
 

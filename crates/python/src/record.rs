@@ -1,7 +1,7 @@
 //! Traces: the heap's recorder for the host, and the profiler for GPUs.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::PathBuf;
 use std::process;
 use std::sync::Mutex;
@@ -43,9 +43,9 @@ impl Recording {
             // A forked child shares the file, and leaves it to its parent.
             Some(Source::Pools { profiler, file, process }) if process == process::id() => {
                 let profile = profiler.stop();
-                let mut writer = trace::Writer::new(BufWriter::new(file))?;
+                let mut writer = trace::Writer::new(file)?;
                 profile.events.iter().try_for_each(|event| writer.write(event))?;
-                writer.finish()?.flush()?;
+                writer.finish()?;
                 match profile.lost {
                     0 => Ok(()),
                     lost => Err(io::Error::other(format!(

@@ -3,9 +3,9 @@
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::{mem, process};
+use std::process;
 
-use crate::warn;
+use crate::{Library, warn};
 
 /// Room for a `c10::Error`, whose size no symbol gives. It is 120 bytes in PyTorch 2.16.
 const ERROR_BYTES: usize = 1024;
@@ -25,31 +25,6 @@ struct SourceLocation {
     function: *const c_char,
     file: *const c_char,
     line: u32,
-}
-
-/// A library that was loaded already, and now stays so.
-struct Library(*mut c_void);
-
-impl Library {
-    /// Finds it even if it was loaded privately, as Python loads extensions.
-    fn loaded(name: &CStr) -> Option<Self> {
-        // SAFETY: `RTLD_NOLOAD` runs no constructor.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        (!handle.is_null()).then_some(Self(handle))
-    }
-
-    /// A symbol of the library or of one that it needs.
-    ///
-    /// # Safety
-    ///
-    /// `T` is a pointer to what the symbol is.
-    unsafe fn get<T>(&self, name: &CStr) -> Option<T> {
-        // SAFETY: the handle is never closed; and the caller's contract.
-        unsafe {
-            let symbol = libc::dlsym(self.0, name.as_ptr());
-            (!symbol.is_null()).then(|| mem::transmute_copy(&symbol))
-        }
-    }
 }
 
 fn c_string(message: &str) -> CString {

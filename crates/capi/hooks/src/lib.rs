@@ -7,12 +7,15 @@
 
 pub mod device;
 mod exception;
+mod library;
 mod peers;
 pub mod torch;
 
 use std::any::Any;
 use std::fmt::Display;
 use std::io::{Cursor, Write};
+
+pub use library::Library;
 
 /// Reports a failure in a hook that has no way to return it.
 ///

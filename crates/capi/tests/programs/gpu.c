@@ -31,9 +31,9 @@ static void blocks_are_reused_in_stream_order(void) {
         write_on(other, block, 8 * MIB, 2);
         OK(tensalloc_pool_free(block));
     }
-    size_t released, reserved = stats_of(GPU).reserved;
+    size_t released, resident = stats_of(GPU).resident;
     OK(tensalloc_trim(GPU, &released));
-    CHECK(released == reserved && released >= 8 * MIB && stats_of(GPU).reserved == 0);
+    CHECK(released == resident && released >= 8 * MIB && stats_of(GPU).resident == 0);
 }
 
 static void failures_are_told_apart(void) {
@@ -54,16 +54,16 @@ static void a_storage_goes_to_the_gpu_and_back(void) {
     void *own = new_stream(), *other = new_stream();
     char bytes[4096];
     tensalloc_storage *host, *device;
-    OK(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, bytes, sizeof bytes, 0, NULL, NULL, &host));
+    OK(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, bytes, sizeof bytes, 0, NULL, NULL, &host));
     OK(tensalloc_storage_new(GPU, own, sizeof bytes, 0, 0, &device));
     CHECK(info_of(device).device == GPU && info_of(device).stream == own);
-    OK(tensalloc_storage_copy(host, device));
+    OK(tensalloc_storage_copy_from(host, device));
     CHECK(is_all(bytes, sizeof bytes, 0));
 
     write_on(own, tensalloc_storage_data(device), sizeof bytes, 8);
-    OK(tensalloc_storage_use_on(device, other));
+    OK(tensalloc_storage_record_use(device, other));
     write_on(other, tensalloc_storage_data(device), sizeof bytes, 9);
-    OK(tensalloc_storage_copy(host, device));
+    OK(tensalloc_storage_copy_from(host, device));
     CHECK(is_all(bytes, sizeof bytes, 9));
     tensalloc_storage_release(host);
     tensalloc_storage_release(device);
@@ -76,11 +76,11 @@ static void wrapped_memory_is_copied(void) {
     tensalloc_storage *host, *wrapped;
     CHECK(!cuMemAlloc_v2(&address, sizeof bytes));
     void *data = (void *)(uintptr_t)address;
-    OK(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, memset(bytes, 4, 64), 64, 0, NULL, NULL, &host));
-    OK(tensalloc_storage_wrap(GPU, NULL, data, sizeof bytes, 0, NULL, NULL, &wrapped));
-    OK(tensalloc_storage_copy(wrapped, host));
+    OK(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, memset(bytes, 4, 64), 64, 0, NULL, NULL, &host));
+    OK(tensalloc_storage_foreign(GPU, NULL, data, sizeof bytes, 0, NULL, NULL, &wrapped));
+    OK(tensalloc_storage_copy_from(wrapped, host));
     CHECK(holds(data, 4));
-    FAILS(tensalloc_storage_use_on(wrapped, new_stream()), UNSUPPORTED, "foreign");
+    FAILS(tensalloc_storage_record_use(wrapped, new_stream()), UNSUPPORTED, "foreign");
     tensalloc_storage_release(host);
     tensalloc_storage_release(wrapped);
     CHECK(!cuMemFree_v2(address));
@@ -94,7 +94,7 @@ static void a_storage_grows_and_crosses_to_another_gpu(void) {
     write_on(own, tensalloc_storage_data(first), 64, 6);
     OK(tensalloc_storage_resize(first, 3 * MIB));
     OK(tensalloc_storage_new(TENSALLOC_CUDA(1), NULL, 3 * MIB, 0, TENSALLOC_UNINITIALIZED, &second));
-    OK(tensalloc_storage_copy(second, first));
+    OK(tensalloc_storage_copy_from(second, first));
     tensalloc_storage_release(first);
     use_device(1);
     char *data = tensalloc_storage_data(second);
@@ -160,7 +160,7 @@ static void a_block_outlives_its_threads_stream(void) {
         OK(tensalloc_pool_free(block));
     }
     OK(tensalloc_trim(GPU, NULL));
-    CHECK(stats_of(GPU).reserved == 0);
+    CHECK(stats_of(GPU).resident == 0);
 }
 
 static void a_forked_child_may_only_free(void) {

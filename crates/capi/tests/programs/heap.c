@@ -34,7 +34,7 @@ static void the_program_keeps_its_own_malloc(void) {
 static void a_limit_refuses_and_a_trim_gives_back(void) {
     char *block = tensalloc_alloc_zeroed(16 * MIB, 0);
     tensalloc_stats stats = stats_of(TENSALLOC_HOST);
-    CHECK(stats.live >= 16 * MIB && stats.live + stats.cached == stats.reserved);
+    CHECK(stats.live >= 16 * MIB && stats.live + stats.cached == stats.resident);
 
     OK(tensalloc_set_limit(TENSALLOC_HOST, 32 * MIB));
     CHECK(!tensalloc_realloc(block, 64 * MIB, 0) && SAYS("out of memory on cpu: asked for 67108864"));
@@ -45,7 +45,7 @@ static void a_limit_refuses_and_a_trim_gives_back(void) {
 
     OK(tensalloc_trim(TENSALLOC_HOST, NULL));
     stats = stats_of(TENSALLOC_HOST);
-    CHECK(stats.reserved < 4 * MIB && stats.peak_reserved >= 64 * MIB);
+    CHECK(stats.resident < 4 * MIB && stats.peak >= 64 * MIB);
 }
 
 static void structs_of_other_releases_are_filled(void) {
@@ -55,7 +55,7 @@ static void structs_of_other_releases_are_filled(void) {
     OK(tensalloc_get_stats(TENSALLOC_HOST, &out.known, sizeof out.known.live));
     CHECK(out.known.live >= MIB && out.known.live < 4 * MIB && out.known.cached == SIZE_MAX);
     OK(tensalloc_get_stats(TENSALLOC_HOST, &out.known, sizeof out - sizeof out.after));
-    CHECK(out.known.reserved != SIZE_MAX && out.newer == 0 && out.after == SIZE_MAX);
+    CHECK(out.known.resident != SIZE_MAX && out.newer == 0 && out.after == SIZE_MAX);
     tensalloc_free(block);
 }
 
@@ -76,7 +76,7 @@ static void mistakes_are_explained_to_their_thread(void) {
     FAILS(tensalloc_pool_free(&block), INVALID_ARGUMENT, "not a live block");
     /* No machine has this one, whether or not it has a driver. */
     FAILS(tensalloc_pool_alloc(TENSALLOC_CUDA(200), NULL, 1, &block), NO_DEVICE, "");
-    CHECK(stats_of(TENSALLOC_CUDA(0)).reserved == 0);
+    CHECK(stats_of(TENSALLOC_CUDA(0)).resident == 0);
 
     pthread_t thread;
     CHECK(!tensalloc_alloc(8, 24));

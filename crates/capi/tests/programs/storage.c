@@ -23,11 +23,11 @@ static void views_share_and_count(void) {
     CHECK(info.size == 900 && info.offset == 100 && info.strong_count == 3 && info.weak_count == 0);
     CHECK(info.device == TENSALLOC_HOST && !info.flags && tensalloc_storage_data(clone) == data + 100);
 
-    FAILS(tensalloc_storage_copy(whole, refused), INVALID_ARGUMENT, "cannot copy 0 bytes");
+    FAILS(tensalloc_storage_copy_from(whole, refused), INVALID_ARGUMENT, "cannot copy 0 bytes");
     tensalloc_storage_release(refused);
     FAILS(tensalloc_storage_view(view, 1, SIZE_MAX, &refused), INVALID_ARGUMENT, "not a range");
     CHECK(refused == NULL);
-    FAILS(tensalloc_storage_copy(view, clone), INVALID_ARGUMENT, "overlap");
+    FAILS(tensalloc_storage_copy_from(view, clone), INVALID_ARGUMENT, "overlap");
     FAILS(tensalloc_storage_resize(view, 10), NOT_PERMITTED, "a view");
     FAILS(tensalloc_storage_resize(whole, 10), NOT_PERMITTED, "shared with 2");
     tensalloc_storage_release(view);
@@ -45,13 +45,13 @@ static void an_owner_goes_with_the_last_strong_reference(void) {
     int released = 0;
     tensalloc_storage *wrapped, *view, *upgraded, *other = zeros(8);
     tensalloc_weak *weak;
-    OK(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, bytes, 8, TENSALLOC_READ_ONLY, count, &released, &wrapped));
-    FAILS(tensalloc_storage_copy(wrapped, other), NOT_PERMITTED, "read-only");
-    OK(tensalloc_storage_copy(other, wrapped));
+    OK(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, bytes, 8, TENSALLOC_READ_ONLY, count, &released, &wrapped));
+    FAILS(tensalloc_storage_copy_from(wrapped, other), NOT_PERMITTED, "read-only");
+    OK(tensalloc_storage_copy_from(other, wrapped));
     CHECK(!strcmp(tensalloc_storage_data(other), "tensors"));
     tensalloc_storage_release(other);
 
-    OK(tensalloc_weak_new(wrapped, &weak));
+    OK(tensalloc_storage_downgrade(wrapped, &weak));
     OK(tensalloc_storage_view(wrapped, 2, 2, &view));
     tensalloc_storage_release(wrapped);
     OK(tensalloc_weak_upgrade(weak, &upgraded));
@@ -64,11 +64,11 @@ static void an_owner_goes_with_the_last_strong_reference(void) {
     CHECK(released == 1 && upgraded == NULL);
     tensalloc_weak_release(weak);
 
-    FAILS(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, bytes, SIZE_MAX, 0, count, &released, &view),
+    FAILS(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, bytes, SIZE_MAX, 0, count, &released, &view),
           INVALID_ARGUMENT, "cannot lay out");
-    FAILS(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, NULL, 1, 0, count, &released, &view),
+    FAILS(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, NULL, 1, 0, count, &released, &view),
           INVALID_ARGUMENT, "data is NULL");
-    OK(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, NULL, 0, 0, NULL, NULL, &view));
+    OK(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, NULL, 0, 0, NULL, NULL, &view));
     tensalloc_storage_release(view);
     CHECK(released == 1);
 }
@@ -159,8 +159,8 @@ static void release_storage(void *storage) { tensalloc_storage_release(storage);
 static void an_owner_may_call_the_library(void) {
     tensalloc_storage *inner = zeros(8), *outer;
     tensalloc_weak *weak;
-    OK(tensalloc_weak_new(inner, &weak));
-    OK(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, tensalloc_storage_data(inner), 8, 0, release_storage, inner, &outer));
+    OK(tensalloc_storage_downgrade(inner, &weak));
+    OK(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, tensalloc_storage_data(inner), 8, 0, release_storage, inner, &outer));
     tensalloc_storage_release(outer);
     OK(tensalloc_weak_upgrade(weak, &inner));
     CHECK(inner == NULL);
@@ -189,7 +189,7 @@ static void a_full_heap_fails_and_never_aborts(void) {
     while (made < MOST && tensalloc_storage_clone(storage, &clones[made]) == TENSALLOC_OK) made++;
     CHECK(made < MOST && SAYS("out of memory"));
     FAILS(tensalloc_storage_new(TENSALLOC_HOST, NULL, MIB, 0, 0, &refused), OUT_OF_MEMORY, "on cpu");
-    FAILS(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, &made, 1, 0, count, &released, &refused), OUT_OF_MEMORY, "");
+    FAILS(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, &made, 1, 0, count, &released, &refused), OUT_OF_MEMORY, "");
     while (made > 0) tensalloc_storage_release(clones[--made]);
     CHECK(released == 0 && info_of(storage).strong_count == 1);
 }

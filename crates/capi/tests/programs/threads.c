@@ -17,7 +17,7 @@ static void close_file(void *file) { *(int *)file = close(*(int *)file); }
 
 static void *be_cancelled(void *file) {
     tensalloc_storage *storage;
-    OK(tensalloc_storage_wrap(TENSALLOC_HOST, NULL, NULL, 0, 0, close_file, file, &storage));
+    OK(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, NULL, 0, 0, close_file, file, &storage));
     pthread_cancel(pthread_self());
     report();
     tensalloc_storage_release(storage);

@@ -113,7 +113,7 @@ static void a_graph_keeps_the_blocks_of_its_capture() {
     CHECK(!cuGraphLaunch(executable, stream) && !cuGraphExecDestroy(executable));
     CHECK(!cuCtxSynchronize());
     OK(tensalloc_trim(GPU, nullptr));
-    CHECK(stats_of(GPU).reserved == 0);
+    CHECK(stats_of(GPU).resident == 0);
 }
 
 static void failures_throw() {

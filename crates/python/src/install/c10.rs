@@ -162,20 +162,21 @@ fn ensure(holds: bool, otherwise: &str) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise.into()) }
 }
 
-/// A library that is never closed.
-struct Library(NonNull<c_void>);
+/// A library whose failures say what is missing.
+struct Library(tensalloc_hooks::Library);
+
+fn missing(symbol: &CStr) -> String {
+    format!("its library has no symbol {symbol:?}")
+}
 
 impl Library {
     fn loaded(name: &CStr) -> Result<Self, String> {
-        // SAFETY: with `RTLD_NOLOAD`, no code runs.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        NonNull::new(handle).map(Self).ok_or_else(|| format!("{name:?} is not loaded"))
+        let library = tensalloc_hooks::Library::loaded(name);
+        library.map(Self).ok_or_else(|| format!("{name:?} is not loaded"))
     }
 
     fn symbol(&self, name: &CStr) -> Result<NonNull<c_void>, String> {
-        // SAFETY: the handle is open.
-        NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
-            .ok_or_else(|| format!("its library has no symbol {name:?}"))
+        self.0.address(name).ok_or_else(|| missing(name))
     }
 
     /// # Safety
@@ -183,7 +184,7 @@ impl Library {
     /// `F` is a pointer to a function of the symbol's type.
     unsafe fn function<F>(&self, name: &CStr) -> Result<F, String> {
         // SAFETY: the caller's contract.
-        self.symbol(name).map(|address| unsafe { mem::transmute_copy(&address) })
+        unsafe { self.0.get(name) }.ok_or_else(|| missing(name))
     }
 
     fn vtable(&self, name: &CStr) -> Result<Vtable, String> {
