@@ -20,7 +20,8 @@ def install():
 @isolated
 def test_arrays_come_from_the_heap_and_go_back():
     report = install()
-    assert report == install() == tensalloc.Installation({"numpy": np.__version__}, {}, False)
+    expected = tensalloc.Installation(taken={"numpy": np.__version__}, skipped={}, preloaded=False)
+    assert report == install() == expected
     assert str(report) == f"numpy: taken over, version {np.__version__}"
     array = np.ones(8 * MIB, np.uint8)
     assert live_mib() == 8

@@ -13,7 +13,7 @@ class InstallWarning(RuntimeWarning):
     """A framework was found, but left with its own allocator."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Installation:
     """What `install` did, for each of "torch", "numpy", "torch.cuda" and "cupy" that it tried."""
 
@@ -68,7 +68,7 @@ def install(*, torch: bool = True, numpy: bool = True, cuda: bool = False) -> In
     for name in refused:
         message = f"tensalloc left {name} alone, as {skipped[name]}"
         warnings.warn(message, InstallWarning, stacklevel=2)
-    return Installation(taken, skipped, _native.is_preloaded())
+    return Installation(taken=taken, skipped=skipped, preloaded=_native.is_preloaded())
 
 
 def _is_installed(package: str) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from . import _native
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
     """What the heap, or one GPU's pool, holds in bytes."""
 
@@ -26,7 +26,8 @@ class Stats:
 
 def stats(device: str = "cpu") -> Stats:
     """Return what tensalloc holds now on `device`: "cpu", or "cuda:N"."""
-    return Stats(*_native.stats(device))
+    live, cached, resident, peak = _native.stats(device)
+    return Stats(live=live, cached=cached, resident=resident, peak=peak)
 
 
 def trim(device: str = "cpu") -> int:

@@ -2,10 +2,9 @@
 
 import atexit
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
-from . import _native
+from . import _native, _torch_tensor
 from ._native import Storage
 
 if TYPE_CHECKING:
@@ -30,28 +29,21 @@ def from_dlpack(tensor: _Producer, /) -> Storage:
     """
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"{type(tensor).__name__} has no __dlpack__; try from_buffer")
-    on_gpu = tensor.__dlpack_device__()[0] == _DLPACK_CUDA
-    stream = {"stream": _LEGACY_DEFAULT_STREAM} if on_gpu else {}
-    try:
-        capsule = tensor.__dlpack__(**stream, max_version=_DLPACK_VERSION, copy=False)
-    except TypeError:  # A producer from before DLPack 1.0.
-        capsule = tensor.__dlpack__(**stream)
+    # First of the tensor itself, so that its producer refuses what it would.
+    capsule = _export(tensor)
     torch = sys.modules.get("torch")
     if isinstance(tensor, getattr(torch, "Tensor", ())):
-        _secure_torch_tensor(torch, tensor)
+        capsule = _export(_torch_tensor.lasting_alias(torch, tensor))
     return _native.from_capsule(capsule)
 
 
-def _secure_torch_tensor(torch: Any, tensor: Any) -> None:
-    """Make the checks of `Tensor.numpy` that PyTorch's DLPack export leaves out."""
-    if tensor.is_neg():
-        raise BufferError("the tensor's memory holds its values negated: call resolve_neg() first")
-    if tensor.is_cpu:
-        # The capsule holds the tensor and not its memory, which `resize_` would free. Only `numpy`
-        # can forbid that from Python, and it raises where there is no NumPy.
-        alias = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-        with suppress(RuntimeError):
-            alias.numpy()
+def _export(tensor: _Producer) -> object:
+    on_gpu = tensor.__dlpack_device__()[0] == _DLPACK_CUDA
+    stream = {"stream": _LEGACY_DEFAULT_STREAM} if on_gpu else {}
+    try:
+        return tensor.__dlpack__(**stream, max_version=_DLPACK_VERSION, copy=False)
+    except TypeError:  # A producer from before DLPack 1.0.
+        return tensor.__dlpack__(**stream)
 
 
 def from_buffer(buffer: "Buffer", /) -> Storage:
