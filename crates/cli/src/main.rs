@@ -8,6 +8,7 @@ mod progress;
 mod replay;
 mod report;
 mod run;
+mod source;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

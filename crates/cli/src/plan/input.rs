@@ -1,29 +1,20 @@
 //! Opens the input, and tells a trace from a CSV.
 
-use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
 use tensalloc::Device;
 
-use super::is_standard_stream;
 use super::table::{self, Table};
-use crate::{memory, progress};
+use crate::{memory, progress, source};
 
 /// How much is looked at to tell the format.
 const HEAD_BYTES: u64 = 64 << 10;
 
 pub fn read(path: &Path, device: Option<Device>) -> Result<Table> {
-    let (input, length): (Box<dyn Read>, _) = if is_standard_stream(path) {
-        (Box::new(io::stdin()), None)
-    } else {
-        let file = File::open(path)?;
-        let metadata = file.metadata()?;
-        ensure!(!metadata.is_dir(), "this is a folder: give one trace or CSV file");
-        (Box::new(file), metadata.is_file().then_some(metadata.len()))
-    };
+    let (input, length) = source::open(path, "one trace or CSV file")?;
     let bar = progress::bar("reading", length);
     let (mut input, mut head) = (bar.wrap_read(input), Vec::new());
     input.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;

@@ -9,7 +9,7 @@ mod table;
 
 use std::io::{self, Write};
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +18,7 @@ use tensalloc::Device;
 use tensalloc::plan::{Plan, Problem};
 
 use crate::memory;
+use crate::source::{self, is_standard_stream};
 use output::Output;
 use summary::{Ending, Summary};
 use table::Table;
@@ -58,10 +59,6 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.ok_or("give a number of seconds, such as 0, 2.5 or 60")
 }
 
-fn is_standard_stream(path: &Path) -> bool {
-    path == Path::new("-")
-}
-
 /// Writes the plan and its picture, and returns what goes to standard output.
 pub fn run(args: &Args) -> Result<String> {
     let prints = args.output.as_deref().is_some_and(is_standard_stream);
@@ -71,7 +68,7 @@ pub fn run(args: &Args) -> Result<String> {
     let svg = args.svg.as_deref().map(Output::probe).transpose()?;
     output::ensure_distinct(&args.file, csv.as_ref(), svg.as_ref())?;
 
-    let name = if is_standard_stream(&args.file) { "standard input".as_ref() } else { &*args.file };
+    let name = source::name(&args.file);
     let in_file = || name.display().to_string();
     let mut table = input::read(&args.file, args.device).with_context(in_file)?;
     for warning in &table.warnings {

@@ -46,12 +46,7 @@ impl DeviceSummary {
 
     pub fn to_json(&self) -> Value {
         let (later_calls, later_ms) = self.after_first_step().unzip();
-        json!({
-            "allocations": self.tally.allocations,
-            "frees": self.tally.frees,
-            "steps": self.tally.steps,
-            "failed_requests": self.tally.failed_requests,
-            "allocated_bytes": self.tally.allocated,
+        self.tally.to_json_with(json!({
             "peak_requested_bytes": self.tally.peak_live,
             "peak_reserved_bytes": self.peak_reserved,
             "stream_waits": self.stream_waits,
@@ -62,7 +57,7 @@ impl DeviceSummary {
             "driver_ms": self.calls.nanos.map(|nanos| nanos as f64 / 1e6),
             "driver_ms_per_step_after_first": later_ms.flatten(),
             "seconds": self.time.as_secs_f64(),
-        })
+        }))
     }
 }
 

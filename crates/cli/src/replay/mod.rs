@@ -6,16 +6,15 @@ mod host;
 mod summary;
 
 use std::env;
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use tensalloc::profile::Action;
 use tensalloc::profile::trace::Reader;
 
-use crate::{memory, progress};
+use crate::{memory, progress, source};
 use device::{Replayer, Target};
 use host::{Call, Host};
 use summary::{Size, Summary, Tally};
@@ -59,10 +58,7 @@ fn parse_size(text: &str) -> Result<u64, parse_size::Error> {
 pub fn run(args: &Args) -> Result<String> {
     // The heap's limit becomes the capacity, which is applied only while blocks are allocated.
     tensalloc::set_limit(None);
-    let name = match args.trace == Path::new("-") {
-        true => "standard input".into(),
-        false => args.trace.display().to_string(),
-    };
+    let name = source::name(&args.trace).display().to_string();
     let replayer = match args.device {
         Target::Host => None,
         Target::Simulator => Some(Replayer::simulated(args.capacity)?),
@@ -103,16 +99,13 @@ fn on_device(args: &Args, mut replayer: Replayer) -> Result<(u64, String)> {
 
 /// The trace and, if it could be checked first, how many bytes its replay will write.
 fn open(path: &Path, capacity: Option<u64>) -> Result<(Box<dyn BufRead>, Option<u64>)> {
-    if path == Path::new("-") {
+    if source::is_standard_stream(path) {
         return Ok((Box::new(io::stdin().lock()), None));
     }
-    let mut file = File::open(path)?;
-    let metadata = file.metadata()?;
-    ensure!(!metadata.is_dir(), "this is a folder: give one trace");
+    let (mut file, length) = source::open_file(path, "one trace")?;
     let mut to_write = None;
-    // A named pipe can be read only once.
-    if metadata.is_file() {
-        let bar = progress::bar("checking", Some(metadata.len()));
+    if length.is_some() {
+        let bar = progress::bar("checking", length);
         to_write = Some(check(BufReader::new(bar.wrap_read(&file)), capacity)?);
         file.rewind()?;
         tensalloc::trim();

@@ -42,6 +42,16 @@ impl Tally {
             _ => {}
         }
     }
+
+    /// Adds the keys that every device's report has to the object `report`.
+    pub fn to_json_with(&self, mut report: Value) -> Value {
+        report["allocations"] = self.allocations.into();
+        report["frees"] = self.frees.into();
+        report["steps"] = self.steps.into();
+        report["failed_requests"] = self.failed_requests.into();
+        report["allocated_bytes"] = self.allocated.into();
+        report
+    }
 }
 
 #[derive(Default)]
@@ -54,16 +64,11 @@ pub struct Summary {
 
 impl Summary {
     pub fn to_json(&self) -> Value {
-        json!({
-            "allocations": self.tally.allocations,
-            "frees": self.tally.frees,
-            "steps": self.tally.steps,
-            "failed_requests": self.tally.failed_requests,
-            "allocated_bytes": self.tally.allocated,
+        self.tally.to_json_with(json!({
             "peak_live_bytes": self.tally.peak_live,
             "peak_rss_bytes": self.peak_rss,
             "seconds": self.time.as_secs_f64(),
-        })
+        }))
     }
 }
 

@@ -79,7 +79,7 @@ impl Analysis {
             self.left_out += 1;
             return None;
         }
-        Some(self.devices.entry(device).or_default())
+        Some(self.devices.entry(device).or_insert_with(|| DeviceReport::new(device)))
     }
 
     fn begin_step(&mut self) {

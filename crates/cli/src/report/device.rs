@@ -45,6 +45,12 @@ pub struct DeviceReport {
 }
 
 impl DeviceReport {
+    pub fn new(device: Device) -> Self {
+        // What the host's heap would reserve says nothing of a GPU's pool.
+        let dry_run = if device == Device::Host { DryRun::on_heap() } else { DryRun::default() };
+        Self { dry_run, ..Self::default() }
+    }
+
     pub fn allocate(&mut self, block: &Block, tag: Option<Arc<str>>, now: Moment) -> Life {
         let Block { bytes, stream, device, .. } = *block;
         self.has_streams |= *self.first_stream.get_or_insert(stream) != stream;

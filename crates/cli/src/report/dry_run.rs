@@ -19,21 +19,21 @@ const AREA: usize = 1 << 40;
 /// Small blocks and large ones have an area each. A heap that wants more has outgrown one.
 const AREAS: usize = 2;
 
+/// The default runs nothing, and knows nothing.
+#[derive(Default)]
 pub struct DryRun {
     /// `None` once the heap has refused a block.
     heap: Option<(&'static Heap<Imaginary>, &'static Cache)>,
 }
 
-impl Default for DryRun {
-    fn default() -> Self {
+impl DryRun {
+    pub fn on_heap() -> Self {
         // A heap never gives its tables back, so there is no more to lose by leaking it.
         let heap: &Heap<_> = Box::leak(Box::new(Heap::new(Imaginary::default())));
         let cache = heap.acquire_cache().map(Local::cache).inspect(|cache| cache.set_open(true));
         Self { heap: cache.map(|cache| (heap, cache)) }
     }
-}
 
-impl DryRun {
     /// The heap, and the cache and layout for a block of `bytes`.
     fn call(&mut self, bytes: u64) -> Option<(&Heap<Imaginary>, Local<'_>, Layout)> {
         let (heap, cache) = self.heap?;

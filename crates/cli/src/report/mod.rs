@@ -21,14 +21,15 @@ mod saving;
 mod sizes;
 mod timeline;
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Write};
+use std::fs;
+use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tensalloc::profile::trace::Reader;
 
 use crate::progress;
+use crate::source::{self, is_standard_stream};
 use analysis::Analysis;
 
 #[derive(clap::Args)]
@@ -39,10 +40,6 @@ pub struct Args {
     /// Where to write the page, or - for standard output [default: TRACE.html]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-}
-
-fn is_standard_stream(path: &Path) -> bool {
-    path == Path::new("-")
 }
 
 impl Args {
@@ -62,12 +59,8 @@ impl Args {
 /// Writes the page, and returns where it is; or returns the page itself, for standard output.
 pub fn run(args: &Args) -> Result<String> {
     let output = args.output();
-    let (name, analysis) = if is_standard_stream(&args.trace) {
-        (Path::new("standard input"), read(io::stdin(), None))
-    } else {
-        (args.trace.as_path(), read_file(&args.trace, &output))
-    };
-    let analysis = analysis.with_context(|| name.display().to_string())?;
+    let name = source::name(&args.trace);
+    let analysis = read(&args.trace, &output).with_context(|| name.display().to_string())?;
     if analysis.allocations() == 0 {
         let _ = writeln!(io::stderr(), "warning: {}: the trace has no allocations", name.display());
     }
@@ -83,16 +76,13 @@ pub fn run(args: &Args) -> Result<String> {
     Ok(format!("wrote {}", output.display()))
 }
 
-fn read_file(path: &Path, output: &Path) -> Result<Analysis> {
-    let file = File::open(path)?;
-    let metadata = file.metadata()?;
-    ensure!(!metadata.is_dir(), "this is a folder: give one trace");
+fn read(path: &Path, output: &Path) -> Result<Analysis> {
+    let (input, bytes) = source::open(path, "one trace")?;
     let is_output = output.canonicalize().is_ok_and(|page| path.canonicalize().ok() == Some(page));
-    ensure!(!is_output, "the page would replace the trace: give another --output");
-    read(file, metadata.is_file().then_some(metadata.len()))
-}
-
-fn read(input: impl Read, bytes: Option<u64>) -> Result<Analysis> {
+    ensure!(
+        is_standard_stream(path) || !is_output,
+        "the page would replace the trace: give another --output"
+    );
     let bar = progress::bar("reading", bytes);
     let mut reader = Reader::new(BufReader::new(bar.wrap_read(input)));
     let mut analysis = Analysis::default();

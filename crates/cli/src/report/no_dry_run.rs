@@ -4,6 +4,10 @@
 pub struct DryRun {}
 
 impl DryRun {
+    pub fn on_heap() -> Self {
+        Self {}
+    }
+
     pub fn allocate(&mut self, _bytes: u64) -> usize {
         0
     }

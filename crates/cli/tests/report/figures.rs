@@ -102,6 +102,9 @@ fn reserved_memory_says_where_it_is_from() {
     let held = numbers(&replayed["timeline"]["event"]["buckets"], 4);
     assert!(held.len() == 2 && held.iter().all(|held| (bytes..bytes + 8 * MIB).contains(held)));
 
+    let on_gpu = device("v 2\na 0 100 0 device=cuda:0\n");
+    assert_eq!([&on_gpu["reserved"]["source"], &on_gpu["reserved"]["peak"]], [&Value::Null; 2]);
+
     let impossible = device(&format!("a 0 64 0\na 1 {} 0\nf 0\nf 1\n", u64::MAX - 64));
     assert_eq!(impossible["reserved"]["source"], Value::Null);
     assert_eq!(numbers(&impossible["timeline"]["event"]["buckets"], 4), [0; 0]);

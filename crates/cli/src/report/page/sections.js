@@ -10,8 +10,8 @@ const planTotal = ({ plan }) => (plan.error ? 0 : plan.bytes + plan.rest.peak);
  * What a plan is measured against. What the host had reserved can include blocks that the trace
  * lacks, and that no plan would remove, so the replay counts if it is lower.
  */
-function baseline({ isHost, reserved: { source, peak, replayed } }) {
-  return isHost && replayed !== null && replayed < peak ? { source: "replay", peak: replayed } : { source, peak };
+function baseline({ reserved: { source, peak, replayed } }) {
+  return replayed !== null && replayed < peak ? { source: "replay", peak: replayed } : { source, peak };
 }
 
 function tiles(device) {
@@ -41,9 +41,10 @@ function reservedNote({ reserved: { source, noted }, events, hasStreams, isHost 
     const sparse = noted < events ? ` The trace notes it at ${share}, and the line holds each figure until the next.` : "";
     return `Reserved is what the allocator held, in use or not, as recorded. It can include blocks that the trace lacks.${sparse}`;
   }
+  if (source === null && !isHost) return "Reserved memory is not in the trace. tensalloc replay --device sim says what a GPU's pool would hold.";
   if (source === null) return "Reserved memory is not in the trace, which could not be replayed here.";
   const reason = noted ? `The trace notes reserved memory at only ${share}, which miss the peak.` : "The trace does not record reserved memory.";
-  const gpu = hasStreams || !isHost ? " That heap ignores streams, so a GPU's pool can need more." : "";
+  const gpu = hasStreams ? " That heap ignores streams: if the trace is a GPU's, see tensalloc replay --device sim." : "";
   return `${reason} This line is not a measurement: it is what tensalloc's host heap holds in a dry run of the trace, on one thread that never idles.${gpu}`;
 }
 
