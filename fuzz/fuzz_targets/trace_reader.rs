@@ -13,7 +13,7 @@ use tensalloc::profile::trace::{Reader, Writer};
 use tensalloc::profile::{Action, Event};
 
 fn read(input: impl BufRead) -> Result<Vec<Event>, (u64, String)> {
-    Reader::new(input).collect::<Result<_, _>>().map_err(|error| (error.line, error.to_string()))
+    Reader::new(input).collect::<Result<_, _>>().map_err(|error| (error.line(), error.to_string()))
 }
 
 fn check(text: &[u8]) {

@@ -6,7 +6,7 @@
 mod planner;
 mod serve;
 
-pub use planner::{Buffer, Flaw, Lifetimes, Overwrite, Plan, PlanError, Problem, Progress};
+pub use planner::{Buffer, Flaw, Overwrite, Plan, PlanError, Problem, Progress};
 pub use serve::{
     Arena, Compaction, Lease, LeaseError, Recording, Replay, ReplayStats, Run, defragment,
 };

@@ -8,7 +8,7 @@ use std::alloc::{self, Layout};
 use std::marker::PhantomData;
 use std::ptr;
 
-use crate::sync::{Acquire, AtomicPtr, Relaxed, Release};
+use crate::sync::{Acquire, AtomicPtr, Relaxed, Release, const_fn};
 
 struct Node<T> {
     item: T,
@@ -38,16 +38,11 @@ impl<T> Inbox<T> {
     /// No node is here, since nodes are aligned for a pointer.
     const EMPTY: *mut Node<T> = ptr::without_provenance_mut(1);
 
-    /// A closed inbox.
-    #[cfg(not(tensalloc_loom))]
-    pub const fn new() -> Self {
-        Self { head: AtomicPtr::new(ptr::null_mut()), items: PhantomData }
-    }
-
-    /// A closed inbox.
-    #[cfg(tensalloc_loom)]
-    pub fn new() -> Self {
-        Self { head: AtomicPtr::new(ptr::null_mut()), items: PhantomData }
+    const_fn! {
+        /// A closed inbox.
+        pub fn new() -> Self {
+            Self { head: AtomicPtr::new(ptr::null_mut()), items: PhantomData }
+        }
     }
 
     /// Whether a push would be kept.

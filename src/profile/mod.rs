@@ -1,18 +1,19 @@
 //! See where memory goes: profile storages, record the heap, and read and write [traces](trace).
 //!
 //! ```
+//! use tensalloc::Storage;
 //! use tensalloc::profile::{self, Profiler};
 //!
 //! let profiler = Profiler::start()?;
-//! for _ in 0..3 {
+//! for batch in 1..=3 {
 //!     profile::step();
 //!     let _scope = profile::scope("forward");
-//!     // Storages made and dropped here are tagged `forward`.
+//!     let _activations = Storage::zeroed(batch * 4096)?;
 //! }
 //! let profile = profiler.stop();
-//! let peak = profile.events.iter().map(|event| event.live).max();
-//! # assert_eq!((profile.events.len(), peak), (3, Some(0)));
-//! # Ok::<(), profile::AlreadyProfiling>(())
+//! let peak = profile.events.iter().max_by_key(|event| event.live).unwrap();
+//! assert_eq!((peak.live, peak.tag.as_deref()), (3 * 4096, Some("forward")));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod event;
@@ -49,6 +50,11 @@ pub fn step() {
     report::report_step();
     record::step();
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/profiler.md")]
+#[doc = include_str!("../../docs/traces.md")]
+struct Manual;
 
 pub(crate) mod internal {
     pub use super::inbox::Inbox;

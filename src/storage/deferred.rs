@@ -130,6 +130,7 @@ impl fmt::Debug for DropQueue {
 }
 
 /// A value that goes to a [`DropQueue`] instead of being dropped.
+#[must_use = "the value is queued as soon as this is dropped"]
 pub struct Deferred<T: Send + 'static> {
     node: NonNull<Node<T>>,
     queue: &'static DropQueue,

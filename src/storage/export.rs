@@ -21,6 +21,7 @@ use super::{Access, Error, Storage};
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Debug)]
+#[must_use = "the storage is pinned only while this lives"]
 pub struct Export {
     storage: Storage,
     writable: bool,

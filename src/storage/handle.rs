@@ -136,7 +136,7 @@ impl Storage {
     }
 
     /// The whole block, for its allocator to look at; `None` if the memory is foreign or has no bytes.
-    pub fn block(&self) -> Option<&Block> {
+    pub(crate) fn block(&self) -> Option<&Block> {
         Some(&self.memory().allocation()?.block).filter(|block| block.size() != 0)
     }
 

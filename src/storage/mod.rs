@@ -12,6 +12,7 @@
 //! Safe code never races on a storage's bytes. It reads them while nothing can write them, and
 //! writes them through the only reference there is.
 
+mod access;
 mod allocation;
 pub(crate) mod allocator;
 pub(crate) mod block;
@@ -36,13 +37,13 @@ mod stream;
 mod view_mut;
 mod weak;
 
+pub use access::Access;
 pub use allocator::{Allocator, Usage};
 pub use block::Block;
 pub use builder::Builder;
 pub use deferred::{Deferred, DropQueue};
 pub use error::{Error, OutOfMemory};
 pub use export::Export;
-pub use foreign::Access;
 pub use handle::Storage;
 pub use out_of_memory::{clear_out_of_memory_hook, set_out_of_memory_hook};
 pub use scope::Scope;

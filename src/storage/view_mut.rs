@@ -44,6 +44,7 @@ use super::{Error, Storage};
 /// let part = storage.into_view_mut::<u8>().unwrap();
 /// storage.as_slice::<u8>().unwrap();
 /// ```
+#[must_use = "the storage comes back only from `finish`"]
 pub struct ViewMut<T = u8> {
     /// Every reference to this memory is a `ViewMut`'s, and none is lent out.
     whole: Storage,

@@ -41,6 +41,7 @@ impl RefUnwindSafe for WeakStorage {}
 
 impl Storage {
     /// A weak reference to the same range of bytes.
+    #[must_use]
     pub fn downgrade(&self) -> WeakStorage {
         self.header().counts.add_weak();
         let Self { header, start, len } = *self;
@@ -50,6 +51,7 @@ impl Storage {
 
 impl WeakStorage {
     /// The storage, unless its release has begun.
+    #[must_use]
     pub fn upgrade(&self) -> Option<Storage> {
         let Self { header, start, len } = *self;
         self.counts().upgrade().then(|| Storage { header, start, len })

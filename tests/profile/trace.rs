@@ -2,7 +2,7 @@ use std::io::{self, BufReader, Read};
 use std::time::Duration;
 
 use tensalloc::Device;
-use tensalloc::profile::trace::{Cause, Error, Reader, Writer};
+use tensalloc::profile::trace::{Error, Reader, Writer};
 use tensalloc::profile::{Action, Block, Event};
 
 const VERSION_1: &str = include_str!("../fixtures/version-1.trace");
@@ -111,16 +111,25 @@ fn a_malformed_trace_gets_its_line_and_cause() {
 fn an_endless_line_is_refused_and_ends_the_events() {
     let mut reader = Reader::new(BufReader::new(b"s\n".chain(io::repeat(b'1'))));
     assert_eq!(reader.next().unwrap().unwrap().action, Action::Step);
-    assert!(matches!(reader.next(), Some(Err(Error { line: 2, cause: Cause::LineTooLong, .. }))));
+    let error = reader.next().unwrap().unwrap_err();
+    assert!(error.line() == 2 && error.to_string().contains("over 65536 bytes"), "{error}");
+    assert!(error.io_error().is_none());
     assert!(reader.next().is_none());
+}
+
+#[test]
+fn a_failure_to_read_is_told_from_a_malformed_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let error = Reader::open(folder.path()).unwrap().next().unwrap().unwrap_err();
+    assert_eq!(error.io_error().map(io::Error::kind), Some(io::ErrorKind::IsADirectory));
 }
 
 #[test]
 fn scattered_ids_are_never_given_the_wrong_cause() {
     let trace: String = (0..10_000).map(|n| format!("a {0} 8 0\nf {0}\n", n * 64)).collect();
-    let cause = |id: u64| read(format!("{trace}f {id}")).unwrap_err().cause;
-    assert!(matches!(cause(64), Cause::DoubleFree(64)));
-    assert!(matches!(cause(9999 * 64), Cause::NotLive(_)));
+    let cause = |id: u64| read(format!("{trace}f {id}")).unwrap_err().to_string();
+    assert!(cause(64).ends_with(": double free: id 64 is already freed"));
+    assert!(cause(9999 * 64).contains("unknown id or double free"));
 }
 
 #[test]
@@ -138,7 +147,7 @@ fn a_heap_recording_may_free_older_blocks_and_have_unfinished_lines() {
     let events = read("v 2 heap\nf 9\na 1 64 0\0\0\0\0\n\0 2 6\0\0\0\nf 1 t=5\0\0\0").unwrap();
     assert_eq!(totals(&events), [64, 0]);
     let error = read("v 2 heap\na 1 64 0\na 1 64 0").unwrap_err();
-    assert!(matches!(error.cause, Cause::LiveIdReused(1)));
+    assert_eq!(error.to_string(), "line 3: id 1 is allocated again while it is live");
 }
 
 #[test]

@@ -340,7 +340,7 @@ fn a_storage_whose_stream_is_capturing_does_not_move() {
     let mut storages = gpu.checkerboard(4, KIB, &[0, 1]);
     let (_, done) = gpu.streams[0].capture(|| defragment(gpu.allocator(), &mut storages)).unwrap();
     assert_whole(&storages);
-    assert!(done.pinned == 2 && done.moves >= 2);
+    assert!(done.unmovable == 2 && done.moves >= 2);
 }
 
 #[test]
@@ -355,7 +355,10 @@ fn a_capture_that_cudarc_began_is_seen_too() {
     let done = defragment(gpu.allocator(), &mut storages).unwrap();
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     theirs.end_capture(flags).unwrap();
-    assert_eq!((done.pinned, defragment(gpu.allocator(), &mut storages).unwrap().pinned), (2, 0));
+    assert_eq!(
+        (done.unmovable, defragment(gpu.allocator(), &mut storages).unwrap().unmovable),
+        (2, 0)
+    );
     assert_whole(&storages);
 }
 

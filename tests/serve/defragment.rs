@@ -35,7 +35,7 @@ fn the_holes_join_up_however_little_is_spare() {
             mock.calls();
             let done = defragment(mock.clone(), &mut storages).unwrap();
             assert_eq!(mock.calls().contains("wait"), device == Device::Host);
-            assert_eq!((done.bytes, done.pinned, mock.live()), (done.moves * KIB, 0, 32 * KIB));
+            assert_eq!((done.bytes, done.unmovable, mock.live()), (done.moves * KIB, 0, 32 * KIB));
             assert!(large().is_ok(), "{spare} KiB spare: {done:?}");
             assert_whole(&storages);
         }
@@ -97,7 +97,7 @@ fn a_pack_stays_until_it_has_holes() {
     assert_eq!(defragment(gpu.clone(), &mut storages).unwrap().moves, 0);
 
     storages.truncate(2);
-    assert_eq!(defragment(gpu.clone(), &mut storages[..1]).unwrap().pinned, 1);
+    assert_eq!(defragment(gpu.clone(), &mut storages[..1]).unwrap().unmovable, 1);
     assert_eq!(gpu.live(), 16 * KIB);
     defragment(gpu.clone(), &mut storages).unwrap();
     assert_eq!(gpu.live(), 2 * KIB);
@@ -124,7 +124,7 @@ fn a_storage_keeps_its_stream_alignment_and_right_to_resize() {
     storages[0].resize(4).unwrap();
     refused!(storages[2].resize(8), Error::NotResizable);
     assert_eq!(storages.each_ref().map(peek), [vec![1, 1, 1, 0], vec![2; 5], vec![3; 7]]);
-    assert_eq!((peek(&view), view.block().unwrap().size()), (vec![4; 2], 2));
+    assert_eq!((peek(&view), view.offset()), (vec![4; 2], 0));
 }
 
 #[test]
@@ -142,5 +142,5 @@ fn what_others_can_reach_stays_where_it_is() {
     ]);
     mock.calls();
     let done = defragment(mock.clone(), &mut storages).unwrap();
-    assert_eq!((done.moves, done.pinned, &*mock.calls()), (0, 7, ""));
+    assert_eq!((done.moves, done.unmovable, &*mock.calls()), (0, 7, ""));
 }

@@ -31,7 +31,6 @@ fn size_zero_never_meets_the_allocator() {
     let mut storage = meter.builder().zeroed(0).unwrap();
     storage.clone().make_unique().unwrap();
     assert_eq!(meter.calls(), 0);
-    assert!(storage.block().is_none());
 
     storage.resize(5).unwrap();
     assert_eq!((bytes(&storage), meter.live()), (&[0; 5][..], 5));

@@ -21,6 +21,7 @@ impl Tensor {
     /// Safe code here goes on reading it meanwhile, so give it only to a consumer that honours the
     /// read-only flag. For device memory, every export leaves it to the caller to order the
     /// consumer's stream after the storage's.
+    #[must_use = "the loan ends when this is dropped"]
     pub fn export(&self) -> versioned::Dlpack {
         self.lend(self.storage.export())
     }

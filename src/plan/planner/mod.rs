@@ -8,7 +8,6 @@ mod buffer;
 mod check;
 mod error;
 mod first_fit;
-mod lifetimes;
 mod meter;
 mod problem;
 mod reduction;
@@ -20,7 +19,6 @@ mod waiting;
 pub use buffer::{Buffer, Overwrite};
 pub use check::Plan;
 pub use error::{Flaw, PlanError};
-pub use lifetimes::Lifetimes;
 pub use problem::Problem;
 pub use search::Progress;
 

@@ -26,7 +26,7 @@ pub struct Compaction {
     pub bytes: usize,
     /// How many storages could not move: those that are shared, exported, empty, foreign, on another
     /// device or on a capturing stream, or lie in one block with something else that cannot.
-    pub pinned: usize,
+    pub unmovable: usize,
 }
 
 /// Packs storages end to end in new blocks of `allocator`, and frees their old ones, so that the holes
@@ -70,7 +70,7 @@ pub fn defragment<'a>(
         !allocators.any(|allocator| allocator.is_capturing(it.stream()))
     });
     let mut movable: Vec<_> = units(rest);
-    packer.done.pinned = offered - movable.iter().map(|unit| unit.storages.len()).sum::<usize>();
+    packer.done.unmovable = offered - movable.iter().map(|unit| unit.storages.len()).sum::<usize>();
 
     let loose = movable.iter_mut().filter(|unit| !unit.is_pack);
     let mut loose: Vec<_> = loose.flat_map(|unit| &mut unit.storages).map(|it| &mut **it).collect();

@@ -13,6 +13,7 @@ use crate::storage::lock::Mutex;
 
 /// The storages that a step made, and how long each lived. It comes from
 /// [`Arena::record`](super::Arena::record).
+#[must_use = "a recording does nothing until it is planned and replayed"]
 pub struct Recording {
     pub(super) lanes: BTreeMap<Lane, Vec<Life>>,
     /// How many requests were made. Each is one tick.

@@ -7,7 +7,7 @@
 //! Idle --claim--> Owned --open--> Open --close--> Closed --reclaim--> Owned --release--> Idle
 //! ```
 
-use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
+use crate::sync::{Acquire, AtomicU64, Relaxed, Release, const_fn};
 
 /// Bits 0 to 39 are the next offset, 40 to 61 count live reservations, and the rest is the phase.
 #[derive(Clone, Copy)]
@@ -57,16 +57,11 @@ pub struct Cursor {
 
 #[allow(clippy::new_without_default, reason = "it lives in a static")]
 impl Cursor {
-    /// An idle cursor.
-    #[cfg(not(tensalloc_loom))]
-    pub const fn new() -> Self {
-        Self { state: AtomicU64::new(State::IDLE.0) }
-    }
-
-    /// An idle cursor.
-    #[cfg(tensalloc_loom)]
-    pub fn new() -> Self {
-        Self { state: AtomicU64::new(State::IDLE.0) }
+    const_fn! {
+        /// An idle cursor.
+        pub fn new() -> Self {
+            Self { state: AtomicU64::new(State::IDLE.0) }
+        }
     }
 
     /// Makes the caller the owner of an idle cursor, or returns `false`.

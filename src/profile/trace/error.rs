@@ -4,19 +4,30 @@ use std::{fmt, io};
 
 use super::{MAX_LINE_BYTES, VERSION};
 
-/// A line of a trace that is malformed or could not be read.
+/// A line of a trace that is malformed or could not be read. It displays as the line and the cause.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Error {
+    pub(super) line: u64,
+    pub(super) cause: Cause,
+}
+
+impl Error {
     /// Which line, counting from 1.
-    pub line: u64,
-    /// What is wrong with it.
-    pub cause: Cause,
+    pub fn line(&self) -> u64 {
+        self.line
+    }
+
+    /// The error of the input itself, if the trace is not at fault.
+    pub fn io_error(&self) -> Option<&io::Error> {
+        match &self.cause {
+            Cause::Io(error) => Some(error),
+            _ => None,
+        }
+    }
 }
 
 /// What is wrong with a line.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum Cause {
     /// The input could not be read, or there is no memory to track another live block.
     Io(io::Error),

@@ -35,7 +35,8 @@ mod seen;
 mod tag;
 mod writer;
 
-pub use error::{Cause, Error};
+use error::Cause;
+pub use error::Error;
 pub use reader::Reader;
 pub use writer::Writer;
 

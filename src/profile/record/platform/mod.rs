@@ -95,8 +95,14 @@ fn start_without_replacing(path: &Path) -> io::Result<()> {
 }
 
 fn is_running(process: u32) -> bool {
+    // The number comes from a file, and to `kill` any other names a group.
+    let process @ 1.. = process.cast_signed() else {
+        return false;
+    };
     // SAFETY: signal 0 only asks whether the process exists.
-    unsafe { libc::kill(process.cast_signed(), 0) == 0 }
+    let answer = unsafe { libc::kill(process, 0) };
+    // Another user's process is one that we may not signal.
+    answer == 0 || io::Error::last_os_error().raw_os_error() == Some(libc::EPERM)
 }
 
 /// Whether the environment comes from a user who may not create files as this process can.
@@ -139,4 +145,16 @@ fn register_handlers() -> io::Result<()> {
         REGISTERED.store(true, Relaxed);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_is_running_whoever_owns_it_and_a_group_is_no_process() {
+        // The first process is root's.
+        assert!(is_running(process::id()) && is_running(1));
+        assert!(![0, u32::MAX, i32::MAX as u32].into_iter().any(is_running));
+    }
 }

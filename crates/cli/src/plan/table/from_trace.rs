@@ -5,11 +5,11 @@ use std::io::BufRead;
 
 use anyhow::{Context, Result, bail, ensure};
 use tensalloc::Device;
-use tensalloc::plan::Lifetimes;
 use tensalloc::profile::Action;
 use tensalloc::profile::trace::Reader;
 
 use super::Table;
+use super::lifetimes::Lifetimes;
 
 /// Takes the blocks of `wanted`. Without it, they must all be on one device.
 pub fn read_trace(input: impl BufRead, wanted: Option<Device>) -> Result<Table> {

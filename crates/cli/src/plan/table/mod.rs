@@ -4,6 +4,7 @@
 
 mod from_csv;
 mod from_trace;
+mod lifetimes;
 mod rows;
 
 use std::io::{self, Write};

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::{Buffer, PlanError, Problem};
-use crate::profile::{Action, Block};
+use tensalloc::plan::{Buffer, PlanError, Problem};
+use tensalloc::profile::{Action, Block};
 
 /// What tensor libraries give every tensor on the host, and a cache line.
 const TRACE_ALIGNMENT: u64 = 64;
@@ -12,19 +12,6 @@ const TRACE_ALIGNMENT: u64 = 64;
 ///
 /// Time is the number of the event, from 0. Buffers are 64-byte aligned, and one that is never
 /// freed lives to the end. Streams are not considered: the trace's order is taken as the true one.
-///
-/// ```
-/// use tensalloc::plan::{Lifetimes, Problem};
-/// use tensalloc::profile::trace::Reader;
-///
-/// let mut lifetimes = Lifetimes::default();
-/// for event in Reader::new("a 1 100 0\na 2 64 0\nf 1\na 3 128 0\n".as_bytes()) {
-///     lifetimes.record(&event?.action)?;
-/// }
-/// let buffers = lifetimes.finish().into_iter().map(|(_block, buffer)| buffer).collect();
-/// assert_eq!(Problem::new(buffers)?.greedy()?.total(), 192);
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
 #[derive(Debug, Default)]
 pub struct Lifetimes {
     now: u64,
@@ -50,7 +37,7 @@ impl Lifetimes {
                     self.blocks[index].1.upper = self.now;
                 }
             }
-            Action::Step | Action::OutOfMemory { .. } => {}
+            _ => {}
         }
         self.now += 1;
         Ok(())
