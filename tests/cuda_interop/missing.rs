@@ -4,13 +4,12 @@ use std::process::Command;
 
 use cuda_sim::{Config, Sim};
 use tensalloc::cuda::{DriverError, DriverErrorKind, PinnedPool, Pool};
-use tensalloc::storage::Error;
 use tensalloc::{Device, Storage};
 
 use crate::support::{Outcome, alone};
 
 fn assert_refused(ordinal: u16, kind: DriverErrorKind, words: &str) -> Outcome {
-    let pinned = PinnedPool::new(ordinal).err().map(Error::from);
+    let pinned = PinnedPool::new(ordinal).err();
     for error in [Pool::new(ordinal).err(), Pool::global(ordinal).err(), pinned] {
         let error = error.ok_or("a pool was made")?;
         assert_eq!(DriverError::of(&error).map(DriverError::kind), Some(kind));

@@ -10,10 +10,10 @@ use cudarc::driver::sys::{
 };
 use cudarc::driver::{CudaContext, CudaGraph, CudaStream, DevicePtr, DeviceSlice};
 use tensalloc::cuda::{Buffer, PinnedBuffer, PinnedPool, Pool};
-use tensalloc::storage::{Access, Allocator, Error, Stream};
+use tensalloc::storage::{Access, Error, Stream};
 use tensalloc::{Device, Storage};
 
-use crate::support::{Kernels, Outcome, cudarc_stream, download, lent, stalled};
+use crate::support::{Kernels, Outcome, allocator, cudarc_stream, download, lent, stalled};
 
 const MODE: Mode = Mode::CU_STREAM_CAPTURE_MODE_RELAXED;
 const FLAGS: Flags = Flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
@@ -89,7 +89,7 @@ fn each_use_of_shared_bytes_follows_their_owners_work() -> Outcome {
 #[test]
 fn a_pinned_block_refuses_the_stream_that_differs_on_each_thread() -> Outcome {
     let _sim = stalled();
-    let builder = Storage::builder().allocator(PinnedPool::new(0)?);
+    let builder = Storage::builder().allocator(allocator(&PinnedPool::new(0)?));
     let per_thread = Stream::new(CudaContext::new(0)?.per_thread_stream());
     assert!(matches!(builder.zeroed(64)?.record_use(&per_thread), Err(Error::Unsupported(_))));
     assert!(matches!(builder.stream(per_thread).zeroed(64), Err(Error::Unsupported(_))));
@@ -113,7 +113,7 @@ fn a_buffer_of_the_per_thread_stream_is_not_freed_early_on_another_thread() -> O
 }
 
 #[test]
-fn the_host_gets_no_slice_that_a_graph_could_race_with() -> Outcome {
+fn the_host_gets_no_access_that_a_graph_could_race_with() -> Outcome {
     let sim = stalled();
     let (pool, stream) = (PinnedPool::new(0)?, cudarc_stream(0)?);
     // SAFETY: there is one stream, and the events would break the capture.
@@ -125,19 +125,19 @@ fn the_host_gets_no_slice_that_a_graph_could_race_with() -> Outcome {
         stream.memcpy_htod(&input, &mut on_device)?;
         Ok(stream.memcpy_dtoh(&on_device, &mut output)?)
     })?;
-    assert_eq!(input.as_slice()?, [1; 4]);
-    assert!(matches!(input.as_mut_slice(), Err(Error::Unsupported(_))));
-    assert!(matches!(output.as_slice(), Err(Error::Unsupported(_))));
-    assert!(matches!(output.as_mut_slice(), Err(Error::Unsupported(_))));
+    assert_eq!(input.to_vec()?, [1; 4]);
+    assert!(matches!(input.as_cells(), Err(Error::Unsupported(_))));
+    assert!(matches!(output.to_vec(), Err(Error::Unsupported(_))));
+    assert!(matches!(output.as_cells(), Err(Error::Unsupported(_))));
     // SAFETY: the graph has not been launched.
-    unsafe { input.as_mut_slice_unchecked() }?.fill(2);
+    unsafe { input.as_mut_slice() }?.fill(2);
     graph.launch()?;
     stream.synchronize()?;
     // SAFETY: its launch is complete.
-    assert_eq!(unsafe { output.as_slice_unchecked() }?, [2; 4]);
+    assert_eq!(unsafe { output.as_slice() }?, [2; 4]);
     drop(graph);
     sim.complete();
-    assert_eq!(output.as_mut_slice()?, [2; 4]);
+    assert_eq!(output.as_cells()?[3].get(), 2);
     Ok(())
 }
 
@@ -149,10 +149,10 @@ fn a_download_that_was_refused_is_not_read_as_if_it_had_run() -> Outcome {
     sim.fail(Failure::of("cuStreamGetId"));
     stream.memcpy_dtoh(&source, &mut back)?;
     sim.stop_failing();
-    assert!(back.as_slice().is_err());
+    assert!(back.to_vec().is_err());
     assert!(stream.synchronize().is_err());
     stream.memcpy_dtoh(&source, &mut back)?;
-    assert_eq!(back.as_slice()?, [7; 4]);
+    assert_eq!(back.to_vec()?, [7; 4]);
     Ok(())
 }
 
@@ -165,7 +165,52 @@ fn a_forgotten_buffer_keeps_its_memory() -> Outcome {
     mem::forget((to, from));
     assert_eq!((pinned.trim(), pinned.usage().live), (0, 4));
     let mut next = PinnedBuffer::<u8>::zeroed(&pinned, 4)?;
-    sim.host_access(next.as_mut_slice()?.as_ptr(), 4, true);
+    sim.host_access(next.as_cells()?.as_ptr(), 4, true);
     Buffer::<u8>::zeroed(&own, 4)?;
+    Ok(())
+}
+
+#[test]
+fn a_copy_with_the_host_is_not_captured_and_left_unwritten() -> Outcome {
+    let _sim = stalled();
+    let own = Pool::new(0)?.stream()?;
+    let source = own.builder().filled(8, 3)?;
+    let attempts = || [Storage::builder().copy_of(&source), own.builder().copy_of_slice(&[1u8])];
+    // The capture could end before another thread's wait, which would then succeed.
+    let (_graph, results) =
+        own.capture(|| Ok(thread::scope(|scope| scope.spawn(attempts).join().unwrap())))?;
+    assert!(results.iter().all(|result| matches!(result, Err(Error::Unsupported(_)))));
+    assert_eq!(download(&source)?, [3; 8]);
+    Ok(())
+}
+
+#[test]
+fn no_graph_holds_a_use_that_was_refused() -> Outcome {
+    let sim = stalled();
+    let (own, visitor) = (Pool::new(0)?.stream()?, cudarc_stream(0)?);
+    let buffer = Buffer::<f32>::zeroed(&own, 4)?;
+    visitor.begin_capture(MODE)?;
+    // As cudarc's cuBLAS calls do, which go on with whatever they get.
+    assert_eq!(buffer.device_ptr(&visitor).0, 0);
+    assert!(visitor.context().check_err().is_err());
+    assert!(visitor.end_capture(FLAGS).is_err());
+    sim.take_violations();
+    Ok(())
+}
+
+#[test]
+fn a_part_to_write_reports_a_full_pool_before_any_library_is_called() -> Outcome {
+    let _sim = stalled();
+    let pool = Pool::new(0)?;
+    let own = pool.stream()?;
+    let shared = own.builder().filled(2 << 20, 1)?;
+    let mut buffer = Buffer::<u8>::new(shared.clone())?;
+    pool.set_limit(Some(2 << 20));
+    assert!(matches!(buffer.part_mut(..), Err(Error::OutOfMemory(_))));
+    pool.set_limit(None);
+    let mut whole = buffer.part_mut(..)?;
+    pool.set_limit(Some(0));
+    lent(&own)?.memset_zeros(&mut whole)?;
+    assert_eq!((download(&shared)?[0], download(buffer.storage()?)?[0]), (1, 0));
     Ok(())
 }

@@ -9,12 +9,12 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use tensalloc::Storage;
 use tensalloc::cuda::{DriverError, DriverErrorKind, PinnedBuffer, PinnedPool};
 use tensalloc::host::Cache;
-use tensalloc::storage::{Allocator, Builder, Error, Stream};
+use tensalloc::storage::{Builder, Error, Stream};
 
-use crate::support::{MIB, Outcome, alone, cudarc_stream, stalled};
+use crate::support::{MIB, Outcome, allocator, alone, cudarc_stream, stalled};
 
-fn builder(pool: &Arc<PinnedPool>) -> Builder {
-    Storage::builder().allocator(pool.clone())
+fn builder(pool: &PinnedPool) -> Builder {
+    Storage::builder().allocator(allocator(pool))
 }
 
 /// Queues a copy of `from`, which nothing tracks but the test.
@@ -63,7 +63,7 @@ fn a_block_is_reused_only_after_its_copy_however_the_stream_is_named() -> Outcom
 fn a_cache_reuses_no_block_before_the_copy_on_its_own_stream() -> Outcome {
     for on_default in [false, true] {
         let sim = stalled();
-        let (cache, other) = (Cache::new(PinnedPool::new(0)?, MIB), cudarc_stream(0)?);
+        let (cache, other) = (Cache::new(allocator(&PinnedPool::new(0)?), MIB), cudarc_stream(0)?);
         let (cudarc, stream) = match on_default {
             true => (other.context().default_stream(), Stream::DEFAULT),
             false => (other.clone(), Stream::new(other)),
@@ -173,15 +173,15 @@ fn a_captured_block_is_kept_for_the_graph_and_the_capture_survives() -> Outcome 
 
     stream.begin_capture(Mode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
     drop(earlier);
-    let captured = PinnedBuffer::from_slice(&pool, &vec![5u8; 2 * MIB])?;
-    let address = captured.as_slice()?.as_ptr();
+    let mut captured = PinnedBuffer::from_slice(&pool, &vec![5u8; 2 * MIB])?;
+    let address = captured.as_cells()?[0].as_ptr();
     stream.memcpy_htod(&captured, &mut target)?;
     drop(captured);
     let flags = Flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = stream.end_capture(flags)?.ok_or("no graph")?;
 
     pool.trim();
-    assert_ne!(written(&sim, &builder(&pool), 2 * MIB)?.as_ptr().cast_const(), address);
+    assert_ne!(written(&sim, &builder(&pool), 2 * MIB)?.as_ptr(), address);
     graph.launch()?;
     assert!(stream.clone_dtoh(&target)? == vec![5; 2 * MIB]);
     drop(graph);
@@ -253,10 +253,10 @@ fn a_buffer_waits_for_its_copies_only_when_the_host_looks() -> Outcome {
         let after = stream.clone_htod(&buffer)?;
         assert_eq!(sim.stats().host_waits, waits);
 
-        assert_eq!(buffer.as_slice()?, [9; 3]);
-        let elements = buffer.as_mut_slice()?;
+        assert_eq!(buffer.to_vec()?, [9; 3]);
+        let elements = buffer.as_cells()?;
         sim.host_access(elements.as_ptr(), 12, true);
-        elements.fill(4);
+        elements.iter().for_each(|element| element.set(4));
         let last = stream.clone_htod(&buffer)?;
         drop(buffer);
         written(&sim, &builder(&pool), 12)?;
@@ -264,7 +264,7 @@ fn a_buffer_waits_for_its_copies_only_when_the_host_looks() -> Outcome {
             assert_eq!(stream.clone_dtoh(&copy)?, expected);
         }
     }
-    assert!(PinnedBuffer::<u32>::zeroed(&pool, 0)?.as_slice()?.is_empty());
+    assert!(PinnedBuffer::<u32>::zeroed(&pool, 0)?.to_vec()?.is_empty());
     Ok(())
 }
 
@@ -298,5 +298,30 @@ fn whichever_call_fails_no_block_is_reused_early_or_lost() -> Outcome {
             break;
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_lower_limit_unpins_idle_memory() -> Outcome {
+    let sim = stalled();
+    let pool = PinnedPool::new(0)?;
+    drop(PinnedBuffer::<u8>::zeroed(&pool, 4 * MIB)?);
+    pool.set_limit(Some(4 * MIB));
+    assert_eq!(sim.stats().pinned_bytes, 4 << 20);
+    pool.set_limit(Some(2 * MIB));
+    assert_eq!(sim.stats().pinned_bytes, 0);
+    Ok(())
+}
+
+#[test]
+fn no_copy_runs_after_a_wait_that_failed() -> Outcome {
+    let sim = stalled();
+    let (pool, stream) = (PinnedPool::new(0)?, cudarc_stream(0)?);
+    let block = builder(&pool).stream(Stream::new(stream.clone())).zeroed(64)?;
+    let _copy = upload(&stream, &block)?;
+    sim.fail(Failure::of("cuStreamSynchronize").nth(1));
+    assert!(allocator(&pool).synchronize(block.stream()).is_err());
+    sim.host_access(block.as_ptr(), 64, true);
+    sim.assert_clean();
     Ok(())
 }

@@ -6,8 +6,8 @@ use cuda_sim::{Config, Schedule, Sim};
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 use tensalloc::Storage;
-use tensalloc::cuda::{Buffer, KernelArg, PoolStream};
-use tensalloc::storage::Error;
+use tensalloc::cuda::{Buffer, KernelArg, PinnedPool, PoolStream};
+use tensalloc::storage::{Allocator, Error};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -26,6 +26,11 @@ pub fn cudarc_stream(ordinal: usize) -> Outcome<Arc<CudaStream>> {
 pub fn lent(stream: &PoolStream) -> Result<&Arc<CudaStream>, Error> {
     // SAFETY: these tests capture a pool's stream only through the pool.
     unsafe { stream.cudarc() }
+}
+
+pub fn allocator(pool: &PinnedPool) -> Arc<dyn Allocator> {
+    // SAFETY: these tests copy a block on its own streams, and leave it alone meanwhile.
+    unsafe { pool.allocator() }
 }
 
 pub fn download(storage: &Storage) -> Outcome<Vec<u8>> {

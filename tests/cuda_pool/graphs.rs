@@ -223,10 +223,10 @@ fn a_broken_capture_strands_nothing_behind_another_graph() -> Outcome {
     on_each(|sim, pool| {
         let stream = pool.stream()?;
         let _kept = stream.capture(|| stream.builder().zeroed(1))?;
-        // A copy to the host waits for the stream, which a capture cannot.
+        // The host cannot wait for a stream that is capturing.
         let broken = stream.capture(|| {
-            let block = stream.builder().zeroed(LEN)?;
-            assert!(download(&block).is_err());
+            let _block = stream.builder().zeroed(LEN)?;
+            assert!(stream.synchronize().is_err());
             stream.builder().zeroed(1)
         });
         assert!(matches!(broken, Err(Error::Unsupported(_))));

@@ -76,6 +76,11 @@ impl Gpu {
     }
 }
 
+fn pinned() -> Arc<dyn Allocator> {
+    // SAFETY: each copy's stream is recorded, and the host reads only after waiting for it.
+    unsafe { PinnedPool::new(0).unwrap().allocator() }
+}
+
 fn read(storage: &Storage) -> Vec<u8> {
     Storage::builder().copy_of(storage).unwrap().as_slice().unwrap().to_vec()
 }
@@ -275,7 +280,7 @@ fn a_pinned_slot_is_reused_only_after_the_work_of_its_stream() {
             batch
         };
         let step = |_: &Run| [0, 1, 2].map(upload);
-        let mut arena = Arena::new(PinnedPool::new(0).unwrap());
+        let mut arena = Arena::new(pinned());
         let (recording, batches) = arena.record(step);
         assert_whole(&batches);
         let replay = recording.plan(Default::default()).unwrap();
@@ -286,7 +291,7 @@ fn a_pinned_slot_is_reused_only_after_the_work_of_its_stream() {
 
 #[test]
 fn pinned_memory_moves_only_after_the_work_that_writes_it() {
-    let (gpu, pinned) = (Gpu::new(), PinnedPool::new(0).unwrap());
+    let (gpu, pinned) = (Gpu::new(), pinned());
     let download = |byte: u8| {
         let (on_host, stream) = (gpu.on(0).allocator(pinned.clone()), &gpu.streams[byte as usize]);
         let mut result = on_host.filled(KIB, 9).unwrap();

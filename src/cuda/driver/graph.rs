@@ -122,6 +122,14 @@ impl StreamRef<'_> {
         Ok(Graph { raw, context })
     }
 
+    /// Invalidates the capture that this stream is part of, if any.
+    pub fn break_capture(self) {
+        if self.is_capturing() == Ok(true) {
+            // No capture mode allows this query.
+            let _ = self.is_idle();
+        }
+    }
+
     /// The life of the graph being captured.
     pub fn graph_life(self) -> Result<GraphLife> {
         let over = Arc::new(AtomicBool::new(false));

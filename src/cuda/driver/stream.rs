@@ -142,6 +142,16 @@ impl StreamRef<'_> {
         self.context.run_relaxed(|| unsafe { call!(cuStreamSynchronize(self.raw)) })
     }
 
+    /// As [`synchronize`](Self::synchronize), but even a failure leaves no work to run later.
+    pub fn finish(self) -> Result<()> {
+        self.synchronize().inspect_err(|_| {
+            // A capture's work never runs, since the attempt has broken it.
+            if self.is_capturing() != Ok(true) {
+                let _ = self.context.synchronize();
+            }
+        })
+    }
+
     /// Whether the work queued so far is done. Not for a stream that is capturing.
     pub fn is_idle(self) -> Result<bool> {
         // SAFETY: the stream is alive.

@@ -80,8 +80,12 @@ pub fn order(user: StreamRef<'_>, earlier: StreamRef<'_>) -> Result<(), Error> {
     Ok(())
 }
 
-/// Reports `error` where cudarc's traits return none: as the result of the context's next call.
-pub fn refuse<'a>(stream: &CudaStream, error: &Error) -> SyncOnDrop<'a> {
+/// Reports `error` where cudarc's traits return none: as the result of the context's next call. A
+/// capture is broken too, so that no graph holds the call that follows.
+pub fn refuse<'a>(stream: &CudaStream, likely: Context, error: &Error) -> SyncOnDrop<'a> {
+    if let Ok(stream) = of_cudarc(stream, likely) {
+        stream.break_capture();
+    }
     let code = match error {
         Error::OutOfMemory(_) => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
         _ if DriverError::of(error).is_some() => CUresult::CUDA_ERROR_UNKNOWN,

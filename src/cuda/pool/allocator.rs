@@ -4,6 +4,7 @@ use core::alloc::Layout;
 use core::ptr::{self, NonNull};
 
 use super::Pool;
+use super::stream::keep_uncaptured;
 use super::tickets::PieceId;
 use super::tuning::UNIT;
 use super::uses::Ordering;
@@ -90,11 +91,15 @@ unsafe impl Allocator for Pool {
         if [from.0, to.0].iter().any(|end| !matches!(end, Device::Host | Device::Cuda(_))) {
             return Err(Error::Unsupported("copying between a GPU and this device"));
         }
-        if len > 0 {
-            // SAFETY: the caller's contract.
-            unsafe { driver_stream(self.0.context, stream)?.copy(from, to, len) }?;
+        if len == 0 {
+            return Ok(());
         }
-        Ok(())
+        let has_host_end = from.0 == Device::Host || to.0 == Device::Host;
+        let target = driver_stream(self.0.context, stream)?;
+        // A captured copy would not have run when the caller's wait for it returns.
+        let _uncaptured = has_host_end.then(|| keep_uncaptured(stream, target)).transpose()?;
+        // SAFETY: the caller's contract.
+        Ok(unsafe { target.copy(from, to, len) }?)
     }
 
     #[inline]
@@ -116,14 +121,7 @@ unsafe impl Allocator for Pool {
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<(), Error> {
-        let stream = driver_stream(self.0.context, stream)?;
-        stream.synchronize().map_err(|error| {
-            // No work may outlast this call. A capture's never runs, since the attempt has broken it.
-            if stream.is_capturing() != Ok(true) {
-                let _ = stream.context().synchronize();
-            }
-            error.into()
-        })
+        Ok(driver_stream(self.0.context, stream)?.finish()?)
     }
 
     fn is_capturing(&self, stream: &Stream) -> bool {

@@ -1,7 +1,7 @@
 //! A stream that the pool keeps alive, with its cache.
 
 use core::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 // Not `crate::sync`: a queue needs the driver, so no model has one.
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -48,6 +48,8 @@ impl Keeper {
 pub struct Queue {
     pub cache: Cache,
     pub lane: LaneId,
+    /// Written to begin a capture, and read by a call that must not be captured.
+    pub gate: RwLock<()>,
     keeper: Keeper,
     capturing: AtomicBool,
     abandoned: AtomicBool,
@@ -55,8 +57,8 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(keeper: Keeper, lane: LaneId) -> Self {
-        let (capturing, abandoned) = Default::default();
-        Self { cache: Cache::default(), lane, keeper, capturing, abandoned }
+        let (gate, capturing, abandoned) = Default::default();
+        Self { cache: Cache::default(), lane, gate, keeper, capturing, abandoned }
     }
 
     pub fn stream(&self) -> StreamRef<'_> {

@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLockReadGuard};
 
 use cudarc::driver::CudaStream;
 
@@ -13,7 +13,7 @@ use super::lane::{Key, Kind, Name};
 use super::mark::LaneId;
 use super::queue::{Keeper, Queue};
 use super::visit::{context_of, driver_stream};
-use crate::cuda::driver::{self, CaptureMode, GraphExec, OwnedStream};
+use crate::cuda::driver::{self, CaptureMode, GraphExec, OwnedStream, StreamRef};
 use crate::storage::{Allocator, Builder, Error, Storage, Stream};
 
 /// What a [`PoolStream`] and its storages count.
@@ -117,7 +117,20 @@ impl PoolStream {
     ///
     /// Every block that is made, used or freed on the stream meanwhile keeps its address, and goes to
     /// nobody else, until the graph and its launches are gone. Within the capture, freed blocks are
-    /// reused. Other threads must queue nothing on the stream while this call begins or ends.
+    /// reused. A storage that is made meanwhile holds arbitrary bytes until the graph has run.
+    ///
+    /// Work that other threads queue on the stream is recorded too. A storage's copy to or from the host
+    /// is refused, because it must be complete on return; a [`PinnedBuffer`](crate::cuda::PinnedBuffer)'s
+    /// can be captured.
+    ///
+    /// ```no_run
+    /// let stream = tensalloc::cuda::Pool::new(0)?.stream()?;
+    /// let (graph, output) = stream.capture(|| stream.builder().filled(4, 7))?;
+    /// // SAFETY: all work on `output` is on this stream.
+    /// unsafe { graph.launch(&stream) }?;
+    /// assert_eq!(tensalloc::Storage::builder().copy_of(&output)?.as_slice::<u8>()?, [7; 4]);
+    /// # Ok::<(), tensalloc::storage::Error>(())
+    /// ```
     pub fn capture<T>(
         &self,
         record: impl FnOnce() -> Result<T, Error>,
@@ -129,6 +142,22 @@ impl PoolStream {
     }
 }
 
+/// Fails if `stream`, which is `target` to the driver, is capturing. If it is a pool's, no capture
+/// begins while the result lives.
+pub fn keep_uncaptured<'a>(
+    stream: &'a Stream,
+    target: StreamRef<'_>,
+) -> Result<Option<RwLockReadGuard<'a, ()>>, Error> {
+    // First, so that neither a forked child nor a host callback takes the lock.
+    let _entered = target.context().enter()?;
+    let own = stream.downcast_ref::<Own>();
+    let held = own.map(|own| own.queue.gate.read().unwrap_or_else(PoisonError::into_inner));
+    if target.is_capturing()? {
+        return Err(Error::Unsupported("capturing a storage's copy to or from the host"));
+    }
+    Ok(held)
+}
+
 /// Ends its capture however the caller leaves.
 struct Capturing<'a> {
     own: &'a Own,
@@ -138,6 +167,9 @@ struct Capturing<'a> {
 impl<'a> Capturing<'a> {
     fn begin(own: &'a Own) -> Result<Self, Error> {
         let Own { queue, pool } = own;
+        driver::unless_forked()?;
+        // Before the device's lock, since its readers may be waiting for the device.
+        let _gate = queue.gate.write().unwrap_or_else(PoisonError::into_inner);
         let mut state = pool.0.lock()?;
         if queue.is_capturing() && queue.stream().is_capturing()? {
             return Err(Error::Unsupported("a capture inside a capture"));

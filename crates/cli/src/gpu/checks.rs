@@ -156,7 +156,7 @@ fn pinned(kernels: &Kernels, rounds: usize) -> Result<String> {
     }
     let mut back = PinnedBuffer::zeroed(&pinned, WORDS)?;
     stream.memcpy_dtoh(&buffer, &mut back)?;
-    ensure!(back.as_slice()?.iter().all(|&word| word == uploads), "a download was read too early");
+    ensure!(back.to_vec()?.iter().all(|&word| word == uploads), "a download was read too early");
     lane.finish()?;
     Ok(format!("{uploads} uploads, each freed before it ran"))
 }

@@ -2,6 +2,7 @@
 
 use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg, SyncOnDrop};
 
+use crate::cuda::driver::Context;
 use crate::cuda::interop::streams;
 use crate::storage::Error;
 
@@ -28,6 +29,15 @@ use crate::storage::Error;
 /// }
 /// # Ok(()) }
 /// ```
+///
+/// The buffer cannot go before its argument:
+///
+/// ```compile_fail,E0505
+/// # fn f(stream: &cudarc::driver::CudaStream, buffer: tensalloc::cuda::Buffer<u32>) {
+/// let arg = buffer.arg(stream).unwrap();
+/// drop(buffer);
+/// # }
+/// ```
 #[derive(Debug)]
 #[must_use = "only launches made while this lives are tracked"]
 pub struct KernelArg<'a> {
@@ -40,10 +50,14 @@ impl<'a> KernelArg<'a> {
         Self { address: self.address + bytes as u64, ..self }
     }
 
-    pub(super) fn or_null(arg: Result<Self, Error>, stream: &CudaStream) -> (u64, SyncOnDrop<'a>) {
+    pub(super) fn or_null(
+        arg: Result<Self, Error>,
+        stream: &CudaStream,
+        likely: Context,
+    ) -> (u64, SyncOnDrop<'a>) {
         match arg {
             Ok(Self { address, guard }) => (address, guard),
-            Err(error) => (0, streams::refuse(stream, &error)),
+            Err(error) => (0, streams::refuse(stream, likely, &error)),
         }
     }
 }

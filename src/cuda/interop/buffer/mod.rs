@@ -43,7 +43,9 @@ use crate::{Device, Storage};
 /// Writing bytes that other storages share copies them first, as [`Storage::make_unique`] does.
 ///
 /// cudarc's traits return no error. If a use cannot be tracked, or that copy fails, the call gets a
-/// null address and cudarc's next call on the context fails. `arg` and `arg_mut` return the error.
+/// null address, cudarc's next call on the context fails, and so does a capture on the stream. cudarc's
+/// copies refuse the address, but a cuBLAS kernel would fault: give it its output as
+/// [`part_mut(..)`](Self::part_mut). `arg` and `arg_mut` return the error.
 pub struct Buffer<T> {
     memory: Tracked,
     stream: Arc<CudaStream>,
@@ -107,8 +109,10 @@ impl<T: Pod> Buffer<T> {
         Part::new(self, range)
     }
 
-    /// Some of the elements, to write.
+    /// Some of the elements, to write. Shared bytes are copied now, so that running out of memory is an
+    /// error here and not a null address later.
     pub fn part_mut(&mut self, range: impl RangeBounds<usize>) -> Result<Part<&mut Self>, Error> {
+        self.memory.make_writable()?;
         Part::new(self, range)
     }
 
@@ -147,13 +151,14 @@ impl<T: Pod> DeviceSlice<T> for Buffer<T> {
 
 impl<T: Pod> DevicePtr<T> for Buffer<T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-        KernelArg::or_null(self.source(stream), stream)
+        KernelArg::or_null(self.source(stream), stream, self.memory.context)
     }
 }
 
 impl<T: Pod> DevicePtrMut<T> for Buffer<T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-        KernelArg::or_null(self.arg_mut(stream), stream)
+        let context = self.memory.context;
+        KernelArg::or_null(self.arg_mut(stream), stream, context)
     }
 }
 

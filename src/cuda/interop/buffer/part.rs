@@ -55,12 +55,14 @@ impl<T: Pod, B: Deref<Target = Buffer<T>>> DeviceSlice<T> for Part<B> {
 
 impl<T: Pod, B: Deref<Target = Buffer<T>>> DevicePtr<T> for Part<B> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-        KernelArg::or_null(self.buffer.source(stream).map(|it| it.advanced(self.offset)), stream)
+        let arg = self.buffer.source(stream).map(|it| it.advanced(self.offset));
+        KernelArg::or_null(arg, stream, self.buffer.memory.context)
     }
 }
 
 impl<T: Pod, B: DerefMut<Target = Buffer<T>>> DevicePtrMut<T> for Part<B> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-        KernelArg::or_null(self.arg_mut(stream), stream)
+        let context = self.buffer.memory.context;
+        KernelArg::or_null(self.arg_mut(stream), stream, context)
     }
 }

@@ -20,7 +20,7 @@ use crate::storage::{Access, Error, Stream};
 pub struct Tracked {
     /// Dropped only once the visitors have been waited for.
     storage: ManuallyDrop<Storage>,
-    context: Context,
+    pub context: Context,
     guests: Mutex<Guests>,
 }
 
@@ -174,18 +174,28 @@ impl Tracked {
         Ok(unsafe { &*marker }.guard(visitor))
     }
 
+    /// Copies the bytes if they are shared or read-only. Bytes that another framework writes too are
+    /// written where they are.
+    pub fn make_writable(&mut self) -> Result<(), Error> {
+        let in_place = match self.storage.access() {
+            Access::Shared => true,
+            access => access == Access::Exclusive && self.storage.is_unique(),
+        };
+        if !in_place && !self.storage.is_empty() {
+            unless_forked()?;
+            self.settled()?;
+            self.storage.make_unique()?;
+        }
+        Ok(())
+    }
+
     /// Prepares for a write likewise, and gives the address: shared bytes are copied first.
     pub fn write<'a>(&'a mut self, stream: &'a CudaStream) -> Result<(u64, SyncOnDrop<'a>), Error> {
         unless_forked()?;
         if self.storage.is_empty() {
             return Ok((self.address(), SyncOnDrop::Sync(None)));
         }
-        // Bytes that another framework writes too are written where they are.
-        let access = self.storage.access();
-        if access != Access::Shared && !(access == Access::Exclusive && self.storage.is_unique()) {
-            self.settled()?;
-            self.storage.make_unique()?;
-        }
+        self.make_writable()?;
         let address = self.address();
         let (home, guests) = self.split();
         if let Some(known) = home.recognise(stream)? {

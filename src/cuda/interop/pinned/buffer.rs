@@ -1,13 +1,14 @@
 //! Pinned elements for cudarc's copies.
 
+use core::cell::Cell;
 use core::marker::PhantomData;
 use core::{fmt, mem};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
 
-use super::{PinnedPool, fences};
+use super::{Pinned, PinnedPool, fences};
 use crate::Storage;
 use crate::cuda::driver::{Context, Event, Result, StreamRef, is_forked};
 use crate::cuda::interop::visits::Visits;
@@ -24,20 +25,17 @@ use crate::storage::Error;
 ///
 /// let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
 /// let mut batch = PinnedBuffer::<f32>::zeroed(&PinnedPool::new(0)?, 1 << 20)?;
-/// batch.as_mut_slice()?.fill(1.0);
+/// batch.as_cells()?.iter().for_each(|element| element.set(1.0));
 /// let on_device = stream.clone_htod(&batch)?;
 /// stream.memcpy_dtoh(&on_device, &mut batch)?;
-/// assert_eq!(batch.as_slice()?[0], 1.0);
+/// assert_eq!(batch.to_vec()?[0], 1.0);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
-/// Give cudarc the buffer and not a slice of it: cudarc takes a copy of a plain slice to be over
-/// when the call returns, which for pinned memory is false.
-///
 /// A copy that is captured in a graph keeps the memory for the graph's life. Nothing here sees the
-/// launches, so a slice that one could race with is refused until the driver has released the graph;
-/// wait for the launch, and use [`as_slice_unchecked`](Self::as_slice_unchecked) or
-/// [`as_mut_slice_unchecked`](Self::as_mut_slice_unchecked).
+/// launches, so a safe access that one could race with is refused until the driver has released the
+/// graph: wait for the launch, and use [`as_slice`](Self::as_slice) or
+/// [`as_mut_slice`](Self::as_mut_slice).
 pub struct PinnedBuffer<T> {
     /// The only reference.
     storage: Storage,
@@ -52,25 +50,25 @@ pub struct PinnedBuffer<T> {
 
 impl<T: Pod> PinnedBuffer<T> {
     /// `len` zeros.
-    pub fn zeroed(pool: &Arc<PinnedPool>, len: usize) -> Result<Self, Error> {
+    pub fn zeroed(pool: &PinnedPool, len: usize) -> Result<Self, Error> {
         Self::generate(pool, len, |_| T::zeroed())
     }
 
     /// A copy of `elements`.
-    pub fn from_slice(pool: &Arc<PinnedPool>, elements: &[T]) -> Result<Self, Error> {
+    pub fn from_slice(pool: &PinnedPool, elements: &[T]) -> Result<Self, Error> {
         Self::generate(pool, elements.len(), |index| elements[index])
     }
 
     fn generate(
-        pool: &Arc<PinnedPool>,
+        pool: &PinnedPool,
         len: usize,
         element: impl FnMut(usize) -> T,
     ) -> Result<Self, Error> {
         // On no stream, so that a busy default stream does not hold up the block's reuse.
-        let builder = Storage::builder().allocator(pool.clone()).stream(fences::no_stream());
+        let builder = Storage::builder().allocator(pool.0.clone()).stream(fences::no_stream());
         let storage = builder.generate(len, element)?;
         let (visits, graph_writes, missed, element) = Default::default();
-        Ok(Self { storage, context: pool.context, visits, graph_writes, missed, element })
+        Ok(Self { storage, context: pool.0.context, visits, graph_writes, missed, element })
     }
 
     /// How many elements there are.
@@ -83,42 +81,78 @@ impl<T: Pod> PinnedBuffer<T> {
         self.storage.is_empty()
     }
 
-    /// The elements, once a copy into them is complete.
-    pub fn as_slice(&self) -> Result<&[T], Error> {
+    /// A copy of the elements, once a copy into them is complete.
+    pub fn to_vec(&self) -> Result<Vec<T>, Error> {
         if self.graph_writes && self.is_captured()? {
-            return Err(Error::Unsupported("a safe slice of memory that a graph writes"));
+            return Err(Error::Unsupported("a safe read of memory that a graph writes"));
         }
-        // SAFETY: no graph writes the elements, and capturing a write needs `&mut self`.
-        unsafe { self.as_slice_unchecked() }
+        // SAFETY: no graph writes the elements, capturing a write needs `&mut self`, and no device
+        // gets the slice.
+        Ok(unsafe { self.as_slice() }?.to_vec())
     }
 
-    /// [`as_slice`](Self::as_slice), even if a graph writes the elements.
+    /// The elements, to read and write in place, once every copy of them is complete.
+    ///
+    /// They are cells because cudarc cannot copy those, and so nothing untracked can:
+    ///
+    /// ```compile_fail,E0277
+    /// # fn f(stream: std::sync::Arc<cudarc::driver::CudaStream>, mut batch: tensalloc::cuda::PinnedBuffer<u8>) {
+    /// stream.clone_htod(batch.as_cells().unwrap());
+    /// # }
+    /// ```
+    ///
+    /// Nor can the buffer be copied meanwhile:
+    ///
+    /// ```compile_fail,E0502
+    /// # fn f(stream: std::sync::Arc<cudarc::driver::CudaStream>, mut batch: tensalloc::cuda::PinnedBuffer<u8>) {
+    /// let cells = batch.as_cells().unwrap();
+    /// stream.clone_htod(&batch);
+    /// cells[0].set(1);
+    /// # }
+    /// ```
+    pub fn as_cells(&mut self) -> Result<&[Cell<T>], Error> {
+        if self.is_captured()? {
+            return Err(Error::Unsupported("a safe write to memory that a graph uses"));
+        }
+        self.graph_writes = false;
+        // SAFETY: no graph uses the elements, capturing a use borrows `self`, and shared cells never
+        // become a plain slice again.
+        Ok(Cell::from_mut(unsafe { self.as_mut_slice() }?).as_slice_of_cells())
+    }
+
+    /// The elements, once a copy into them is complete.
     ///
     /// # Safety
     ///
-    /// No launch of such a graph is pending while the slice lives.
-    pub unsafe fn as_slice_unchecked(&self) -> Result<&[T], Error> {
+    /// - A device's copy of the slice is complete before the borrow ends. cudarc's is not when its call
+    ///   returns: give it the buffer instead.
+    /// - No launch of a graph that writes the buffer is pending while the slice lives.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn f(batch: tensalloc::cuda::PinnedBuffer<u8>) {
+    /// batch.as_slice();
+    /// # }
+    /// ```
+    pub unsafe fn as_slice(&self) -> Result<&[T], Error> {
         self.report_missed()?;
         locked(&self.visits).settle_write(Event::synchronize)?;
         self.storage.as_slice()
     }
 
     /// The elements, once every copy of them is complete.
-    pub fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
-        if self.is_captured()? {
-            return Err(Error::Unsupported("a safe mutable slice of memory that a graph uses"));
-        }
-        self.graph_writes = false;
-        // SAFETY: no graph uses the elements, and capturing a use borrows `self`.
-        unsafe { self.as_mut_slice_unchecked() }
-    }
-
-    /// [`as_mut_slice`](Self::as_mut_slice), even if a graph uses the elements.
     ///
     /// # Safety
     ///
-    /// No launch of such a graph is pending while the slice lives.
-    pub unsafe fn as_mut_slice_unchecked(&mut self) -> Result<&mut [T], Error> {
+    /// - A device's copy to or from the slice is complete before the slice is used again, and before the
+    ///   borrow ends. cudarc's is not when its call returns: give it the buffer instead.
+    /// - No launch of a graph that uses the buffer is pending while the slice lives.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn f(mut batch: tensalloc::cuda::PinnedBuffer<u8>) {
+    /// batch.as_mut_slice();
+    /// # }
+    /// ```
+    pub unsafe fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
         self.report_missed()?;
         self.visits_mut().settle(Event::synchronize)?;
         self.storage.as_mut_slice()
@@ -127,7 +161,7 @@ impl<T: Pod> PinnedBuffer<T> {
     fn is_captured(&self) -> Result<bool, Error> {
         unless_forked()?;
         // SAFETY: a pinned pool made the block.
-        let fences = self.storage.block().map(|block| unsafe { PinnedPool::fences(block) });
+        let fences = self.storage.block().map(|block| unsafe { Pinned::fences(block) });
         Ok(fences.is_some_and(|mut fences| fences.is_captured(self.context)))
     }
 
@@ -148,7 +182,7 @@ impl<T: Pod> PinnedBuffer<T> {
         };
         let stream = streams::of_cudarc(stream, self.context)?;
         // SAFETY: a pinned pool made the block.
-        let capturing = unsafe { PinnedPool::fences(block) }.hold_for_capture(stream)?;
+        let capturing = unsafe { Pinned::fences(block) }.hold_for_capture(stream)?;
         Ok((!capturing).then_some(stream))
     }
 
@@ -173,12 +207,12 @@ impl<T: Pod> PinnedBuffer<T> {
         });
         let missed = self.missed.get_mut().unwrap_or_else(PoisonError::into_inner);
         *missed = None;
-        guard.map_err(|error| streams::refuse(stream, missed.insert(error)))
+        guard.map_err(|error| streams::refuse(stream, self.context, missed.insert(error)))
     }
 }
 
 /// A copy that cannot be tracked gets no elements, and cudarc's next call on the context fails. If
-/// the copy was into the buffer, so does the next request for a slice.
+/// the copy was into the buffer, so does the next request for its elements.
 impl<T: Pod> HostSlice<T> for PinnedBuffer<T> {
     fn len(&self) -> usize {
         self.len()
@@ -189,7 +223,7 @@ impl<T: Pod> HostSlice<T> for PinnedBuffer<T> {
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
         let tracked = self.read(stream).and_then(|guard| Ok((self.storage.as_slice()?, guard)));
-        tracked.unwrap_or_else(|error| (&[], streams::refuse(stream, &error)))
+        tracked.unwrap_or_else(|error| (&[], streams::refuse(stream, self.context, &error)))
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
@@ -197,7 +231,7 @@ impl<T: Pod> HostSlice<T> for PinnedBuffer<T> {
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
         let elements = self.storage.as_mut_slice().map(core::ptr::from_mut::<[T]>);
-        let elements = elements.map_err(|error| streams::refuse(stream, &error));
+        let elements = elements.map_err(|error| streams::refuse(stream, self.context, &error));
         match elements.and_then(|elements| Ok((elements, self.write(stream)?))) {
             // SAFETY: the elements lie outside `self`, which is borrowed for as long.
             Ok((elements, guard)) => (unsafe { &mut *elements }, guard),
@@ -211,7 +245,7 @@ impl<T> Drop for PinnedBuffer<T> {
         let visits = mem::take(self.visits.get_mut().unwrap_or_else(PoisonError::into_inner));
         if let Some(block) = self.storage.block().filter(|_| !is_forked()) {
             // SAFETY: a pinned pool made the block.
-            let mut fences = unsafe { PinnedPool::fences(block) };
+            let mut fences = unsafe { Pinned::fences(block) };
             visits.into_markers().for_each(|marker| fences.add_marker(marker));
         }
     }
