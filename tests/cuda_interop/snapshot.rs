@@ -46,7 +46,7 @@ fn pickled() -> Outcome<(Vec<u8>, usize)> {
     pool.trim();
     let mut pickle = Vec::new();
     Snapshot::of(&pool).with_history(&profiler.stop()).write(&mut pickle)?;
-    Ok((pickle, pool.stats().reserved))
+    Ok((pickle, pool.stats().resident))
 }
 
 #[test]

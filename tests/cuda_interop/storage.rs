@@ -220,7 +220,7 @@ fn the_profiler_sees_the_device_the_stream_and_what_is_reserved() -> Outcome {
         pool.set_limit(Some(128 * MIB));
         let profiler = Profiler::start()?;
         let address = stream.builder().zeroed(1000)?.as_ptr() as u64;
-        let reserved = pool.stats().reserved as u64;
+        let reserved = pool.stats().resident as u64;
         assert!(stream.builder().zeroed(200 * MIB).is_err());
         let mut events = profiler.stop().events;
         events.retain(|event| match event.action {

@@ -43,14 +43,14 @@ fn a_graph_keeps_its_memory_until_it_and_its_launches_are_gone() -> Outcome {
         drop(input);
         assert_private(sim, pool, &stream)?;
         pool.trim();
-        assert_eq!(pool.stats().reserved, 3 * LEN);
+        assert_eq!(pool.stats().resident, 3 * LEN);
         launch(&graph, &stream)?;
         assert_eq!(download(&output.view(LEN - 2..)?)?, [7; 2]);
 
         launch(&graph, &stream)?;
         drop((graph, output));
         scratch(&pool.stream()?.builder(), LEN)?;
-        assert_eq!(pool.stats().reserved, 4 * LEN);
+        assert_eq!(pool.stats().resident, 4 * LEN);
         sim.complete();
         assert_eq!(trimmed(pool), 0);
         Ok(())
@@ -102,7 +102,7 @@ fn a_foreign_capture_is_noticed() -> Outcome {
         drop(graph);
         sim.complete();
         pool.trim();
-        assert_eq!(pool.stats().reserved, 0);
+        assert_eq!(pool.stats().resident, 0);
         Ok(())
     })
 }

@@ -63,10 +63,10 @@ fn a_limit_stops_growth_and_a_lower_one_trims() -> Outcome {
         let kept = builder.zeroed(10 * MIB)?;
         shortage(builder.zeroed(8 * MIB));
         scratch(&builder, 6 * MIB)?;
-        assert_eq!(pool.stats().peak_reserved, 16 * MIB);
+        assert_eq!(pool.stats().peak, 16 * MIB);
 
         pool.set_limit(Some(0));
-        assert_eq!(pool.stats().reserved, kept.len());
+        assert_eq!(pool.stats().resident, kept.len());
         shortage(builder.zeroed(4 * MIB));
         pool.set_limit(None);
         scratch(&builder, 100 * MIB).map(drop)
@@ -87,7 +87,7 @@ fn absurd_sizes_and_alignments_are_errors() -> Outcome {
         for (len, align) in [(1, 1 << 40), (1, 1 << 62), (1 << 62, 1 << 62)] {
             shortage(stream.builder().align(align).zeroed(len));
         }
-        assert_eq!(pool.stats().peak_reserved, 0);
+        assert_eq!(pool.stats().peak, 0);
         Ok(())
     })
 }

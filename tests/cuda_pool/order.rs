@@ -17,7 +17,7 @@ fn a_stream_waits_on_the_device_for_anothers_block_to_avoid_growing() -> Outcome
         let (a, b) = (pool.stream()?, pool.stream()?);
         assert_eq!(scratch(&a.builder(), LEN)?, scratch(&b.builder(), LEN)?);
         assert_eq!((pool.stats().stream_waits, sim.calls("cuStreamWaitEvent")), (1, 1));
-        assert_eq!((pool.stats().reserved, sim.stats().host_waits), (LEN, 0));
+        assert_eq!((pool.stats().resident, sim.stats().host_waits), (LEN, 0));
         Ok(())
     })
 }
@@ -44,9 +44,9 @@ fn with_waits_forbidden_the_pool_grows_until_the_work_is_complete() -> Outcome {
         let [a, b, c] = [pool.stream()?, pool.stream()?, pool.stream()?];
         assert_ne!(scratch(&a.builder(), LEN)?, scratch(&b.builder(), LEN)?);
         sim.complete();
-        let grown = pool.stats().reserved;
+        let grown = pool.stats().resident;
         scratch(&c.builder(), LEN)?;
-        assert_eq!((pool.stats().peak_reserved, pool.stats().stream_waits), (grown, 0));
+        assert_eq!((pool.stats().peak, pool.stats().stream_waits), (grown, 0));
         assert_eq!(sim.calls("cuStreamWaitEvent"), 0);
         Ok(())
     })
@@ -58,7 +58,7 @@ fn one_wait_serves_all_that_a_stream_freed_before_it() -> Outcome {
         let (a, b) = (pool.stream()?.builder(), pool.stream()?.builder());
         drop([a.zeroed(LEN)?, a.zeroed(LEN)?, a.zeroed(LEN)?]);
         let _blocks = [b.zeroed(LEN)?, b.zeroed(LEN)?, b.zeroed(LEN)?];
-        assert_eq!((pool.stats().reserved, pool.stats().stream_waits), (3 * LEN, 1));
+        assert_eq!((pool.stats().resident, pool.stats().stream_waits), (3 * LEN, 1));
         Ok(())
     })
 }
@@ -117,7 +117,7 @@ fn a_dropped_streams_memory_serves_others_and_the_stream_is_destroyed() -> Outco
             scratch(&pool.stream()?.builder(), LEN)?;
             sim.complete();
         }
-        assert_eq!(pool.stats().peak_reserved, LEN);
+        assert_eq!(pool.stats().peak, LEN);
         assert!(sim.stats().streams < 4 && sim.stats().events < 4, "{:?}", sim.stats());
         Ok(())
     })

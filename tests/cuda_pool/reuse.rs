@@ -33,7 +33,7 @@ fn a_stream_reuses_its_own_block_while_the_work_is_pending() -> Outcome {
         assert_eq!(scratch(&builder, 8 * MIB)?, first);
         scratch(&builder, 5 * MIB)?;
         assert_eq!((sim.stats().pending, sim.stats().host_waits), (3, before.host_waits));
-        assert_eq!((pool.stats().reserved, sim.calls("cuEvent*")), (8 * MIB, 0));
+        assert_eq!((pool.stats().resident, sim.calls("cuEvent*")), (8 * MIB, 0));
         Ok(())
     })
 }
@@ -78,7 +78,7 @@ fn idle_memory_moves_before_the_pool_grows() -> Outcome {
         let created = sim.calls("cuMemCreate");
 
         let large = builder.filled(32 * MIB, 9)?;
-        assert_eq!((pool.stats().peak_reserved, sim.calls("cuMemCreate")), (64 * MIB, created));
+        assert_eq!((pool.stats().peak, sim.calls("cuMemCreate")), (64 * MIB, created));
         assert!(pool.stats().moves > 0);
         // The old addresses have work pending, so they stay mapped, and the host has not waited.
         assert_eq!((sim.calls("cuMemUnmap"), sim.stats().host_waits), (0, 0));
@@ -119,17 +119,17 @@ fn the_counters_agree_with_the_driver() -> Outcome {
         let builder = pool.stream()?.builder();
         let (small, large) = (builder.zeroed(1)?, builder.zeroed(3 * MIB + 1)?);
         let stats = pool.stats();
-        assert_eq!((stats.live, stats.reserved), (3 * MIB + 1024, 6 * MIB));
+        assert_eq!((stats.live, stats.resident), (3 * MIB + 1024, 6 * MIB));
         assert_eq!(stats.cached, 3 * MIB - 1024);
         assert_eq!(sim.physical_bytes(0), 6 << 20);
 
         drop(large);
-        assert_eq!((pool.stats().live, pool.stats().reserved), (512, 6 * MIB));
+        assert_eq!((pool.stats().live, pool.stats().resident), (512, 6 * MIB));
         assert_eq!(pool.trim(), 4 * MIB);
         drop(small);
         assert_eq!((pool.trim(), pool.trim()), (2 * MIB, 0));
         let stats = pool.stats();
-        assert_eq!((stats.reserved, stats.peak_reserved), (0, 6 * MIB));
+        assert_eq!((stats.resident, stats.peak), (0, 6 * MIB));
         assert_eq!((sim.physical_bytes(0), sim.stats().memory_calls), (0, stats.driver_calls));
         Ok(())
     })

@@ -45,7 +45,7 @@ pub fn assert_no_memory_is_held(sim: &Sim) {
 /// What the pool still holds after a trim.
 pub fn trimmed(pool: &Pool) -> usize {
     pool.trim();
-    pool.stats().reserved
+    pool.stats().resident
 }
 
 pub fn builder(pool: &Pool, stream: Stream) -> Builder {

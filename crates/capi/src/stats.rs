@@ -40,7 +40,7 @@ unsafe extern "C" fn tensalloc_get_stats(
             }
             Some(ordinal) => {
                 let pool = existing(ordinal)?.map(Pool::stats).unwrap_or_default();
-                (pool.live, pool.cached, pool.reserved, pool.peak_reserved)
+                (pool.live, pool.cached, pool.resident, pool.peak)
             }
         };
         // SAFETY: by the header, `out` has `out_size` bytes.

@@ -25,7 +25,7 @@ fn pool(device: &str) -> PyResult<Option<&'static Pool>> {
 #[pyfunction]
 pub fn stats(device: &str) -> PyResult<(usize, usize, usize, usize)> {
     Ok(match pool(device)?.map(Pool::stats) {
-        Some(pool) => (pool.live, pool.cached, pool.reserved, pool.peak_reserved),
+        Some(pool) => (pool.live, pool.cached, pool.resident, pool.peak),
         None => {
             let heap = tensalloc::stats();
             (heap.live, heap.cached, heap.resident, heap.peak)

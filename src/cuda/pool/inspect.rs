@@ -14,10 +14,10 @@ pub struct PoolStats {
     pub live: usize,
     /// Held, and in no live block.
     pub cached: usize,
-    /// Held in all: `live + cached`.
-    pub reserved: usize,
-    /// The most that was ever held.
-    pub peak_reserved: usize,
+    /// Held in all, which is what [`Pool::set_limit`] counts: `live + cached`. PyTorch calls it reserved.
+    pub resident: usize,
+    /// The most that `resident` has been.
+    pub peak: usize,
     /// The calls that reserved, made, mapped, unmapped or released memory.
     pub driver_calls: u64,
     /// How often a stream was made to wait for another, so that the pool need not grow.
@@ -69,8 +69,8 @@ impl State {
         PoolStats {
             live,
             cached: self.backing.reserved - live,
-            reserved: self.backing.reserved,
-            peak_reserved: self.backing.peak,
+            resident: self.backing.reserved,
+            peak: self.backing.peak,
             driver_calls: self.backing.calls,
             stream_waits: self.waits,
             moves: self.moves,

@@ -28,7 +28,7 @@ impl Pool {
         })?;
         let address = shared.tickets.get(id).address() as usize;
         if profile::is_on() {
-            let (device, reserved) = (shared.context.device(), || Some(self.stats().reserved));
+            let (device, reserved) = (shared.context.device(), || Some(self.stats().resident));
             profile::report_alloc(device, stream.addr() as u64, address, size, reserved);
         }
         Ok(ptr::without_provenance_mut(address))

@@ -54,7 +54,7 @@ impl World<'_> {
         let (line, len) = (&self.lines[slot], size(argument));
         let by_pointer = by_pointer && line.goes_by_handle();
         let align = if argument >= 224 && !by_pointer { 1 << (argument % 23) } else { 1 };
-        let (home, stream, before) = (line.stream(), line.driver(), self.pool.stats().reserved);
+        let (home, stream, before) = (line.stream(), line.driver(), self.pool.stats().resident);
         let made = self.call(|pool| {
             if by_pointer {
                 // SAFETY: `replace` frees the block before it destroys the stream.
@@ -64,7 +64,7 @@ impl World<'_> {
             let address = block.start().addr().get();
             Ok((Some(block), address))
         });
-        let reserved = self.pool.stats().reserved;
+        let reserved = self.pool.stats().resident;
         assert!(reserved <= before || self.limit.is_none_or(|limit| reserved <= limit));
         let (block, address) = match made {
             Ok(Some((block, address))) => (block, address as u64),

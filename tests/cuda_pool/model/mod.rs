@@ -172,8 +172,8 @@ impl World<'_> {
         self.pool.check();
         let stats = self.pool.stats();
         assert_eq!(stats.live, self.blocks.iter().map(Held::taken).sum());
-        assert!(stats.reserved <= stats.peak_reserved);
-        assert!(stats.reserved as u64 <= self.sim.physical_bytes(0));
+        assert!(stats.resident <= stats.peak);
+        assert!(stats.resident as u64 <= self.sim.physical_bytes(0));
     }
 
     fn finish(mut self) {
@@ -188,7 +188,7 @@ impl World<'_> {
         self.check();
         // A graph that the driver refused to destroy keeps its memory.
         if self.sim.stats().graphs == 0 {
-            assert_eq!(self.pool.stats().reserved, 0, "{:?}", self.pool.segments());
+            assert_eq!(self.pool.stats().resident, 0, "{:?}", self.pool.segments());
         }
     }
 }

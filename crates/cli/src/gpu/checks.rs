@@ -178,7 +178,7 @@ fn limit(kernels: &Kernels, _: usize) -> Result<String> {
     first.finish().and(second.finish())?;
     drop((next, first, second));
     pool.trim();
-    let left = pool.stats().reserved;
+    let left = pool.stats().resident;
     ensure!(left == 0, "{left} bytes are left after a trim");
     Ok("a request is refused, fits after a free, and all is given back".into())
 }

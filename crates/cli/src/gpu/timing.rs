@@ -130,7 +130,7 @@ impl Source {
         let stats = self.pool.stats();
         let (reserved, waits) = match &self.drivers {
             Some(drivers) => (drivers.reserved()?, "-".into()),
-            None => (stats.peak_reserved, stats.stream_waits.to_string()),
+            None => (stats.peak, stats.stream_waits.to_string()),
         };
         let (one, all) = (self.pair(1, 500 * rounds)?, self.pair(STREAMS, 500 * rounds)?);
         self.streams.iter().try_for_each(PoolStream::synchronize)?;

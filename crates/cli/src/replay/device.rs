@@ -107,7 +107,7 @@ impl Replayer {
         summary.peak_reserved = match &self.simulator {
             // The device's own books, which owe nothing to the pool's.
             Some(simulator) => simulator.check().and(simulator.stat(c"peak_physical_bytes:0"))?,
-            None => stats.peak_reserved as u64,
+            None => stats.peak as u64,
         };
         Ok(summary)
     }
