@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::meter::Meter;
-use super::shapes::{Packing, Shapes, Span};
+use super::shapes::{Packing, Piece, Shapes, Span};
 
 /// Ranges that can be moved in the time of one step of work.
 const MOVES_PER_STEP: usize = 16;
@@ -53,6 +53,29 @@ struct Obstacles<'a> {
     slab: Range<u64>,
 }
 
+/// The lowest offset at which `piece` clears every obstacle, unless the meter stops the search.
+fn lowest_fit(piece: &Piece, mut obstacles: Vec<Obstacles<'_>>, meter: &mut Meter) -> Option<u64> {
+    let (mut offset, mut moved) = (0_u64, true);
+    while std::mem::take(&mut moved) {
+        obstacles.retain_mut(|Obstacles { ranges, slab }| {
+            meter.charge(1);
+            while let Some((range, rest)) = ranges.split_first() {
+                if range.start >= offset.saturating_add(slab.end) {
+                    return true;
+                }
+                if range.end > offset.saturating_add(slab.start) {
+                    (offset, moved) = (piece.align(range.end - slab.start), true);
+                }
+                *ranges = rest;
+                meter.charge(1);
+            }
+            false
+        });
+        meter.go_on()?;
+    }
+    Some(offset)
+}
+
 /// Packs the pieces in `order`, unless the meter stops it.
 pub fn pack(shapes: &Shapes, order: &[u32], meter: &mut Meter) -> Option<Packing> {
     meter.affords(order.len() as u64 * LEAST_WORK_PER_PIECE).then_some(())?;
@@ -70,24 +93,7 @@ pub fn pack(shapes: &Shapes, order: &[u32], meter: &mut Meter) -> Option<Packing
             let sets = sets.filter(|ranges| !ranges.is_empty());
             obstacles.extend(sets.map(|ranges| Obstacles { ranges, slab: slab.bottom..slab.top }));
         }
-        let (mut offset, mut moved) = (0_u64, true);
-        while std::mem::take(&mut moved) {
-            obstacles.retain_mut(|Obstacles { ranges, slab }| {
-                meter.charge(1);
-                while let Some((range, rest)) = ranges.split_first() {
-                    if range.start >= offset.saturating_add(slab.end) {
-                        return true;
-                    }
-                    if range.end > offset.saturating_add(slab.start) {
-                        (offset, moved) = (piece.align(range.end - slab.start), true);
-                    }
-                    *ranges = rest;
-                    meter.charge(1);
-                }
-                false
-            });
-            meter.go_on()?;
-        }
+        let offset = lowest_fit(piece, obstacles, meter)?;
         packing.offsets[index as usize] = offset;
         packing.height = packing.height.max(offset.checked_add(piece.height)?);
         for slab in shapes.slabs(piece) {

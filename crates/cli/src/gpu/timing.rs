@@ -98,27 +98,31 @@ impl Source {
         Ok(slowest.as_nanos() as f64 / pairs as f64)
     }
 
-    /// How long the streams take to serve `requests` in turn. Each is a chain of layers of one size,
-    /// which write a block and keep the two before it.
+    /// A chain of layers of one size, which write a block and keep the two before it.
+    fn request(&self, kernels: &Kernels, size: usize, stream: &PoolStream) -> Result<()> {
+        let mut live = VecDeque::new();
+        // SAFETY: each block is written and freed on its own stream.
+        unsafe {
+            for _ in 0..8 {
+                let block = self.allocate(size, stream)?;
+                kernels.fill_at(cudarc(stream)?, Address::of(block.start()).0, size)?;
+                // One thread, so that other streams can run beside it unless they wait.
+                kernels.spin(cudarc(stream)?, Duration::from_micros(100))?;
+                live.push_back(block);
+                live.drain(..live.len().saturating_sub(2))
+                    .try_for_each(|block| self.free(block, stream))?;
+            }
+            live.into_iter().try_for_each(|block| self.free(block, stream))
+        }
+    }
+
+    /// How long the streams take to serve `requests` in turn.
     fn serve(&self, kernels: &Kernels, requests: usize) -> Result<Duration> {
         let _entered = self.context.enter()?;
         best(|| {
             let (mut random, started) = (Rng::with_seed(1), Instant::now());
             for stream in self.streams.iter().cycle().take(requests) {
-                let (size, mut live) = (random.usize(1..=64) * MIB, VecDeque::new());
-                // SAFETY: each block is written and freed on its own stream.
-                unsafe {
-                    for _ in 0..8 {
-                        let block = self.allocate(size, stream)?;
-                        kernels.fill_at(cudarc(stream)?, Address::of(block.start()).0, size)?;
-                        // One thread, so that other streams can run beside it unless they wait.
-                        kernels.spin(cudarc(stream)?, Duration::from_micros(100))?;
-                        live.push_back(block);
-                        live.drain(..live.len().saturating_sub(2))
-                            .try_for_each(|block| self.free(block, stream))?;
-                    }
-                    live.into_iter().try_for_each(|block| self.free(block, stream))?;
-                }
+                self.request(kernels, random.usize(1..=64) * MIB, stream)?;
             }
             self.streams.iter().try_for_each(PoolStream::synchronize)?;
             Ok(started.elapsed())

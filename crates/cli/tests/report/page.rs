@@ -101,6 +101,7 @@ fn odd_and_real_traces_are_drawn() {
         ("a 0 0 0\n", "0 B"),
         ("a 0 1 0\n", "1 B"),
         ("v 2\no 64 0 device=cuda:1\n", "0 B"),
+        ("v 2\na 0 64 0 device=cuda:1\n", "64 B"),
         ("v 2\na 0 64 0 reserved=0\n", "64 B"),
         ("v 2\na 0 18446744073709551615 0 t=18446744073709551615\nf 0 t=1\n", "16 EiB"),
         (include_str!("../../../../benches/traces/resnet50_infer.trace"), "188 MiB"),
