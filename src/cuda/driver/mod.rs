@@ -6,21 +6,24 @@
 //! - A forked child makes no call. What a drop cannot give back, there or at exit, leaks.
 
 mod bridge;
+mod capture;
 mod context;
 mod error;
 mod event;
 mod graph;
 mod library;
+mod marker;
 mod memory;
 mod pool;
 mod stream;
 
-pub use bridge::Marker;
+pub use capture::{Capture, CaptureMode, GraphLife, Relaxed};
 pub use context::Context;
 pub use error::{DriverError, DriverErrorKind, Result};
 pub use event::Event;
-pub use graph::{Capture, CaptureMode, Graph, GraphExec, GraphLife, Relaxed};
+pub use graph::{Graph, GraphExec};
 pub use library::{device_count, is_forked, unless_forked, version};
+pub use marker::Marker;
 pub use memory::{Address, Handle};
 pub use pool::DriverPool;
 pub use stream::{OwnedStream, StreamRef};

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaStream, SyncOnDrop, sys::CUresult};
 use super::{DriverError, unless_forked};
 use crate::cuda::PoolStream;
 use crate::cuda::driver::{Context, StreamRef};
-use crate::cuda::pool::cudarc_stream;
+use crate::cuda::pool::{cudarc_stream, of_cudarc};
 use crate::storage::{Error, Stream};
 
 /// The pools' streams that cudarc has been given, each by the address of its `CudaStream`. A stream
@@ -62,11 +62,6 @@ pub fn to_cudarc(context: Context, stream: &Stream) -> Result<Arc<CudaStream>, E
         Some(stream) => Ok(stream),
         None => Ok(context.cudarc_default_stream()?),
     }
-}
-
-pub fn of_cudarc(stream: &CudaStream, likely: Context) -> Result<StreamRef<'_>, Error> {
-    StreamRef::of_cudarc(stream, likely)?
-        .ok_or(Error::Unsupported("a stream outside its device's primary context"))
 }
 
 /// Orders later work on `user` after the work on `earlier`.

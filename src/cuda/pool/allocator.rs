@@ -4,11 +4,11 @@ use core::alloc::Layout;
 use core::ptr::{self, NonNull};
 
 use super::Pool;
-use super::stream::keep_uncaptured;
+use super::capture::keep_uncaptured;
+use super::resolve::{driver_stream, is_capturing};
 use super::tickets::PieceId;
 use super::tuning::UNIT;
 use super::uses::Ordering;
-use super::visit::driver_stream;
 use crate::Device;
 use crate::cuda::driver::{Address, is_forked};
 use crate::storage::{Allocator, Block, Error, Stream, Usage, allocator, block};
@@ -125,7 +125,7 @@ unsafe impl Allocator for Pool {
     }
 
     fn is_capturing(&self, stream: &Stream) -> bool {
-        super::is_capturing(stream)
+        is_capturing(self.0.context, stream)
     }
 
     fn trim(&self) -> usize {

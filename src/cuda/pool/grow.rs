@@ -7,7 +7,8 @@ use super::backing::{Backing, MapError};
 use super::mark::{LaneId, Mark};
 use super::order::Price;
 use super::pieces::{Status, Zone};
-use super::state::{Need, State};
+use super::search::Need;
+use super::state::State;
 use super::tickets::PieceId;
 use super::tuning::{
     HANDLE_MAX, HANDLES_PER_HEADROOM, HANDLES_PER_POOL, LOOP_MARGIN, PRESSED_DIVISOR,

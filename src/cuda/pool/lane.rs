@@ -1,6 +1,5 @@
 //! How far one lane's work has got, and the events that tell.
 
-use core::ffi::c_void;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -28,10 +27,10 @@ pub enum Name {
 }
 
 impl Name {
-    pub fn of(handle: *mut c_void) -> Self {
-        match handle.addr() {
-            2 => Self::PerThread(thread::current().id()),
-            handle => Self::Handle(handle),
+    pub fn of(stream: StreamRef<'_>) -> Self {
+        match stream.is_per_thread() {
+            true => Self::PerThread(thread::current().id()),
+            false => Self::Handle(stream.handle().addr()),
         }
     }
 }

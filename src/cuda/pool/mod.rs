@@ -2,13 +2,16 @@
 //!
 //! | Without a lock | Under the device's lock |
 //! |---|---|
-//! | `cache` of each `queue`, over `tickets` | `state`: `pieces` in `bins`; `order` of each `lane`; `backing` |
-//! | `allocator`, `stream`, `global` | `visit`, `uses` of `users`, `raw`, `grow` by `habit`, `shrink`, `inspect` |
+//! | `cache` of each `queue`, over `tickets` | `state`: `pieces`; `order` of each `lane`; `backing` |
+//! | `allocator`, `stream`, `resolve`, `global` | `visit`, `search`, `gather`, `grow` by `habit`, `shrink` |
+//! | | `uses` and `free` of `users`, `capture`, `raw`, `stats`, `inspect` |
 
 mod allocator;
 mod backing;
-mod bins;
 mod cache;
+mod capture;
+mod free;
+mod gather;
 mod global;
 mod grow;
 mod habit;
@@ -20,8 +23,11 @@ mod order;
 mod pieces;
 mod queue;
 mod raw;
+mod resolve;
+mod search;
 mod shrink;
 mod state;
+mod stats;
 mod stream;
 mod tickets;
 mod tuning;
@@ -33,15 +39,16 @@ use core::fmt;
 use core::ops::Range;
 use std::sync::{Arc, MutexGuard};
 
-pub use inspect::PoolStats;
-pub(super) use stream::is_capturing;
-pub use stream::{Graph, PoolStream};
-pub(super) use {stream::cudarc_stream, visit::driver_stream};
+pub use capture::Graph;
+pub(super) use resolve::{cudarc_stream, driver_stream, is_capturing, of_cudarc};
+pub use stats::PoolStats;
+pub use stream::PoolStream;
 
 use self::lane::Kind;
 use self::lock::Lock;
 use self::queue::{Keeper, Queue};
-use self::state::{Need, State};
+use self::search::Need;
+use self::state::State;
 use self::tickets::{PieceId, Tickets};
 use super::driver::{self, Context};
 use crate::storage::{Error, OutOfMemory, Stream};

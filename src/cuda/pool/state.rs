@@ -1,4 +1,4 @@
-//! What the device's lock guards, and the search for a block.
+//! What the device's lock guards, and the count of the blocks that are taken.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,23 +7,16 @@ use super::backing::Backing;
 use super::habit::Habit;
 use super::lane::Kind;
 use super::mark::{LaneId, Mark};
-use super::order::{Order, Price};
-use super::pieces::{Pieces, Run, Status, Zone};
+use super::order::Order;
+use super::pieces::{Pieces, Status, Zone};
 use super::raw::Raw;
+use super::search::Need;
 use super::tickets::{PieceId, Tickets};
 use super::tuning::IDLE_LANES;
 use super::users::{Holds, User};
 use super::visit::Visit;
 use crate::cuda::driver::Context;
 use crate::storage::Error;
-
-/// How hard a search tries.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Need {
-    Ordinary,
-    /// The device or the limit has refused to let the pool grow.
-    Pressing,
-}
 
 #[derive(Debug)]
 pub struct State {
@@ -44,7 +37,7 @@ pub struct State {
     /// The other devices whose streams have used the pool.
     pub strangers: Vec<Context>,
     /// How many lanes may be open before the finished ones are looked for.
-    sweep_at: usize,
+    pub sweep_at: usize,
     pub limit: usize,
     pub may_wait: bool,
     /// The bytes in blocks, live or cached.
@@ -129,71 +122,6 @@ impl State {
         self.pieces.put(id, Status::Free(mark));
     }
 
-    /// Takes the best single piece that `lane` can use as it is.
-    #[inline]
-    fn fit(&mut self, lane: LaneId, size: usize) -> Option<PieceId> {
-        let best = match (self.pieces.fit(lane, size), self.pieces.fit(LaneId::DONE, size)) {
-            (Some(own), Some(any)) if self.pieces[any].size < self.pieces[own].size => any,
-            (own, any) => own.or(any)?,
-        };
-        Some(self.pieces.take_beside_elder(best, size, lane))
-    }
-
-    #[cold]
-    fn search(&mut self, visit: Visit<'_>, size: usize, need: Need) -> Result<PieceId, Error> {
-        self.pressed |= need == Need::Pressing;
-        self.drain(visit.lane, true);
-        if let Some(id) = self.fit(visit.lane, size) {
-            return Ok(id);
-        }
-        self.gather(Some(visit.lane));
-        if let Some(id) = self.fit(visit.lane, size) {
-            return Ok(id);
-        }
-        let run = match self.find_run(visit.lane, size) {
-            Some(run) => run,
-            None => {
-                self.grow(visit, size, need)?;
-                self.find_run(visit.lane, size).expect("the pool has grown to fit")
-            }
-        };
-        let range = run.start..run.start + size as u64;
-        self.follow(visit, run.first, range.clone())?;
-        Ok(self.pieces.take_range(run.first, range))
-    }
-
-    /// The most that a lane may pay for memory.
-    pub fn budget(&self) -> Price {
-        if self.may_wait { Price::Wait } else { Price::Nothing }
-    }
-
-    /// The smallest run that holds `size` bytes, among the cheapest.
-    fn find_run(&self, lane: LaneId, size: usize) -> Option<Run> {
-        let prices = [Price::Nothing, Price::Wait].into_iter();
-        prices.filter(|&price| price <= self.budget()).find_map(|price| {
-            let runs =
-                self.pieces.runs(Zone::of(size), |mark| self.order.price(lane, mark) <= price);
-            runs.filter(|run| run.size >= size).min_by_key(|run| (run.size, run.start))
-        })
-    }
-
-    /// Orders `visit`'s later work after the last use of `range`, whose pieces are free.
-    pub fn follow(
-        &mut self,
-        visit: Visit<'_>,
-        from: PieceId,
-        range: core::ops::Range<u64>,
-    ) -> Result<(), Error> {
-        let pieces = self.pieces.overlapping(from, range);
-        let mut marks: Vec<_> = pieces.filter_map(|id| self.pieces[id].mark()).collect();
-        // Latest first: one wait then covers each lane.
-        marks.sort_unstable_by_key(|mark| core::cmp::Reverse(mark.epoch));
-        for mark in marks {
-            self.order.follow(visit.lane, visit.stream, mark, &mut self.waits)?;
-        }
-        Ok(())
-    }
-
     /// Frees the blocks in `lane`'s cache: all, or just the large ones.
     #[inline]
     pub fn drain(&mut self, lane: LaneId, all: bool) {
@@ -217,48 +145,5 @@ impl State {
             order[lane].large -= freed_large;
             order.mark(lane);
         }
-    }
-
-    /// Empties the caches, records the events that are owed, and learns what has completed, for every
-    /// lane but `except`. Memory whose event fails stays with its lane until the next time.
-    pub fn gather(&mut self, except: Option<LaneId>) {
-        for lane in self.order.ids().filter(|&lane| Some(lane) != except) {
-            let finished = match &self.order[lane].kind {
-                Kind::Own(queue) => queue.is_abandoned(),
-                Kind::Foreign => lane != LaneId::UNKNOWN && self.order.open_lanes() > IDLE_LANES,
-                Kind::Graph(life) => life.is_over(),
-                Kind::Vacant => continue,
-            };
-            if finished || self.order[lane].queue().is_some_and(|q| !q.cache.seems_empty()) {
-                self.drain(lane, true);
-            }
-            let _ = self.order.fence_own(lane);
-            self.poll(lane);
-            if finished && self.order[lane].is_idle() {
-                self.order.close(lane);
-            }
-        }
-        self.order.sweep_joints(self.pieces.free().filter_map(|id| self.pieces[id].mark()));
-        if self.order.poll_joints() {
-            self.settle(LaneId::JOINT);
-        }
-    }
-
-    /// Closes finished lanes, if many have been opened since the last time.
-    pub fn sweep(&mut self) {
-        if self.order.open_lanes() > self.sweep_at {
-            self.gather(None);
-            self.sweep_at = IDLE_LANES.max(2 * self.order.open_lanes());
-        }
-    }
-
-    pub fn poll(&mut self, lane: LaneId) {
-        if self.order[lane].poll() {
-            self.settle(lane);
-        }
-    }
-
-    pub fn settle(&mut self, lane: LaneId) {
-        self.pieces.settle(lane, |mark| self.order.is_done(mark));
     }
 }

@@ -1,19 +1,18 @@
-//! The pool's own streams, and the graphs that they capture.
+//! The pool's own streams.
 
 use core::ffi::c_void;
 use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ops::Deref;
-use std::sync::{Arc, PoisonError, RwLockReadGuard};
+use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
 use super::Pool;
-use super::lane::{Key, Kind, Name};
-use super::mark::LaneId;
+use super::lane::{Key, Kind};
 use super::queue::{Keeper, Queue};
-use super::visit::{context_of, driver_stream};
-use crate::cuda::driver::{self, CaptureMode, GraphExec, OwnedStream, StreamRef};
+use super::resolve::of_cudarc;
+use crate::cuda::driver::OwnedStream;
 use crate::storage::{Allocator, Builder, Error, Storage, Stream};
 
 /// What a [`PoolStream`] and its storages count.
@@ -28,30 +27,23 @@ impl Drop for Own {
     }
 }
 
-/// A [`PoolStream`]'s `stream`, for cudarc's calls; `None` for any other.
-pub fn cudarc_stream(stream: &Stream) -> Option<driver::Result<&Arc<CudaStream>>> {
-    stream.downcast_ref::<Own>()?.queue.cudarc()
-}
-
-/// Whether work on `stream` may be going into a graph. A raw handle is not asked.
-pub fn is_capturing(stream: &Stream) -> bool {
-    if let Some(own) = stream.downcast_ref::<Own>() {
-        return own.queue.is_capturing();
-    }
-    stream.downcast_ref::<CudaStream>().is_some_and(|theirs| {
-        let context = u16::try_from(theirs.context().ordinal()).ok().map(driver::Context::open);
-        let ours = context.and_then(|context| driver_stream(context.ok()?, stream).ok());
-        ours.is_some_and(|ours| ours.is_capturing() != Ok(false))
-    })
-}
-
 /// A counted stream on which its [`Pool`] reuses blocks with no lock and no driver call.
 ///
 /// It dereferences to the [`Stream`] that storages and allocators take, and any thread may use it.
+///
+/// ```no_run
+/// let pool = tensalloc::cuda::Pool::new(0)?;
+/// let stream = pool.stream()?;
+/// let address = stream.builder().zeroed(1024)?.as_ptr();
+/// // The fill may still be queued, but this one follows it.
+/// assert_eq!(stream.builder().filled(1024, 1)?.as_ptr(), address);
+/// stream.synchronize()?;
+/// # Ok::<(), tensalloc::storage::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct PoolStream {
     stream: Stream,
-    own: Arc<Own>,
+    pub(super) own: Arc<Own>,
 }
 
 impl Pool {
@@ -60,18 +52,19 @@ impl Pool {
         self.open(Keeper::Owned(OwnedStream::new(self.0.context)?))
     }
 
-    /// Makes a cudarc stream of this device one of the pool's own, so that kernels and cuBLAS calls
-    /// can run on it.
+    /// Makes a cudarc stream of this device one of the pool's own: for a stream that a framework has
+    /// made, or one with a priority.
     ///
     /// # Safety
     ///
     /// From now on, the stream begins or joins a capture only through [`PoolStream::capture`] on the
     /// result.
     pub unsafe fn adopt_stream(&self, stream: Arc<CudaStream>) -> Result<PoolStream, Error> {
-        if context_of(&stream, self.0.context)? != self.0.context {
+        let theirs = of_cudarc(&stream, self.0.context)?;
+        if theirs.context() != self.0.context {
             return Err(Error::Unsupported("adopting a stream of another device"));
         }
-        if let Name::PerThread(_) = Name::of(stream.cu_stream().cast()) {
+        if theirs.is_per_thread() {
             return Err(Error::Unsupported("adopting the per-thread default stream"));
         }
         self.open(Keeper::Adopted(self.0.context, ManuallyDrop::new(stream)))
@@ -112,107 +105,6 @@ impl PoolStream {
     pub fn synchronize(&self) -> Result<(), Error> {
         self.own.pool.synchronize(self)
     }
-
-    /// Records the work that `record` queues on this stream as a graph, without running it.
-    ///
-    /// Every block that is made, used or freed on the stream meanwhile keeps its address, and goes to
-    /// nobody else, until the graph and its launches are gone. Within the capture, freed blocks are
-    /// reused. A storage that is made meanwhile holds arbitrary bytes until the graph has run.
-    ///
-    /// Work that other threads queue on the stream is recorded too. A storage's copy to or from the host
-    /// is refused, because it must be complete on return; a [`PinnedBuffer`](crate::cuda::PinnedBuffer)'s
-    /// can be captured.
-    ///
-    /// ```no_run
-    /// let stream = tensalloc::cuda::Pool::new(0)?.stream()?;
-    /// let (graph, output) = stream.capture(|| stream.builder().filled(4, 7))?;
-    /// // SAFETY: all work on `output` is on this stream.
-    /// unsafe { graph.launch(&stream) }?;
-    /// assert_eq!(tensalloc::Storage::builder().copy_of(&output)?.as_slice::<u8>()?, [7; 4]);
-    /// # Ok::<(), tensalloc::storage::Error>(())
-    /// ```
-    pub fn capture<T>(
-        &self,
-        record: impl FnOnce() -> Result<T, Error>,
-    ) -> Result<(Graph, T), Error> {
-        let capturing = Capturing::begin(&self.own)?;
-        let value = record()?;
-        let exec = capturing.end()?.instantiate()?;
-        Ok((Graph { exec, pool: self.own.pool.clone() }, value))
-    }
-}
-
-/// Fails if `stream`, which is `target` to the driver, is capturing. If it is a pool's, no capture
-/// begins while the result lives.
-pub fn keep_uncaptured<'a>(
-    stream: &'a Stream,
-    target: StreamRef<'_>,
-) -> Result<Option<RwLockReadGuard<'a, ()>>, Error> {
-    // First, so that neither a forked child nor a host callback takes the lock.
-    let _entered = target.context().enter()?;
-    let own = stream.downcast_ref::<Own>();
-    let held = own.map(|own| own.queue.gate.read().unwrap_or_else(PoisonError::into_inner));
-    if target.is_capturing()? {
-        return Err(Error::Unsupported("capturing a storage's copy to or from the host"));
-    }
-    Ok(held)
-}
-
-/// Ends its capture however the caller leaves.
-struct Capturing<'a> {
-    own: &'a Own,
-    key: Option<Key>,
-}
-
-impl<'a> Capturing<'a> {
-    fn begin(own: &'a Own) -> Result<Self, Error> {
-        let Own { queue, pool } = own;
-        driver::unless_forked()?;
-        // Before the device's lock, since its readers may be waiting for the device.
-        let _gate = queue.gate.write().unwrap_or_else(PoisonError::into_inner);
-        let mut state = pool.0.lock()?;
-        if queue.is_capturing() && queue.stream().is_capturing()? {
-            return Err(Error::Unsupported("a capture inside a capture"));
-        }
-        // The last event until the capture ends, so that what is free now can serve meanwhile.
-        state.drain(queue.lane, true);
-        state.order.mark(queue.lane);
-        state.order.fence(queue.lane, queue.stream())?;
-        queue.set_capturing(true);
-        // Thread-local, so that other threads' calls neither fail nor break it.
-        let begun = queue.stream().begin_capture(CaptureMode::ThreadLocal);
-        begun.inspect_err(|_| queue.set_capturing(false))?;
-        let watched = state.identify(queue.stream()).map(|visit| state.order[visit.lane].key);
-        drop(state);
-        let mut this = Self { own, key: None };
-        this.key = watched?;
-        Ok(this)
-    }
-
-    fn end(self) -> Result<driver::Graph, Error> {
-        ManuallyDrop::new(self).finish()
-    }
-
-    fn finish(&self) -> Result<driver::Graph, Error> {
-        let Own { queue, pool } = self.own;
-        let (mut state, stream) = (pool.0.lock()?, queue.stream());
-        let graph = stream.end_capture();
-        let is_over = || stream.is_capturing() == Ok(false);
-        // Where the driver will not say, the flag stays set, and each call asks again.
-        if graph.is_ok() || is_over() || stream.end_capture().is_ok() || is_over() {
-            queue.set_capturing(false);
-            if let Some(Key::Capture(id, _)) = self.key {
-                state.order.end_capture(id);
-            }
-        }
-        Ok(graph?)
-    }
-}
-
-impl Drop for Capturing<'_> {
-    fn drop(&mut self) {
-        let _ = self.finish();
-    }
 }
 
 impl Deref for PoolStream {
@@ -227,34 +119,5 @@ impl Deref for PoolStream {
 impl fmt::Debug for PoolStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "PoolStream({:p} on {})", self.handle(), self.own.pool.device())
-    }
-}
-
-/// Work that [`PoolStream::capture`] recorded. Its memory returns to the pool once it is dropped and
-/// its launches are done.
-#[derive(Debug)]
-pub struct Graph {
-    exec: GraphExec,
-    pool: Pool,
-}
-
-impl Graph {
-    /// Queues the recorded work on `stream`.
-    ///
-    /// # Safety
-    ///
-    /// The launch is ordered with all other work on the memory that the graph uses, as it is when all
-    /// of that is on `stream`. Memory that is not the pool's, or whose use in the capture the pool was
-    /// not told of, stays allocated until the launch is done.
-    pub unsafe fn launch(&self, stream: &Stream) -> Result<(), Error> {
-        let shared = &*self.pool.0;
-        // SAFETY: the caller's contract.
-        unsafe { self.exec.launch(driver_stream(shared.context, stream)?) }?;
-        // So that a trim, or the pool's end, waits for the launch.
-        let state = &mut *shared.lock()?;
-        let visit = shared.visit(state, stream).ok();
-        state.order.mark(visit.map_or(LaneId::UNKNOWN, |visit| visit.lane));
-        visit.into_iter().for_each(|visit| state.leave(visit));
-        Ok(())
     }
 }

@@ -2,11 +2,10 @@
 
 use core::ffi::c_void;
 
-use cudarc::driver::CudaStream;
-
 use super::lane::{Key, Kind, Name};
 use super::mark::LaneId;
 use super::queue::Queue;
+use super::resolve::driver_stream;
 use super::state::State;
 use super::stream::Own;
 use super::{Shared, global};
@@ -24,31 +23,6 @@ pub struct Visit<'a> {
 #[inline]
 fn is_legacy(handle: *mut c_void) -> bool {
     handle.addr() <= 1
-}
-
-/// The driver's stream behind `stream`. A raw handle is taken to be on the device of `context`.
-pub fn driver_stream(context: Context, stream: &Stream) -> Result<StreamRef<'_>, Error> {
-    if let Some(handle) = stream.as_raw() {
-        // SAFETY: `Stream::from_raw` demands a stream that outlives the value.
-        return Ok(unsafe { StreamRef::new(context, handle) });
-    }
-    if let Some(own) = stream.downcast_ref::<Own>() {
-        return Ok(own.queue.stream());
-    }
-    let stream = stream.downcast_ref::<CudaStream>();
-    let stream = stream.ok_or(Error::Unsupported("a stream that is not CUDA's, on a GPU,"))?;
-    // SAFETY: the stream is borrowed for as long as the result.
-    Ok(unsafe { StreamRef::new(context_of(stream, context)?, stream.cu_stream().cast()) })
-}
-
-/// The context of a cudarc stream, which is most often `likely`.
-pub fn context_of(stream: &CudaStream, likely: Context) -> Result<Context, Error> {
-    let owner = stream.context();
-    match u16::try_from(owner.ordinal()) {
-        Ok(ordinal) if owner.is_primary() && ordinal == likely.ordinal() => Ok(likely),
-        Ok(ordinal) if owner.is_primary() => Ok(Context::open(ordinal)?),
-        _ => Err(Error::Unsupported("a stream outside its device's primary context")),
-    }
 }
 
 impl Shared {
@@ -78,7 +52,7 @@ impl State {
         // First, since asking a capturing stream for its id destroys the capture.
         let key = match stream.capture()? {
             None => Key::Stream(stream.id()?),
-            Some(Capture { id: Some(id) }) => Key::Capture(id, Name::of(stream.handle())),
+            Some(Capture { id: Some(id) }) => Key::Capture(id, Name::of(stream)),
             Some(_) => return Err(Error::Unsupported("using a stream whose capture has failed")),
         };
         let lane = match self.order.find(key) {

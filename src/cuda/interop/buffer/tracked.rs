@@ -14,7 +14,7 @@ use crate::Storage;
 use crate::cuda::driver::{self, Context, Event, StreamRef};
 use crate::cuda::interop::visits::Visits;
 use crate::cuda::interop::{locked, streams, unless_forked};
-use crate::cuda::pool::driver_stream;
+use crate::cuda::pool::{driver_stream, of_cudarc};
 use crate::storage::{Access, Error, Stream};
 
 pub struct Tracked {
@@ -59,7 +59,7 @@ impl<'a> Home<'a> {
     }
 
     fn visitor<'s>(self, stream: &'s CudaStream) -> Result<StreamRef<'s>, Error> {
-        let stream = streams::of_cudarc(stream, self.context)?;
+        let stream = of_cudarc(stream, self.context)?;
         match stream.is_capturing()? {
             true => {
                 Err(Error::Unsupported("capturing memory that its pool cannot keep for the graph"))

@@ -12,7 +12,7 @@ use super::chunks::{self, Chunks};
 use super::fences::{Fences, Patience};
 use crate::cuda::driver::{Context, is_forked, unless_forked};
 use crate::cuda::interop::locked;
-use crate::cuda::pool::driver_stream;
+use crate::cuda::pool::{driver_stream, is_capturing};
 use crate::storage::{Allocator, Block, Error, Stream, Usage, lock};
 
 pub struct Pinned {
@@ -148,7 +148,7 @@ unsafe impl Allocator for Pinned {
     }
 
     fn is_capturing(&self, stream: &Stream) -> bool {
-        crate::cuda::pool::is_capturing(stream)
+        is_capturing(self.context, stream)
     }
 
     fn trim(&self) -> usize {

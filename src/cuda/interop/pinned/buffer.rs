@@ -13,6 +13,7 @@ use crate::Storage;
 use crate::cuda::driver::{Context, Event, Result, StreamRef, is_forked};
 use crate::cuda::interop::visits::Visits;
 use crate::cuda::interop::{locked, streams, unless_forked};
+use crate::cuda::pool::of_cudarc;
 use crate::storage::Error;
 
 /// Elements in a [`PinnedPool`], which cudarc copies to and from without blocking the host.
@@ -180,7 +181,7 @@ impl<T: Pod> PinnedBuffer<T> {
         let Some(block) = self.storage.block() else {
             return Ok(None);
         };
-        let stream = streams::of_cudarc(stream, self.context)?;
+        let stream = of_cudarc(stream, self.context)?;
         // SAFETY: a pinned pool made the block.
         let capturing = unsafe { Pinned::fences(block) }.hold_for_capture(stream)?;
         Ok((!capturing).then_some(stream))

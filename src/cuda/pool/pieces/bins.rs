@@ -1,7 +1,7 @@
 //! The heads of lists of free pieces, by size: eight lists to each power of two.
 
-use super::tickets::PieceId;
-use super::tuning::UNIT;
+use crate::cuda::pool::tickets::PieceId;
+use crate::cuda::pool::tuning::UNIT;
 
 const STEPS: u32 = 3;
 const WORDS: usize = 5;

@@ -1,0 +1,178 @@
+//! Stream capture, and the life of the graph being captured.
+
+use core::ffi::c_void;
+use core::marker::PhantomData;
+use core::ptr;
+// Not `crate::sync`: the driver's thread is not loom's.
+use core::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUstreamCaptureMode as Mode, CUstreamCaptureStatus as Status};
+
+use super::error::{Result, check};
+use super::library::{self, CAPTURE_INFO, call};
+use super::{Graph, StreamRef};
+
+/// Which threads the driver stops from making calls that a capture cannot hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CaptureMode {
+    /// Every thread.
+    #[default]
+    Global,
+    /// The thread that began the capture.
+    ThreadLocal,
+    /// None.
+    Relaxed,
+}
+
+/// Keeps this thread in relaxed capture mode, in which its queries and allocations do not
+/// invalidate a capture.
+#[must_use = "the mode is relaxed only while this lives"]
+pub struct Relaxed {
+    before: Mode,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Relaxed {
+    /// Relaxes this thread.
+    #[inline]
+    pub fn enter() -> Result<Self> {
+        library::load()?;
+        let mut mode = Mode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` is writable.
+        unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        Ok(Self { before: mode, this_thread: PhantomData })
+    }
+}
+
+impl Drop for Relaxed {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is writable.
+        let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut self.before)) };
+    }
+}
+
+/// A capture in progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capture {
+    /// Unique in the process, and shared by the streams that have joined. `None` once the capture
+    /// has been invalidated: it will never become a graph.
+    pub id: Option<u64>,
+}
+
+/// Tells when a graph, its executables and their launches are all gone.
+#[derive(Debug)]
+pub struct GraphLife(Arc<AtomicBool>);
+
+impl GraphLife {
+    /// Whether they are. It makes no call to the driver.
+    pub fn is_over(&self) -> bool {
+        // Unmodelled Acquire: it pairs with `graph_life`'s store, on a thread of the driver's.
+        self.0.load(Ordering::Acquire)
+    }
+}
+
+impl StreamRef<'_> {
+    /// Whether work on this stream goes to a capture, even an invalidated one.
+    #[inline]
+    pub fn is_capturing(self) -> Result<bool> {
+        let mut status = Status::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and `status` is writable.
+        self.context().run(|| unsafe { call!(cuStreamIsCapturing(self.raw(), &mut status)) })?;
+        Ok(status != Status::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// The capture that this stream is part of.
+    #[inline]
+    pub fn capture(self) -> Result<Option<Capture>> {
+        Ok(self.capture_info()?.0)
+    }
+
+    fn capture_info(self) -> Result<(Option<Capture>, sys::CUgraph)> {
+        let ask = library::load()?.capture_info;
+        let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
+        let _entered = self.context().enter()?;
+        // SAFETY: the stream is alive, three places are writable, and the other two are optional.
+        check(CAPTURE_INFO, unsafe {
+            ask(self.raw(), &mut status, &mut id, &mut graph, ptr::null_mut(), ptr::null_mut())
+        })?;
+        let is = |which: Status| status == which as u32;
+        let id = is(Status::CU_STREAM_CAPTURE_STATUS_ACTIVE).then_some(id);
+        Ok(((!is(Status::CU_STREAM_CAPTURE_STATUS_NONE)).then_some(Capture { id }), graph))
+    }
+
+    /// From now on, work on this stream is recorded and not run.
+    pub fn begin_capture(self, mode: CaptureMode) -> Result<()> {
+        let mode = match mode {
+            CaptureMode::Global => Mode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+            CaptureMode::ThreadLocal => Mode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+            CaptureMode::Relaxed => Mode::CU_STREAM_CAPTURE_MODE_RELAXED,
+        };
+        // SAFETY: the stream is alive.
+        self.context().run(|| unsafe { call!(cuStreamBeginCapture_v2(self.raw(), mode)) })
+    }
+
+    /// Ends the capture, on the thread that began it. An invalidated one ends with an error.
+    pub fn end_capture(self) -> Result<Graph> {
+        let (mut raw, context) = (ptr::null_mut(), self.context());
+        // SAFETY: the stream is alive, and `raw` is writable.
+        context.run(|| unsafe { call!(cuStreamEndCapture(self.raw(), &mut raw)) })?;
+        Ok(Graph { raw, context })
+    }
+
+    /// Invalidates the capture that this stream is part of, if any.
+    pub fn break_capture(self) {
+        if self.is_capturing() == Ok(true) {
+            // No capture mode allows this query.
+            let _ = self.is_idle();
+        }
+    }
+
+    /// The life of the graph being captured.
+    pub fn graph_life(self) -> Result<GraphLife> {
+        let over = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&over);
+        // Unmodelled Release: it runs on a thread of the driver's, and pairs with `is_over`.
+        self.on_graph_release(move || flag.store(true, Ordering::Release))?;
+        Ok(GraphLife(over))
+    }
+
+    /// Has `released` called once the graph being captured, its executables and their launches are
+    /// all gone. It runs on a thread of the driver's, and makes no call to the driver.
+    ///
+    /// On failure `released` is dropped and never called.
+    pub fn on_graph_release(self, released: impl FnOnce() + Send + 'static) -> Result<()> {
+        type Callback = Option<Box<dyn FnOnce() + Send>>;
+
+        unsafe extern "C" fn destroy(callback: *mut c_void) {
+            // SAFETY: the box below, which the driver hands back once.
+            if let Some(released) = *unsafe { Box::from_raw(callback.cast::<Callback>()) } {
+                released();
+            }
+        }
+
+        /// `CUDA_ERROR_STREAM_CAPTURE_INVALIDATED`.
+        const INVALIDATED: u32 = 901;
+
+        let _entered = self.context().enter()?;
+        let (Some(Capture { id: Some(_) }), graph) = self.capture_info()? else {
+            return check(CAPTURE_INFO, INVALIDATED);
+        };
+        let callback = Box::into_raw(Box::<Callback>::new(Some(Box::new(released))));
+        let unordered = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        let mut object = ptr::null_mut();
+        // SAFETY: the driver owns `callback` once the object exists, and leaves it alone while this
+        // function holds the object's one reference. `graph` lives until the capture ends.
+        unsafe {
+            call!(cuUserObjectCreate(&mut object, callback.cast(), Some(destroy), 1, unordered))
+                .inspect_err(|_| drop(Box::from_raw(callback)))?;
+            call!(cuGraphRetainUserObject(graph, object, 1, moved)).inspect_err(|_| {
+                *callback = None;
+                let _ = call!(cuUserObjectRelease(object, 1));
+            })
+        }
+    }
+}

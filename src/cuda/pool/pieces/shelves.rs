@@ -1,0 +1,116 @@
+//! The lists in which idle pieces are found: each lane's shelf of bins, and the holes.
+
+use super::bins::Bin;
+use super::{Piece, Pieces, Status, Zone};
+use crate::cuda::pool::mark::{LaneId, Mark};
+use crate::cuda::pool::tickets::PieceId;
+use crate::cuda::pool::tuning::BIN_SCAN;
+
+/// The bin of a free piece, and its neighbours there.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shelved {
+    bin: Bin,
+    newer: Option<PieceId>,
+    older: Option<PieceId>,
+}
+
+impl Pieces {
+    /// The smallest piece on `lane`'s shelf that holds `size` bytes, and of those the lowest.
+    #[inline]
+    pub fn fit(&self, lane: LaneId, size: usize) -> Option<PieceId> {
+        let bins = &self.shelves.get(lane.index())?[Zone::of(size) as usize];
+        let mut from = Bin::of(size);
+        loop {
+            let bin = bins.first_from(from)?;
+            let (mut best, mut least) = (None, (usize::MAX, 0));
+            for id in self.bin(bins.head(bin)).take(BIN_SCAN) {
+                let piece = &self[id];
+                if piece.size >= size && (piece.size, piece.start) < least {
+                    (best, least) = (Some(id), (piece.size, piece.start));
+                }
+            }
+            if best.is_some() {
+                return best;
+            }
+            from = bin.next();
+        }
+    }
+
+    /// Every free piece, in no order.
+    pub fn free(&self) -> impl Iterator<Item = PieceId> {
+        let shelves = (0..self.shelves.len()).flat_map(|lane| Zone::ALL.map(|zone| (lane, zone)));
+        shelves.flat_map(|(lane, zone)| self.shelf(lane, zone))
+    }
+
+    pub fn holes(&self) -> &[PieceId] {
+        &self.holes
+    }
+
+    pub(super) fn shelf(&self, lane: usize, zone: Zone) -> impl Iterator<Item = PieceId> {
+        let heads = self.shelves.get(lane).into_iter().flat_map(move |s| s[zone as usize].heads());
+        heads.flat_map(|head| self.bin(Some(head)))
+    }
+
+    #[inline]
+    fn bin(&self, head: Option<PieceId>) -> impl Iterator<Item = PieceId> {
+        core::iter::successors(head, |&id| self[id].shelved.older)
+    }
+
+    #[inline]
+    pub(super) fn list(&mut self, id: PieceId) {
+        let Piece { status, zone, size, .. } = self[id];
+        match status {
+            Status::Free(Mark { lane, .. }) => {
+                if self.shelves.len() <= lane.index() {
+                    self.shelves.resize_with(lane.index() + 1, Default::default);
+                }
+                let (bins, bin) = (&mut self.shelves[lane.index()][zone as usize], Bin::of(size));
+                let older = bins.head(bin);
+                bins.set_head(bin, Some(id));
+                if let Some(older) = older {
+                    self[older].shelved.newer = Some(id);
+                }
+                self[id].shelved = Shelved { bin, newer: None, older };
+            }
+            Status::Hole => self.holes.push(id),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub(super) fn unlist(&mut self, id: PieceId) {
+        let Piece { status, zone, shelved: Shelved { bin, newer, older }, .. } = self[id];
+        let Status::Free(Mark { lane, .. }) = status else {
+            return self.holes.retain(|&hole| hole != id);
+        };
+        match newer {
+            Some(newer) => self[newer].shelved.older = older,
+            None => self.shelves[lane.index()][zone as usize].set_head(bin, older),
+        }
+        if let Some(older) = older {
+            self[older].shelved.newer = newer;
+        }
+    }
+
+    /// Panics unless the chains, the shelves and the holes agree.
+    pub fn check(&self) {
+        let mut listed: Vec<_> = self.holes.clone();
+        for (lane, zone) in (0..self.shelves.len()).flat_map(|l| Zone::ALL.map(|z| (l, z))) {
+            for id in self.shelf(lane, zone) {
+                let piece = &self[id];
+                assert_eq!(piece.mark().map(|mark| mark.lane.index()), Some(lane));
+                assert_eq!((piece.zone, piece.shelved.bin), (zone, Bin::of(piece.size)));
+                listed.push(id);
+            }
+        }
+        for (id, piece) in self.iter() {
+            assert!(piece.size > 0);
+            let idle = matches!(piece.status, Status::Free(_) | Status::Hole);
+            assert_eq!(listed.iter().filter(|&&other| other == id).count(), usize::from(idle));
+            if let Some(after) = piece.after.map(|after| &self[after]) {
+                assert_eq!((after.before, after.start), (Some(id), piece.end()));
+                assert_eq!(piece.status.merged(after.status), None);
+            }
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! What a storage's [`Stream`] stands for: a raw handle, a pool's stream or cudarc's.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::stream::Own;
+use crate::cuda::driver::{self, Context, StreamRef};
+use crate::storage::{Error, Stream};
+
+/// The driver's stream behind `stream`. A raw handle is taken to be on the device of `context`.
+pub fn driver_stream(context: Context, stream: &Stream) -> Result<StreamRef<'_>, Error> {
+    if let Some(handle) = stream.as_raw() {
+        // SAFETY: `Stream::from_raw` demands a stream that outlives the value.
+        return Ok(unsafe { StreamRef::new(context, handle) });
+    }
+    if let Some(own) = stream.downcast_ref::<Own>() {
+        return Ok(own.queue.stream());
+    }
+    let theirs = stream.downcast_ref::<CudaStream>();
+    of_cudarc(theirs.ok_or(Error::Unsupported("a stream that is not CUDA's, on a GPU,"))?, context)
+}
+
+/// The driver's stream behind cudarc's, whose context is most often `likely`.
+pub fn of_cudarc(stream: &CudaStream, likely: Context) -> Result<StreamRef<'_>, Error> {
+    StreamRef::of_cudarc(stream, likely)?
+        .ok_or(Error::Unsupported("a stream outside its device's primary context"))
+}
+
+/// A pool's `stream`, for cudarc's calls; `None` for any other.
+pub fn cudarc_stream(stream: &Stream) -> Option<driver::Result<&Arc<CudaStream>>> {
+    stream.downcast_ref::<Own>()?.queue.cudarc()
+}
+
+/// Whether work on `stream` may be going into a graph. A raw handle is not asked.
+pub fn is_capturing(context: Context, stream: &Stream) -> bool {
+    if let Some(own) = stream.downcast_ref::<Own>() {
+        return own.queue.is_capturing();
+    }
+    let theirs = stream.downcast_ref::<CudaStream>().and_then(|it| of_cudarc(it, context).ok());
+    theirs.is_some_and(|theirs| theirs.is_capturing() != Ok(false))
+}

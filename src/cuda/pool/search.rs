@@ -1,0 +1,84 @@
+//! Finding the memory for a block, from the cheapest source to the dearest.
+
+use super::mark::LaneId;
+use super::order::Price;
+use super::pieces::{Run, Zone};
+use super::state::State;
+use super::tickets::PieceId;
+use super::visit::Visit;
+use crate::storage::Error;
+
+/// How hard a search tries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Need {
+    Ordinary,
+    /// The device or the limit has refused to let the pool grow.
+    Pressing,
+}
+
+impl State {
+    /// Takes the best single piece that `lane` can use as it is.
+    #[inline]
+    pub fn fit(&mut self, lane: LaneId, size: usize) -> Option<PieceId> {
+        let best = match (self.pieces.fit(lane, size), self.pieces.fit(LaneId::DONE, size)) {
+            (Some(own), Some(any)) if self.pieces[any].size < self.pieces[own].size => any,
+            (own, any) => own.or(any)?,
+        };
+        Some(self.pieces.take_beside_elder(best, size, lane))
+    }
+
+    #[cold]
+    pub fn search(&mut self, visit: Visit<'_>, size: usize, need: Need) -> Result<PieceId, Error> {
+        self.pressed |= need == Need::Pressing;
+        self.drain(visit.lane, true);
+        if let Some(id) = self.fit(visit.lane, size) {
+            return Ok(id);
+        }
+        self.gather(Some(visit.lane));
+        if let Some(id) = self.fit(visit.lane, size) {
+            return Ok(id);
+        }
+        let run = match self.find_run(visit.lane, size) {
+            Some(run) => run,
+            None => {
+                self.grow(visit, size, need)?;
+                self.find_run(visit.lane, size).expect("the pool has grown to fit")
+            }
+        };
+        let range = run.start..run.start + size as u64;
+        self.follow(visit, run.first, range.clone())?;
+        Ok(self.pieces.take_range(run.first, range))
+    }
+
+    /// The most that a lane may pay for memory.
+    pub fn budget(&self) -> Price {
+        if self.may_wait { Price::Wait } else { Price::Nothing }
+    }
+
+    /// The smallest run that holds `size` bytes, among the cheapest.
+    fn find_run(&self, lane: LaneId, size: usize) -> Option<Run> {
+        let prices = [Price::Nothing, Price::Wait].into_iter();
+        prices.filter(|&price| price <= self.budget()).find_map(|price| {
+            let runs =
+                self.pieces.runs(Zone::of(size), |mark| self.order.price(lane, mark) <= price);
+            runs.filter(|run| run.size >= size).min_by_key(|run| (run.size, run.start))
+        })
+    }
+
+    /// Orders `visit`'s later work after the last use of `range`, whose pieces are free.
+    pub fn follow(
+        &mut self,
+        visit: Visit<'_>,
+        from: PieceId,
+        range: core::ops::Range<u64>,
+    ) -> Result<(), Error> {
+        let pieces = self.pieces.overlapping(from, range);
+        let mut marks: Vec<_> = pieces.filter_map(|id| self.pieces[id].mark()).collect();
+        // Latest first: one wait then covers each lane.
+        marks.sort_unstable_by_key(|mark| core::cmp::Reverse(mark.epoch));
+        for mark in marks {
+            self.order.follow(visit.lane, visit.stream, mark, &mut self.waits)?;
+        }
+        Ok(())
+    }
+}
