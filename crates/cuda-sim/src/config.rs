@@ -26,6 +26,8 @@ pub enum Schedule {
 pub struct Config {
     /// How many devices it has, at most 16. The default is 2.
     pub devices: usize,
+    /// The `CUdevice` of the first, which the others follow. `cuda.h` does not promise the default, 0.
+    pub first_handle: u16,
     /// Bytes of memory on each. The default is 80 GiB.
     pub capacity: u64,
     /// Whether they have virtual memory management.
@@ -46,6 +48,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             devices: 2,
+            first_handle: 0,
             capacity: 80 << 30,
             vmm: true,
             pools: true,
@@ -59,10 +62,13 @@ impl Default for Config {
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { devices, capacity, seed, .. } = self;
+        let Self { devices, first_handle, capacity, seed, .. } = self;
         let [vmm, pools, peers, fatal] =
             [self.vmm, self.pools, self.peer_access, self.fatal].map(u8::from);
-        write!(f, "devices={devices} capacity={capacity} seed={seed} ")?;
+        write!(
+            f,
+            "devices={devices} first_handle={first_handle} capacity={capacity} seed={seed} "
+        )?;
         write!(f, "vmm={vmm} pools={pools} peer_access={peers} fatal={fatal} schedule=")?;
         match self.schedule {
             Schedule::Random => f.write_str("random"),
@@ -83,6 +89,7 @@ impl FromStr for Config {
                 "devices" => {
                     config.devices = value.parse().ok().filter(|&count| count <= MAX_DEVICES)?
                 }
+                "first_handle" => config.first_handle = value.parse().ok()?,
                 "capacity" => config.capacity = value.parse().ok()?,
                 "seed" => config.seed = value.parse().ok()?,
                 "vmm" => config.vmm = flag(value)?,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUstreamCaptureMode as Mode, CUstreamCaptureStatus as Status};
 
-use super::error::{Result, check};
+use super::error::{Result, check, invalidated};
 use super::library::{self, CAPTURE_INFO, call};
 use super::{Graph, StreamRef};
 
@@ -78,10 +78,12 @@ impl StreamRef<'_> {
     /// Whether work on this stream goes to a capture, even an invalidated one.
     #[inline]
     pub fn is_capturing(self) -> Result<bool> {
-        let mut status = Status::CU_STREAM_CAPTURE_STATUS_NONE;
+        // An integer, since a failure may leave any value there.
+        let mut status = 0u32;
         // SAFETY: the stream is alive, and `status` is writable.
-        self.context().run(|| unsafe { call!(cuStreamIsCapturing(self.raw(), &mut status)) })?;
-        Ok(status != Status::CU_STREAM_CAPTURE_STATUS_NONE)
+        self.context()
+            .run(|| unsafe { call!(cuStreamIsCapturing(self.raw(), (&raw mut status).cast())) })?;
+        Ok(status != Status::CU_STREAM_CAPTURE_STATUS_NONE as u32)
     }
 
     /// The capture that this stream is part of.
@@ -119,7 +121,12 @@ impl StreamRef<'_> {
         let (mut raw, context) = (ptr::null_mut(), self.context());
         // SAFETY: the stream is alive, and `raw` is writable.
         context.run(|| unsafe { call!(cuStreamEndCapture(self.raw(), &mut raw)) })?;
-        Ok(Graph { raw, context })
+        // `cuda.h` promises only a null graph for an invalidated capture, and no error.
+        if raw.is_null() {
+            Err(invalidated("cuStreamEndCapture"))
+        } else {
+            Ok(Graph { raw, context })
+        }
     }
 
     /// Invalidates the capture that this stream is part of, if any.
@@ -132,47 +139,32 @@ impl StreamRef<'_> {
 
     /// The life of the graph being captured.
     pub fn graph_life(self) -> Result<GraphLife> {
-        let over = Arc::new(AtomicBool::new(false));
-        let flag = Arc::clone(&over);
-        // Unmodelled Release: it runs on a thread of the driver's, and pairs with `is_over`.
-        self.on_graph_release(move || flag.store(true, Ordering::Release))?;
-        Ok(GraphLife(over))
-    }
-
-    /// Has `released` called once the graph being captured, its executables and their launches are
-    /// all gone. It runs on a thread of the driver's, and makes no call to the driver.
-    ///
-    /// On failure `released` is dropped and never called.
-    pub fn on_graph_release(self, released: impl FnOnce() + Send + 'static) -> Result<()> {
-        type Callback = Option<Box<dyn FnOnce() + Send>>;
-
-        unsafe extern "C" fn destroy(callback: *mut c_void) {
-            // SAFETY: the box below, which the driver hands back once.
-            if let Some(released) = *unsafe { Box::from_raw(callback.cast::<Callback>()) } {
-                released();
-            }
+        /// It runs on a thread of the driver's, which it must neither block nor call.
+        unsafe extern "C" fn end(flag: *mut c_void) {
+            // SAFETY: the count below, which the driver hands back once.
+            let flag = unsafe { Arc::from_raw(flag.cast::<AtomicBool>()) };
+            // Unmodelled Release: the thread is not loom's. It pairs with `is_over`.
+            flag.store(true, Ordering::Release);
         }
-
-        /// `CUDA_ERROR_STREAM_CAPTURE_INVALIDATED`.
-        const INVALIDATED: u32 = 901;
 
         let _entered = self.context().enter()?;
         let (Some(Capture { id: Some(_) }), graph) = self.capture_info()? else {
-            return check(CAPTURE_INFO, INVALIDATED);
+            return Err(invalidated(CAPTURE_INFO));
         };
-        let callback = Box::into_raw(Box::<Callback>::new(Some(Box::new(released))));
+        let life = GraphLife(Arc::default());
+        let flag = Arc::into_raw(Arc::clone(&life.0)).cast_mut();
         let unordered = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
         let mut object = ptr::null_mut();
-        // SAFETY: the driver owns `callback` once the object exists, and leaves it alone while this
-        // function holds the object's one reference. `graph` lives until the capture ends.
+        // SAFETY: the driver owns the count once the object exists, and this function owns the
+        // object's one reference until the graph takes it. `graph` lives until the capture ends.
         unsafe {
-            call!(cuUserObjectCreate(&mut object, callback.cast(), Some(destroy), 1, unordered))
-                .inspect_err(|_| drop(Box::from_raw(callback)))?;
+            call!(cuUserObjectCreate(&mut object, flag.cast(), Some(end), 1, unordered))
+                .inspect_err(|_| drop(Arc::from_raw(flag)))?;
             call!(cuGraphRetainUserObject(graph, object, 1, moved)).inspect_err(|_| {
-                *callback = None;
                 let _ = call!(cuUserObjectRelease(object, 1));
-            })
+            })?;
         }
+        Ok(life)
     }
 }

@@ -57,6 +57,14 @@ impl Drop for Entered {
     }
 }
 
+/// The device with this ordinal. The driver has been initialised.
+fn handle_of(ordinal: u16) -> Result<sys::CUdevice> {
+    let mut device = 0;
+    // SAFETY: `device` is writable.
+    unsafe { call!(cuDeviceGet(&mut device, ordinal.into())) }?;
+    Ok(device)
+}
+
 impl Context {
     /// Loads the driver, and retains the context of the device with this ordinal.
     pub fn open(ordinal: u16) -> Result<Self> {
@@ -64,20 +72,16 @@ impl Context {
         if ordinal >= count {
             return Err(Cause::NoDevice { ordinal, count }.into());
         }
-        let mut context = Self { raw: ptr::null_mut(), device: 0, ordinal };
-        let retained = RETAINED.get(usize::from(ordinal));
+        let (device, retained) = (handle_of(ordinal)?, RETAINED.get(usize::from(ordinal)));
         // Unmodelled Acquire: it pairs with the store below, for what the driver wrote.
-        context.raw = retained.map_or(ptr::null_mut(), |raw| raw.load(Ordering::Acquire));
-        // SAFETY: both fields are writable.
-        unsafe {
-            call!(cuDeviceGet(&mut context.device, ordinal.into()))?;
-            if context.raw.is_null() {
-                call!(cuDevicePrimaryCtxRetain(&mut context.raw, context.device))?;
-                // Unmodelled Release: only the driver follows the pointer.
-                retained.inspect(|raw| raw.store(context.raw, Ordering::Release));
-            }
+        let mut raw = retained.map_or(ptr::null_mut(), |slot| slot.load(Ordering::Acquire));
+        if raw.is_null() {
+            // SAFETY: `raw` is writable.
+            unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device)) }?;
+            // Unmodelled Release: only the driver follows the pointer.
+            retained.inspect(|slot| slot.store(raw, Ordering::Release));
         }
-        Ok(context)
+        Ok(Self { raw, device, ordinal })
     }
 
     /// The device's index.
@@ -117,10 +121,18 @@ impl Context {
         if current.is_null() || current == self.raw {
             return Ok(None);
         }
-        // SAFETY: `device` is writable. A device's handle is its ordinal.
+        // SAFETY: `device` is writable.
         unsafe { call!(cuCtxGetDevice(&mut device)) }?;
-        let primary = Self::open(device as u16)?;
-        if primary.raw == current { Ok(Some(primary)) } else { Err(Cause::NotPrimary.into()) }
+        // A device's handle is opaque, so its ordinal has to be looked for.
+        for ordinal in 0..device_count()? {
+            if handle_of(ordinal)? == device {
+                let primary = Self::open(ordinal)?;
+                if primary.raw == current {
+                    return Ok(Some(primary));
+                }
+            }
+        }
+        Err(Cause::NotPrimary.into())
     }
 
     /// Runs `calls` with this context current.
@@ -138,19 +150,13 @@ impl Context {
         calls()
     }
 
-    /// The device's name, such as `NVIDIA H100 80GB HBM3`.
-    pub fn name(self) -> Result<String> {
-        Ok(Self::describe(self.ordinal)?.0)
-    }
-
     /// A device's name and size in bytes. This makes no context, which would take memory on it.
     pub fn describe(ordinal: u16) -> Result<(String, usize)> {
         device_count()?;
-        let (mut device, mut name, mut bytes) = (0, [0u8; 256], 0);
+        let (device, mut name, mut bytes) = (handle_of(ordinal)?, [0u8; 256], 0);
         let room = name.len() as c_int - 1;
         // SAFETY: the places are writable, and `name` has that much room.
         unsafe {
-            call!(cuDeviceGet(&mut device, ordinal.into()))?;
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), room, device))?;
             call!(cuDeviceTotalMem_v2(&mut bytes, device))?;
         }

@@ -11,6 +11,14 @@ pub type Result<T, E = DriverError> = core::result::Result<T, E>;
 /// The CUDA driver is missing, or refused a call.
 ///
 /// Where a [`storage::Error`] is returned, it travels in `Backend`; [`of`](Self::of) finds it there.
+///
+/// ```
+/// use tensalloc::cuda::{DriverError, DriverErrorKind, Pool};
+///
+/// let error = Pool::new(u16::MAX).unwrap_err();
+/// let kind = DriverError::of(&error).map(DriverError::kind);
+/// assert!(matches!(kind, Some(DriverErrorKind::NoDriver | DriverErrorKind::NoDevice)));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DriverError(Cause);
 
@@ -49,6 +57,13 @@ pub enum DriverErrorKind {
 /// `CUDA_ERROR_NOT_READY`: how a query says "not yet".
 const NOT_READY: u32 = 600;
 
+/// `CUDA_ERROR_NOT_PERMITTED`: what any call gets in a host callback, and a memory call for reasons of
+/// its own. In a callback, entering the context fails before one of those is made.
+const NOT_PERMITTED: u32 = 800;
+
+/// `CUDA_ERROR_STREAM_CAPTURE_INVALIDATED`.
+const INVALIDATED: u32 = 901;
+
 /// The codes of `cuda.h` that this crate's calls can meet. The driver is not asked for names,
 /// because it gives none at exit.
 const CODES: &[(u32, &str, DriverErrorKind)] = {
@@ -69,11 +84,17 @@ const CODES: &[(u32, &str, DriverErrorKind)] = {
         (400, "INVALID_HANDLE", Other),
         (401, "ILLEGAL_STATE", Other),
         (700, "ILLEGAL_ADDRESS", Other),
+        (702, "LAUNCH_TIMEOUT", Other),
         (709, "CONTEXT_IS_DESTROYED", Other),
+        (710, "ASSERT", Other),
         (712, "HOST_MEMORY_ALREADY_REGISTERED", Other),
+        (713, "HOST_MEMORY_NOT_REGISTERED", Other),
+        (715, "ILLEGAL_INSTRUCTION", Other),
+        (716, "MISALIGNED_ADDRESS", Other),
         (719, "LAUNCH_FAILED", Other),
         (800, "NOT_PERMITTED", InCallback),
         (801, "NOT_SUPPORTED", Unsupported),
+        (802, "SYSTEM_NOT_READY", NoDevice),
         (803, "SYSTEM_DRIVER_MISMATCH", NoDriver),
         (804, "COMPAT_NOT_SUPPORTED_ON_DEVICE", NoDriver),
         (900, "STREAM_CAPTURE_UNSUPPORTED", Other),
@@ -85,6 +106,7 @@ const CODES: &[(u32, &str, DriverErrorKind)] = {
         (906, "STREAM_CAPTURE_IMPLICIT", Other),
         (907, "CAPTURED_EVENT", Other),
         (908, "STREAM_CAPTURE_WRONG_THREAD", Other),
+        (911, "EXTERNAL_DEVICE", Other),
         (999, "UNKNOWN", Other),
     ]
 };
@@ -97,6 +119,11 @@ fn known(code: u32) -> Option<(&'static str, DriverErrorKind)> {
 #[inline]
 pub(super) fn check(name: &'static str, code: u32) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(Cause::Call { name, code }.into()) }
+}
+
+/// What the call `name` means by succeeding without a graph.
+pub(super) fn invalidated(name: &'static str) -> DriverError {
+    Cause::Call { name, code: INVALIDATED }.into()
 }
 
 /// Reads a query's answer: is the work complete? A query that failed says neither.
@@ -124,6 +151,9 @@ impl DriverError {
             Cause::NoDevice { .. } => DriverErrorKind::NoDevice,
             Cause::Forked => DriverErrorKind::Forked,
             Cause::NotPrimary => DriverErrorKind::Unsupported,
+            Cause::Call { name, code: NOT_PERMITTED } if name.starts_with("cuMem") => {
+                DriverErrorKind::Other
+            }
             Cause::Call { code, .. } => {
                 known(code).map_or(DriverErrorKind::Other, |(_, kind)| kind)
             }

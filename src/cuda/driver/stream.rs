@@ -160,7 +160,9 @@ impl StreamRef<'_> {
 
     /// Orders later work after what `event` stands for now. The event may be of any device.
     pub fn wait(self, event: &Event) -> Result<()> {
-        self.wait_with(event, Wait::CU_EVENT_WAIT_DEFAULT)
+        let flags = Wait::CU_EVENT_WAIT_DEFAULT as u32;
+        // SAFETY: the stream and the event are alive.
+        self.context.run(|| unsafe { call!(cuStreamWaitEvent(self.raw, event.raw(), flags)) })
     }
 
     /// As [`wait`](Self::wait), for an event that other code records. If that was in a capture, this
@@ -169,22 +171,11 @@ impl StreamRef<'_> {
         if event.is_complete()? { Ok(()) } else { self.wait(event) }
     }
 
-    /// In a capture: has each launch of the graph wait for what `event` stands for at the time.
-    pub fn wait_external(self, event: &Event) -> Result<()> {
-        self.wait_with(event, Wait::CU_EVENT_WAIT_EXTERNAL)
-    }
-
     /// Orders later work after the work queued so far on `other`, which may be of any device.
     pub fn wait_for(self, other: StreamRef<'_>) -> Result<()> {
         let event = Event::new(other.context)?;
         event.record(other)?;
         self.wait(&event)
-    }
-
-    fn wait_with(self, event: &Event, flags: Wait) -> Result<()> {
-        // SAFETY: the stream and the event are alive.
-        self.context
-            .run(|| unsafe { call!(cuStreamWaitEvent(self.raw, event.raw(), flags as u32)) })
     }
 
     /// Queues the setting of `len` bytes from `to` to `byte`.

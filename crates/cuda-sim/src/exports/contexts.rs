@@ -47,13 +47,13 @@ extern "C" fn cuDeviceGetCount(count: Out<i32>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(device: Out<i32>, ordinal: i32) -> Status {
-    call!(cuDeviceGet, |machine| device.set(machine.device(ordinal)? as i32))
+    call!(cuDeviceGet, |machine| device.set(machine.device_handle(machine.device(ordinal)?)))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) -> Status {
     call!(cuDeviceGetName, |machine| {
-        machine.device(device)?;
+        machine.device_at(device)?;
         require!(!name.is_null() && capacity > 0, "there is no room for a name");
         let len = NAME.len().min(capacity as usize - 1);
         // SAFETY: the caller has room for `capacity` bytes, which is more than `len`.
@@ -67,13 +67,14 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut u8, capacity: i32, device: i32) 
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(bytes: Out<u64>, device: i32) -> Status {
-    call!(cuDeviceTotalMem, |machine| bytes.set(machine.devices[machine.device(device)?].capacity))
+    call!(cuDeviceTotalMem, |machine| bytes
+        .set(machine.devices[machine.device_at(device)?].capacity))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) -> Status {
     call!(cuDeviceGetAttribute, |machine| {
-        machine.device(device)?;
+        machine.device_at(device)?;
         value.set(match attribute {
             1 => 1024,         // threads in a block
             10 => 32,          // warp size
@@ -91,7 +92,8 @@ extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32)
 extern "C" fn cuDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) -> Status {
     call!(cuDeviceCanAccessPeer, |machine| {
         can.set(
-            (machine.device(device)? != machine.device(peer)? && machine.config.peer_access).into(),
+            (machine.device_at(device)? != machine.device_at(peer)? && machine.config.peer_access)
+                .into(),
         )
     })
 }
@@ -200,7 +202,7 @@ extern "C" fn cuCtxPopCurrent_v2(context: Out<Handle>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetDevice(device: Out<i32>) -> Status {
-    call!(cuCtxGetDevice, |machine| device.set(machine.current_device()? as i32))
+    call!(cuCtxGetDevice, |machine| device.set(machine.device_handle(machine.current_device()?)))
 }
 
 #[unsafe(no_mangle)]

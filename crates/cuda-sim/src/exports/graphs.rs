@@ -39,7 +39,8 @@ extern "C" fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) -> Status {
 extern "C" fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) -> Status {
     call!(cuStreamIsCapturing, quick: || published::plain_stream(stream).and_then(|_| status.set(0).ok()), |machine| {
         let stream = machine.stream(stream)?;
-        status.set(machine.capture_status(stream)?.0)
+        // `cuda.h` leaves the status unspecified after a failure, so it is a wrong one.
+        status.set(machine.capture_status(stream).inspect_err(|_| status.offer(2))?.0)
     })
 }
 

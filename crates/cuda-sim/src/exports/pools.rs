@@ -21,13 +21,13 @@ const LAST_NARROW_ATTRIBUTE: u32 = 3;
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetDefaultMemPool(pool: Out<Handle>, device: i32) -> Status {
     call!(cuDeviceGetDefaultMemPool, |machine| pool
-        .set(machine.device(device).and_then(|it| machine.default_pool(it))?))
+        .set(machine.device_at(device).and_then(|it| machine.default_pool(it))?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetMemPool(pool: Out<Handle>, device: i32) -> Status {
     call!(cuDeviceGetMemPool, |machine| pool
-        .set(machine.device(device).and_then(|it| machine.default_pool(it))?))
+        .set(machine.device_at(device).and_then(|it| machine.default_pool(it))?))
 }
 
 #[unsafe(no_mangle)]

@@ -40,6 +40,15 @@ impl Machine {
         Ok(device.ok_or(Status::INVALID_DEVICE)?)
     }
 
+    /// The device that a `CUdevice` stands for.
+    pub fn device_at(&self, handle: i32) -> Result<usize> {
+        self.device(handle.saturating_sub(self.config.first_handle.into()))
+    }
+
+    pub fn device_handle(&self, device: usize) -> i32 {
+        device as i32 + i32::from(self.config.first_handle)
+    }
+
     /// The device of a context, if that is alive.
     pub fn device_of(&self, context: ContextId) -> Result<usize> {
         let index = context.0 as usize;
@@ -74,26 +83,26 @@ impl Machine {
         (0..self.devices.len()).map(|device| u32::from(self.retained[device] > 0) << device).sum()
     }
 
-    pub fn retain_primary(&mut self, ordinal: i32) -> Result<ContextId> {
-        let device = self.device(ordinal)?;
+    pub fn retain_primary(&mut self, device: i32) -> Result<ContextId> {
+        let device = self.device_at(device)?;
         self.retained[device] += 1;
         Ok(ContextId(device as u32))
     }
 
     /// Returns the context if that was its last reference.
-    pub fn release_primary(&mut self, ordinal: i32) -> Result<Option<ContextId>> {
-        let device = self.device(ordinal)?;
+    pub fn release_primary(&mut self, device: i32) -> Result<Option<ContextId>> {
+        let device = self.device_at(device)?;
         let context = ContextId(device as u32);
         self.device_of(context)?;
         self.retained[device] -= 1;
         Ok((self.retained[device] == 0).then_some(context))
     }
 
-    pub fn create_context(&mut self, ordinal: i32) -> Result<ContextId> {
+    pub fn create_context(&mut self, device: i32) -> Result<ContextId> {
         let last = self.contexts.last_key_value().map_or(0, |(context, _)| context.0);
         let context = ContextId(last.max(MAX_DEVICES as u32) + 1);
         self.contexts
-            .insert(context, Context { device: self.device(ordinal)?, ..Context::default() });
+            .insert(context, Context { device: self.device_at(device)?, ..Context::default() });
         Ok(context)
     }
 

@@ -1,7 +1,7 @@
 //! tensalloc's driver layer, unchanged, on the simulator.
 
 use std::ptr::NonNull;
-use std::sync::mpsc;
+use std::thread;
 
 use cuda_sim::{Config, Failure, Kind, Sim, Stats};
 use tensalloc::Device;
@@ -11,10 +11,14 @@ const GRANULE: usize = 2 << 20;
 
 #[test]
 fn every_call_passes_and_nothing_is_left() -> Result<()> {
-    let sim = Sim::new(Config::default());
+    let sim = Sim::new(Config { first_handle: 40, ..Config::default() });
     let (context, peer) = (Context::open(0)?, Context::open(1)?);
-    assert_eq!((context.name()?.as_str(), version()?), ("Simulated GPU", 13_000));
+    assert_eq!((Context::describe(0)?.0.as_str(), version()?), ("Simulated GPU", 13_000));
     assert!(context.has_virtual_memory()? && context.has_pools()? && context.can_access(peer)?);
+    {
+        let _entered = peer.enter()?;
+        assert_eq!((context.other_current()?, peer.other_current()?), (Some(peer), None));
+    }
     {
         let (first, second) = (OwnedStream::new(context)?, OwnedStream::new(context)?);
         let (a, b, event) = (first.as_ref(), second.as_ref(), Event::new(context)?);
@@ -26,7 +30,6 @@ fn every_call_passes_and_nothing_is_left() -> Result<()> {
         let mut bytes = [1u8; 8];
         let host = (Device::Host, NonNull::from(&mut bytes).cast());
         let on_device = |at: Address| (context.device(), at.as_ptr().unwrap());
-        let (released, was_released) = mpsc::channel();
         // SAFETY: all the memory is this test's, and each stream is drained before it goes.
         unsafe {
             context.map(range, &handle)?;
@@ -38,10 +41,11 @@ fn every_call_passes_and_nothing_is_left() -> Result<()> {
             event.record(a)?;
             pool.free(pooled, a)?;
 
+            b.wait(&event)?;
             b.begin_capture(CaptureMode::Global)?;
-            b.wait_external(&event)?;
             b.fill(range, 4, 2)?;
-            b.on_graph_release(move || released.send(()).unwrap())?;
+            let life = b.graph_life()?;
+            assert!(!life.is_over());
             b.end_capture()?.instantiate()?.launch(b)?;
             event.record(b)?;
             a.wait(&event)?;
@@ -50,7 +54,9 @@ fn every_call_passes_and_nothing_is_left() -> Result<()> {
             event.synchronize()?;
             assert!(event.is_complete()? && b.is_idle()?);
             assert_eq!(bytes, [2, 2, 2, 2, 1, 1, 1, 1]);
-            was_released.recv().unwrap();
+            while !life.is_over() {
+                thread::yield_now();
+            }
 
             context.synchronize()?;
             context.unregister(host.1)?;
@@ -87,5 +93,28 @@ fn a_removed_wait_is_a_race() -> Result<()> {
     sim.fail(Failure::of("cuStreamWaitEvent").silently());
     hand_over()?;
     assert_eq!(sim.take_violations()[0].kind, Kind::Race);
+    Ok(())
+}
+
+#[test]
+fn a_capture_that_ends_with_no_graph_is_an_error() -> Result<()> {
+    let sim = Sim::new(Config::default());
+    let stream = OwnedStream::new(Context::open(0)?)?;
+    stream.as_ref().begin_capture(CaptureMode::Global)?;
+    sim.fail(Failure::of("cuStreamEndCapture").nth(1).silently());
+    assert_eq!(stream.as_ref().end_capture().unwrap_err().code(), Some(901));
+    stream.as_ref().end_capture().map(drop)
+}
+
+#[test]
+fn a_memory_call_that_is_not_permitted_is_not_taken_for_a_callback() -> Result<()> {
+    let sim = Sim::new(Config::default());
+    let context = Context::open(0)?;
+    for (call, kind) in
+        [("cuMemCreate", DriverErrorKind::Other), ("cuCtxGetCurrent", DriverErrorKind::InCallback)]
+    {
+        sim.fail(Failure::of(call).nth(1).error(800));
+        assert_eq!(context.create(GRANULE).unwrap_err().kind(), kind);
+    }
     Ok(())
 }
