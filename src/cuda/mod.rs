@@ -1,4 +1,16 @@
-//! Stream-ordered pools of GPU memory.
+//! Stream-ordered pools of GPU memory, through cudarc 0.19.
+//!
+//! | Type | What it is |
+//! |---|---|
+//! | [`Pool`] | One GPU's memory, as an allocator of [`Storage`](crate::Storage)s |
+//! | [`PoolStream`], [`Graph`] | A stream on which that memory is reused without a lock, and what it captures |
+//! | [`Buffer`] | A device storage as elements, for cudarc's copies, kernels and libraries |
+//! | [`PinnedPool`], [`PinnedBuffer`] | Host memory that a device copies while the host goes on |
+//! | [`Snapshot`] | A pool's state, for PyTorch's viewer |
+//!
+//! It needs a driver for CUDA 12.0 or later at run time, and no toolkit to build. Without one, making a
+//! pool is a [`DriverError`]. The tests and these examples run on a simulator, and none has run on a
+//! card; `tensalloc doctor --gpu` checks yours.
 
 mod driver;
 mod interop;

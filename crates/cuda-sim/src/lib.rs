@@ -7,7 +7,7 @@
 //! The items here control that library from Rust. They reach it only through its C symbols, so a
 //! process holds one simulator, the one that cudarc talks to.
 //!
-//! ```no_run
+//! ```
 //! use cuda_sim::{Config, Failure, Sim};
 //!
 //! let sim = Sim::new(Config::default());

@@ -80,9 +80,9 @@ impl StreamRef<'_> {
     pub fn is_capturing(self) -> Result<bool> {
         // An integer, since a failure may leave any value there.
         let mut status = 0u32;
+        let place = (&raw mut status).cast();
         // SAFETY: the stream is alive, and `status` is writable.
-        self.context()
-            .run(|| unsafe { call!(cuStreamIsCapturing(self.raw(), (&raw mut status).cast())) })?;
+        self.context().run(|| unsafe { call!(cuStreamIsCapturing(self.raw(), place)) })?;
         Ok(status != Status::CU_STREAM_CAPTURE_STATUS_NONE as u32)
     }
 

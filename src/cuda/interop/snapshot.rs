@@ -14,10 +14,14 @@ use crate::profile::{Action, Event, Profile};
 
 /// What a [`Pool`] holds at one moment, for <https://pytorch.org/memory_viz>.
 ///
-/// ```no_run
+/// ```
+/// # #[cfg(not(target_os = "linux"))] return Ok(());
+/// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
 /// use tensalloc::cuda::{Pool, Snapshot};
 /// use tensalloc::profile::Profiler;
 ///
+/// # let dir = tempfile::tempdir()?;
+/// # std::env::set_current_dir(&dir)?;
 /// let pool = Pool::new(0)?;
 /// let profiler = Profiler::start()?;
 /// let weights = pool.stream()?.builder().zeroed(64 << 20)?;

@@ -22,7 +22,9 @@ impl PoolStream {
     /// is refused, because it must be complete on return; a [`PinnedBuffer`](crate::cuda::PinnedBuffer)'s
     /// can be captured.
     ///
-    /// ```no_run
+    /// ```
+    /// # #[cfg(not(target_os = "linux"))] return Ok(());
+    /// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
     /// let stream = tensalloc::cuda::Pool::new(0)?.stream()?;
     /// let (graph, output) = stream.capture(|| stream.builder().filled(4, 7))?;
     /// // SAFETY: all work on `output` is on this stream.

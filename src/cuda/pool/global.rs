@@ -32,14 +32,16 @@ impl Pool {
     }
 
     /// The process's pool for this GPU, if [`global`](Self::global) has made it. It never loads the
-    /// driver.
+    /// driver. For the C library and the Python package.
+    #[doc(hidden)]
     #[inline]
     pub fn existing(ordinal: u16) -> Option<&'static Self> {
         POOLS.get(usize::from(ordinal))?.get()
     }
 
     /// The global pool whose [`allocate_raw`](Self::allocate_raw) gave this live block. A forked
-    /// child finds none.
+    /// child finds none. For the C library.
+    #[doc(hidden)]
     pub fn owning(pointer: *const u8) -> Option<&'static Self> {
         POOLS.iter().filter_map(OnceLock::get).find(|pool| pool.owns(pointer))
     }

@@ -66,7 +66,9 @@ struct Manual;
 
 /// A stream-ordered pool of one GPU's memory. Clones share the pool.
 ///
-/// ```no_run
+/// ```
+/// # #[cfg(not(target_os = "linux"))] return Ok(());
+/// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
 /// use tensalloc::cuda::Pool;
 ///
 /// let pool = Pool::global(0)?;

@@ -13,6 +13,19 @@ impl Pool {
     /// Takes `size` bytes, aligned to 512, for work queued on the `CUstream` from now on. Size 0
     /// gives null.
     ///
+    /// ```
+    /// # #[cfg(not(target_os = "linux"))] return Ok(());
+    /// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
+    /// let pool = tensalloc::cuda::Pool::new(0)?;
+    /// // SAFETY: null is the default stream, and no work uses the block after its free.
+    /// unsafe {
+    ///     let block = pool.allocate_raw(1000, std::ptr::null_mut())?;
+    ///     assert_eq!(pool.stats().live, 1024);
+    ///     pool.free_raw(block)?;
+    /// }
+    /// # Ok::<(), tensalloc::storage::Error>(())
+    /// ```
+    ///
     /// # Safety
     ///
     /// `stream` is null or a stream, which is not destroyed until the block has been freed.

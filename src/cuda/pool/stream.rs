@@ -31,7 +31,9 @@ impl Drop for Own {
 ///
 /// It dereferences to the [`Stream`] that storages and allocators take, and any thread may use it.
 ///
-/// ```no_run
+/// ```
+/// # #[cfg(not(target_os = "linux"))] return Ok(());
+/// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
 /// let pool = tensalloc::cuda::Pool::new(0)?;
 /// let stream = pool.stream()?;
 /// let address = stream.builder().zeroed(1024)?.as_ptr();

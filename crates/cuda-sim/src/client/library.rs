@@ -19,8 +19,15 @@ pub fn library() -> PathBuf {
     let program = std::env::current_exe().expect("the program should have a path");
     let paths =
         ["deps/", "", "../deps/"].map(|dir| program.with_file_name(format!("{dir}libcuda_sim.so")));
+    // A doctest's program lies elsewhere, and Cargo gives it the directory in this variable.
+    let search = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     paths
         .into_iter()
+        .chain(
+            std::env::split_paths(&search)
+                .filter(|dir| dir.is_absolute())
+                .map(|dir| dir.join("libcuda_sim.so")),
+        )
         .find(|path| path.exists())
         .expect("libcuda_sim.so should be built with this program")
 }

@@ -1,5 +1,7 @@
 //! A buffer's address in one kernel launch.
 
+use core::marker::PhantomData;
+
 use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg, SyncOnDrop};
 
 use crate::cuda::driver::Context;
@@ -38,14 +40,26 @@ use crate::storage::Error;
 /// drop(buffer);
 /// # }
 /// ```
+///
+/// Nor can the argument go to another thread, whose per-thread default stream it would mark instead:
+///
+/// ```compile_fail,E0277
+/// fn send<T: Send>() {}
+/// send::<tensalloc::cuda::KernelArg>();
+/// ```
 #[derive(Debug)]
 #[must_use = "only launches made while this lives are tracked"]
 pub struct KernelArg<'a> {
-    pub(super) address: u64,
-    pub(super) guard: SyncOnDrop<'a>,
+    address: u64,
+    guard: SyncOnDrop<'a>,
+    this_thread: PhantomData<*const ()>,
 }
 
 impl<'a> KernelArg<'a> {
+    pub(super) fn new(address: u64, guard: SyncOnDrop<'a>) -> Self {
+        Self { address, guard, this_thread: PhantomData }
+    }
+
     pub(super) fn advanced(self, bytes: usize) -> Self {
         Self { address: self.address + bytes as u64, ..self }
     }
@@ -56,7 +70,7 @@ impl<'a> KernelArg<'a> {
         likely: Context,
     ) -> (u64, SyncOnDrop<'a>) {
         match arg {
-            Ok(Self { address, guard }) => (address, guard),
+            Ok(Self { address, guard, .. }) => (address, guard),
             Err(error) => (0, streams::refuse(stream, likely, &error)),
         }
     }

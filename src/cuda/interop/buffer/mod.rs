@@ -28,7 +28,9 @@ use crate::{Device, Storage};
 /// It may be used on any stream. Each use is ordered after the earlier ones that it conflicts with,
 /// and the memory's reuse after all of them, so a buffer can be dropped while its work is queued.
 ///
-/// ```no_run
+/// ```
+/// # #[cfg(not(target_os = "linux"))] return Ok(());
+/// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
 /// use tensalloc::cuda::{Buffer, Pool};
 ///
 /// let pool = Pool::new(0)?;
@@ -119,13 +121,13 @@ impl<T: Pod> Buffer<T> {
     /// The address, for a kernel on `stream` that only reads it.
     pub fn arg<'a>(&'a self, stream: &'a CudaStream) -> Result<KernelArg<'a>, Error> {
         let guard = self.memory.read(stream)?;
-        Ok(KernelArg { address: self.memory.address(), guard })
+        Ok(KernelArg::new(self.memory.address(), guard))
     }
 
     /// The address, for a kernel on `stream` that may write it.
     pub fn arg_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Result<KernelArg<'a>, Error> {
         let (address, guard) = self.memory.write(stream)?;
-        Ok(KernelArg { address, guard })
+        Ok(KernelArg::new(address, guard))
     }
 
     /// [`arg`](Self::arg) for cudarc's own calls, which may not run on the stream that they name.

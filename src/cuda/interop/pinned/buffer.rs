@@ -21,7 +21,9 @@ use crate::storage::Error;
 /// The host waits for those copies only when it asks for the elements. Dropping the buffer never
 /// waits: the pool keeps the memory until they are complete.
 ///
-/// ```no_run
+/// ```
+/// # #[cfg(not(target_os = "linux"))] return Ok(());
+/// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
 /// use tensalloc::cuda::{PinnedBuffer, PinnedPool};
 ///
 /// let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;

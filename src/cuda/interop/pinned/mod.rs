@@ -22,7 +22,9 @@ use crate::storage::{Allocator, Error, Usage, out_of_memory};
 /// The CPU is not ordered with any stream, so a freed block is reused only once its copies are
 /// complete.
 ///
-/// ```no_run
+/// ```
+/// # #[cfg(not(target_os = "linux"))] return Ok(());
+/// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
 /// use tensalloc::cuda::{PinnedBuffer, PinnedPool};
 ///
 /// let pinned = PinnedPool::new(0)?;
@@ -69,9 +71,11 @@ impl PinnedPool {
     ///
     /// A freed block is reused only after the work on the stream that it was made on, the work on each
     /// stream given to [`record_use`](crate::Storage::record_use), and every launch of a graph that one
-    /// of those was capturing at the time.
+    /// of those was capturing when the block was made or the use recorded.
     ///
-    /// ```no_run
+    /// ```
+    /// # #[cfg(not(target_os = "linux"))] return Ok(());
+    /// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
     /// use tensalloc::Storage;
     /// use tensalloc::cuda::{PinnedPool, Pool};
     ///
