@@ -130,11 +130,11 @@ fn the_host_gets_no_access_that_a_graph_could_race_with() -> Outcome {
     assert!(matches!(output.to_vec(), Err(Error::Unsupported(_))));
     assert!(matches!(output.as_cells(), Err(Error::Unsupported(_))));
     // SAFETY: the graph has not been launched.
-    unsafe { input.as_mut_slice() }?.fill(2);
+    unsafe { input.as_mut_slice_unchecked() }?.fill(2);
     graph.launch()?;
     stream.synchronize()?;
     // SAFETY: its launch is complete.
-    assert_eq!(unsafe { output.as_slice() }?, [2; 4]);
+    assert_eq!(unsafe { output.as_slice_unchecked() }?, [2; 4]);
     drop(graph);
     sim.complete();
     assert_eq!(output.as_cells()?[3].get(), 2);

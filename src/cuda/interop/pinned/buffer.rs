@@ -37,8 +37,8 @@ use crate::storage::Error;
 ///
 /// A copy that is captured in a graph keeps the memory for the graph's life. Nothing here sees the
 /// launches, so a safe access that one could race with is refused until the driver has released the
-/// graph: wait for the launch, and use [`as_slice`](Self::as_slice) or
-/// [`as_mut_slice`](Self::as_mut_slice).
+/// graph: wait for the launch, and use [`as_slice_unchecked`](Self::as_slice_unchecked) or
+/// [`as_mut_slice_unchecked`](Self::as_mut_slice_unchecked).
 pub struct PinnedBuffer<T> {
     /// The only reference.
     storage: Storage,
@@ -91,7 +91,7 @@ impl<T: Pod> PinnedBuffer<T> {
         }
         // SAFETY: no graph writes the elements, capturing a write needs `&mut self`, and no device
         // gets the slice.
-        Ok(unsafe { self.as_slice() }?.to_vec())
+        Ok(unsafe { self.as_slice_unchecked() }?.to_vec())
     }
 
     /// The elements, to read and write in place, once every copy of them is complete.
@@ -120,7 +120,7 @@ impl<T: Pod> PinnedBuffer<T> {
         self.graph_writes = false;
         // SAFETY: no graph uses the elements, capturing a use borrows `self`, and shared cells never
         // become a plain slice again.
-        Ok(Cell::from_mut(unsafe { self.as_mut_slice() }?).as_slice_of_cells())
+        Ok(Cell::from_mut(unsafe { self.as_mut_slice_unchecked() }?).as_slice_of_cells())
     }
 
     /// The elements, once a copy into them is complete.
@@ -133,10 +133,10 @@ impl<T: Pod> PinnedBuffer<T> {
     ///
     /// ```compile_fail,E0133
     /// # fn f(batch: tensalloc::cuda::PinnedBuffer<u8>) {
-    /// batch.as_slice();
+    /// batch.as_slice_unchecked();
     /// # }
     /// ```
-    pub unsafe fn as_slice(&self) -> Result<&[T], Error> {
+    pub unsafe fn as_slice_unchecked(&self) -> Result<&[T], Error> {
         self.report_missed()?;
         locked(&self.visits).settle_write(Event::synchronize)?;
         self.storage.as_slice()
@@ -152,10 +152,10 @@ impl<T: Pod> PinnedBuffer<T> {
     ///
     /// ```compile_fail,E0133
     /// # fn f(mut batch: tensalloc::cuda::PinnedBuffer<u8>) {
-    /// batch.as_mut_slice();
+    /// batch.as_mut_slice_unchecked();
     /// # }
     /// ```
-    pub unsafe fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
+    pub unsafe fn as_mut_slice_unchecked(&mut self) -> Result<&mut [T], Error> {
         self.report_missed()?;
         self.visits_mut().settle(Event::synchronize)?;
         self.storage.as_mut_slice()
