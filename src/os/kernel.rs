@@ -2,6 +2,7 @@
 
 use core::ptr::NonNull;
 
+use super::caller::keeping_errno;
 use super::{Backing, Blank, Extent, MoveError, Os, Room, native, pointer};
 
 /// The running kernel.
@@ -30,7 +31,8 @@ unsafe fn mmap(addr: usize, len: usize, flags: libc::c_int) -> Option<Extent> {
     let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     let access = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: the caller's contract.
-    let mapped = unsafe { libc::mmap(pointer(addr).cast(), len, access, flags, -1, 0) };
+    let mapped =
+        keeping_errno(|| unsafe { libc::mmap(pointer(addr).cast(), len, access, flags, -1, 0) });
     (mapped != libc::MAP_FAILED).then(|| Extent { addr: mapped.expose_provenance(), len })
 }
 
@@ -96,7 +98,7 @@ unsafe impl Os for Kernel {
 
     fn grants(&self, bytes: usize) -> bool {
         // Past the machine's size, ask the way glibc would.
-        bytes <= native::machine_memory() || Mapping::near(0, bytes, 0).is_some()
+        bytes <= keeping_errno(native::machine_memory) || Mapping::near(0, bytes, 0).is_some()
     }
 
     fn map(&self, len: usize, align: usize) -> Option<usize> {
@@ -122,12 +124,12 @@ unsafe impl Os for Kernel {
 
     unsafe fn unmap(&self, extent: Extent) {
         // SAFETY: the caller's contract. A failure only leaves untouched addresses mapped.
-        unsafe { libc::munmap(pointer(extent.addr).cast(), extent.len) };
+        keeping_errno(|| unsafe { libc::munmap(pointer(extent.addr).cast(), extent.len) });
     }
 
     unsafe fn purge(&self, extent: Extent) -> bool {
         // SAFETY: the caller's contract.
-        unsafe { native::purge(extent) }
+        keeping_errno(|| unsafe { native::purge(extent) })
     }
 
     unsafe fn remap(&self, extent: Extent) -> bool {
@@ -136,27 +138,29 @@ unsafe impl Os for Kernel {
     }
 
     fn advise(&self, extent: Extent, backing: Backing) -> bool {
-        native::advise(extent, backing)
+        keeping_errno(|| native::advise(extent, backing))
     }
 
     unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError> {
         // SAFETY: the caller's contract.
-        unsafe { native::move_pages(from, to) }
+        keeping_errno(|| unsafe { native::move_pages(from, to) })
     }
 
     fn is_resident(&self, addr: usize) -> bool {
         let page = pointer(addr & !(page_size() - 1));
         let mut state = 0u8;
         // SAFETY: one page is asked about, and there is one byte for the answer.
-        unsafe { libc::mincore(page.cast(), 1, (&raw mut state).cast()) == 0 && state & 1 != 0 }
+        let status =
+            keeping_errno(|| unsafe { libc::mincore(page.cast(), 1, (&raw mut state).cast()) });
+        status == 0 && state & 1 != 0
     }
 
     fn spare_mappings(&self) -> usize {
-        native::spare_mappings()
+        keeping_errno(native::spare_mappings)
     }
 
     fn room(&self) -> Option<Room> {
-        native::room()
+        keeping_errno(native::room)
     }
 
     fn current_thread(&self) -> u64 {
@@ -164,6 +168,38 @@ unsafe impl Os for Kernel {
     }
 
     fn has_exited(&self, thread: u64) -> bool {
-        native::has_exited(thread)
+        keeping_errno(|| native::has_exited(thread))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_call_changes_errno() {
+        let (from, to) = (Mapping::new(page_size()).unwrap(), Mapping::new(page_size()).unwrap());
+        let unaligned = Extent { addr: from.0.addr + 1, len: 1 };
+        let no_thread = Kernel.current_thread() | 0xff_ffff;
+        // SAFETY: the pages are this test's, and the kernel refuses an address inside one.
+        let calls: [(&str, &dyn Fn()); 10] = unsafe {
+            [
+                ("grants", &|| _ = Kernel.grants(1 << 62)),
+                ("map", &|| _ = Kernel.map(1 << 62, page_size())),
+                ("unmap", &|| Kernel.unmap(unaligned)),
+                ("purge", &|| _ = Kernel.purge(unaligned)),
+                ("remap", &|| _ = Kernel.remap(unaligned)),
+                ("advise", &|| _ = Kernel.advise(unaligned, Backing::Small)),
+                ("move_pages", &|| _ = Kernel.move_pages(from.0, to.0.addr)),
+                ("is_resident", &|| _ = Kernel.is_resident(0)),
+                ("room", &|| _ = Kernel.room()),
+                ("has_exited", &|| _ = Kernel.has_exited(no_thread)),
+            ]
+        };
+        for (name, call) in calls {
+            errno::set_errno(errno::Errno(libc::EDOM));
+            call();
+            assert_eq!(errno::errno().0, libc::EDOM, "{name}");
+        }
     }
 }

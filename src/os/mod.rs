@@ -1,9 +1,11 @@
 //! What the heap asks of the operating system.
 //!
 //! [`Kernel`] is the real one. Loom, the fuzzers and the fault tests put their own [`Os`] under a
-//! heap of their own. Nothing here allocates.
+//! heap of their own. Nothing here allocates, and no call of [`Kernel`] changes `errno` or is a
+//! point at which a thread can be cancelled.
 
 mod blank;
+mod caller;
 mod kernel;
 #[cfg(target_os = "linux")]
 mod linux;

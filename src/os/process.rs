@@ -5,6 +5,7 @@ use core::mem::MaybeUninit;
 use core::ptr;
 use core::time::Duration;
 
+pub use super::caller::{keeping_errno, uncancelled};
 pub use super::native::{
     is_main_thread, leave_descriptor_table, name_thread, sleep_unless_woken, wake,
 };
@@ -22,7 +23,7 @@ pub fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
     let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     let attributes = attributes.as_mut_ptr();
     // SAFETY: each value is initialised by the call that first takes it.
-    unsafe {
+    keeping_errno(|| unsafe {
         libc::sigfillset(all.as_mut_ptr());
         if libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr()) != 0 {
             return false;
@@ -37,6 +38,20 @@ pub fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
         libc::pthread_attr_destroy(attributes);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
         started
+    })
+}
+
+/// Takes the calling thread out of a real-time class, which a new one inherits from its creator.
+/// That needs no privilege.
+pub fn leave_real_time() {
+    // SAFETY: `sched_param` is plain integers, and the calls concern only this thread.
+    unsafe {
+        let (thread, mut policy, mut parameters) = (libc::pthread_self(), 0, core::mem::zeroed());
+        libc::pthread_getschedparam(thread, &mut policy, &mut parameters);
+        if matches!(policy, libc::SCHED_FIFO | libc::SCHED_RR) {
+            parameters.sched_priority = libc::sched_get_priority_min(libc::SCHED_OTHER);
+            libc::pthread_setschedparam(thread, libc::SCHED_OTHER, &parameters);
+        }
     }
 }
 
@@ -133,38 +148,6 @@ impl Loader {
     }
 }
 
-/// Runs `call`, and then puts `errno` back as it was.
-#[inline]
-pub fn keeping_errno<T>(call: impl FnOnce() -> T) -> T {
-    // SAFETY: no preconditions.
-    #[cfg(target_os = "linux")]
-    let errno = unsafe { libc::__errno_location() };
-    // SAFETY: as above.
-    #[cfg(target_os = "macos")]
-    let errno = unsafe { libc::__error() };
-    // SAFETY: it is this thread's, and lasts as long as the thread.
-    let saved = unsafe { errno.read() };
-    let result = call();
-    // SAFETY: as above.
-    unsafe { errno.write(saved) };
-    result
-}
-
-/// Runs `call`, in which a request to cancel the thread waits: nothing may unwind out of the heap.
-pub fn uncancelled<T>(call: impl FnOnce() -> T) -> T {
-    unsafe extern "C" {
-        fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
-    }
-    const DISABLE: libc::c_int = if cfg!(target_os = "macos") { 0 } else { 1 };
-    let mut before = 0;
-    // SAFETY: `before` is writable.
-    unsafe { pthread_setcancelstate(DISABLE, &mut before) };
-    let result = call();
-    // SAFETY: as above.
-    unsafe { pthread_setcancelstate(before, &mut before) };
-    result
-}
-
 /// Runs `handler` in the child of every `fork`.
 pub fn on_fork_in_child(handler: extern "C" fn()) {
     // SAFETY: `handler` is safe to call, and `pin_module` keeps it mapped.
@@ -186,7 +169,7 @@ impl ExitHook {
     /// Has the destructor called with `value` when the calling thread exits.
     pub fn arm(self, value: *const c_void) {
         // SAFETY: setting a key only stores the value.
-        unsafe { libc::pthread_setspecific(self.0, value) };
+        keeping_errno(|| unsafe { libc::pthread_setspecific(self.0, value) });
     }
 
     /// What the calling thread has armed it with, or null.

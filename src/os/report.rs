@@ -2,6 +2,8 @@
 
 use core::fmt::{self, Write};
 
+use super::caller::{keeping_errno, last_error, uncancelled};
+
 /// One line of text, cut short if it does not fit.
 struct Line {
     bytes: [u8; 256],
@@ -24,7 +26,9 @@ pub fn warn(message: fmt::Arguments<'_>) {
     let mut line = Line { bytes: [b'\n'; 256], len: 0 };
     let _ = write!(line, "tensalloc: {message}");
     // SAFETY: the buffer holds the text and a newline after it.
-    unsafe { libc::write(libc::STDERR_FILENO, line.bytes.as_ptr().cast(), line.len + 1) };
+    let write =
+        || unsafe { libc::write(libc::STDERR_FILENO, line.bytes.as_ptr().cast(), line.len + 1) };
+    keeping_errno(|| uncancelled(|| while write() < 0 && last_error() == libc::EINTR {}));
 }
 
 /// Ends the process because the program misused the heap at `addr`.

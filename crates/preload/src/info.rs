@@ -2,6 +2,8 @@
 
 use core::ffi::c_int;
 
+use tensalloc::internal::global::uncancelled;
+
 use crate::malloc::export;
 
 /// `struct mallinfo2`, or with `int` fields `struct mallinfo`.
@@ -45,7 +47,9 @@ export! {
         let stats = tensalloc::stats();
         let format = c"Total (tensalloc):\nsystem bytes     = %10zu\nin use bytes     = %10zu\n";
         // SAFETY: the arguments fit the format.
-        unsafe { libc::fprintf(stderr, format.as_ptr(), stats.resident, stats.live) };
+        uncancelled(|| unsafe {
+            libc::fprintf(stderr, format.as_ptr(), stats.resident, stats.live)
+        });
     }
 
     fn [malloc_info](options: c_int, stream: *mut libc::FILE) -> c_int {
@@ -59,7 +63,9 @@ export! {
             <system type=\"max\" size=\"%zu\"/>\n\
             </malloc>\n";
         // SAFETY: the arguments fit the format, and the caller vouches for the stream.
-        unsafe { libc::fprintf(stream, format.as_ptr(), stats.cached, stats.resident, stats.peak) };
+        uncancelled(|| unsafe {
+            libc::fprintf(stream, format.as_ptr(), stats.cached, stats.resident, stats.peak)
+        });
         0
     }
 }

@@ -113,7 +113,7 @@ export! {
         if !align.is_power_of_two() || align < size_of::<*mut u8>() {
             return libc::EINVAL;
         }
-        let block = allocate(size, align.max(ALIGN));
+        let block = Heap::allocate(size, align.max(ALIGN));
         if block.is_null() {
             return libc::ENOMEM;
         }

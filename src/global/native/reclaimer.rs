@@ -68,6 +68,8 @@ fn start() {
 
 extern "C" fn reclaim(_: *mut c_void) -> *mut c_void {
     process::name_thread(c"tensalloc");
+    // A long purge must not keep the program's own threads from their CPU.
+    process::leave_real_time();
     let clocks = || Clocks { now: process::now(), cpu: process::cpu_time_of_others() };
     let mut watch = HEAP.watch(clocks());
     // A program may close or replace any descriptor, trusting that no other thread opens one.

@@ -1,7 +1,19 @@
 //! Reads the kernel's small text files into buffers on the stack.
 
+use crate::os::caller::last_error;
+
 /// The longest path, and the longest line that is passed on whole.
 pub const BUFFER: usize = 1024;
+
+/// Makes a system call, again if a signal cuts it short: a container may serve these files by FUSE.
+fn uninterrupted(mut call: impl FnMut() -> libc::c_long) -> Option<usize> {
+    loop {
+        match usize::try_from(call()) {
+            Err(_) if last_error() == libc::EINTR => {}
+            result => return result.ok(),
+        }
+    }
+}
 
 struct File(libc::c_int);
 
@@ -18,15 +30,17 @@ impl File {
         }
         let flags = libc::O_RDONLY | libc::O_CLOEXEC;
         // SAFETY: the last byte of `path` is still zero.
-        let fd = unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) };
-        (fd >= 0).then(|| Self(fd as libc::c_int))
+        let open =
+            || unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) };
+        uninterrupted(open).map(|fd| Self(fd as libc::c_int))
     }
 
     fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         // SAFETY: the kernel writes no more than the buffer's length.
-        let read =
-            unsafe { libc::syscall(libc::SYS_read, self.0, buffer.as_mut_ptr(), buffer.len()) };
-        buffer.get(..usize::try_from(read).ok()?)
+        let read = uninterrupted(|| unsafe {
+            libc::syscall(libc::SYS_read, self.0, buffer.as_mut_ptr(), buffer.len())
+        })?;
+        buffer.get(..read)
     }
 }
 

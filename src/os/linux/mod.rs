@@ -7,12 +7,10 @@ mod pages;
 pub use cgroup::room;
 pub use pages::{advise, move_pages, purge};
 
+use super::caller::last_error;
+
 /// The kernel's default `vm.max_map_count`.
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
-
-fn errno() -> Option<i32> {
-    std::io::Error::last_os_error().raw_os_error()
-}
 
 /// RAM and swap in bytes: the largest request that heuristic overcommit grants.
 pub fn machine_memory() -> usize {
@@ -51,7 +49,7 @@ pub fn has_exited(thread: u64) -> bool {
     process == std::process::id()
         // SAFETY: signal 0 only asks whether the thread exists.
         && unsafe { libc::syscall(libc::SYS_tgkill, process, thread, 0) } != 0
-        && errno() == Some(libc::ESRCH)
+        && last_error() == libc::ESRCH
 }
 
 #[cfg(not(tensalloc_loom))]
@@ -81,7 +79,7 @@ pub fn sleep_unless_woken(word: &crate::sync::AtomicU32, seen: u32, time: core::
     let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
     // SAFETY: the kernel only reads the word and the limit.
     let failed = unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), wait, seen, &limit) } != 0;
-    if failed && !matches!(errno(), Some(libc::ETIMEDOUT | libc::EAGAIN | libc::EINTR)) {
+    if failed && !matches!(last_error(), libc::ETIMEDOUT | libc::EAGAIN | libc::EINTR) {
         std::thread::sleep(time);
     }
 }

@@ -3,7 +3,7 @@
 // A probe's answer is process-wide and orders nothing, so there is nothing in it for loom to check.
 use core::sync::atomic::{self, Ordering::Relaxed};
 
-use super::errno;
+use crate::os::caller::last_error;
 use crate::os::kernel::{Mapping, page_size};
 use crate::os::{Backing, Extent, MoveError, pointer};
 
@@ -108,20 +108,19 @@ fn check_one_mapping(extent: Extent) -> Result<(), MoveError> {
         drop(Mapping(extra));
         return Ok(());
     }
-    match errno() {
-        Some(libc::ENOMEM) => Ok(()),
-        Some(libc::EFAULT) => Err(MoveError::Split),
+    match last_error() {
+        libc::ENOMEM => Ok(()),
+        libc::EFAULT => Err(MoveError::Split),
         _ => Err(MoveError::Refused),
     }
 }
 
 /// Whether `extent`, which is one mapping, is locked in memory. A move would silently unlock it.
 fn is_locked(extent: Extent) -> bool {
+    let flags = libc::MS_ASYNC | libc::MS_INVALIDATE;
     // SAFETY: on anonymous memory `MS_INVALIDATE` does nothing, but fails with `EBUSY` if locked.
-    unsafe {
-        libc::msync(pointer(extent.addr).cast(), extent.len, libc::MS_ASYNC | libc::MS_INVALIDATE)
-            != 0
-    }
+    // The call is raw, because a thread can be cancelled in libc's `msync`.
+    unsafe { libc::syscall(libc::SYS_msync, extent.addr, extent.len, flags) != 0 }
 }
 
 pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {

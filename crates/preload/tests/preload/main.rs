@@ -47,6 +47,7 @@ cases! {
         libc_and_its_aliases_share_the_heap;
     alone:
         errno_survives_failing_system_calls,
+        posix_memalign_fails_without_errno,
         live_blocks_may_look_freed;
 }
 
@@ -62,6 +63,7 @@ cases! {
         forked_thread_returns,
         namespaces_need_one_thread;
     alone:
+        reports_cancel_no_thread,
         the_reclaimer_comes_back_after_unshare;
     recorded:
         recording_changes_nothing;

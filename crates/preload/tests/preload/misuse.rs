@@ -37,6 +37,11 @@ fn foreign_pointers() {
 }
 
 #[test]
+fn a_pending_cancellation_does_not_swallow_the_report() {
+    assert_refused("free_while_cancelled", &[48], "it was not allocated by tensalloc");
+}
+
+#[test]
 fn pointers_into_a_block() {
     assert_refused("free_inside", &SMALL, "not the start of a block");
     assert_refused("free_inside", &LARGE, "not the start of a block");

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Program, as_glibc, compile_as, preloaded, stdout};
+use crate::support::{Program, alone, as_glibc, compile_as, preloaded, stdout};
 
 static PROGRAM: Program = Program::new("reclaimer.c");
 
@@ -14,6 +14,11 @@ fn first_allocation_is_inside_pthread_create() {
 #[test]
 fn default_thread_attributes_send_it_no_signal() {
     as_glibc(&PROGRAM, "default_thread_attributes_send_it_no_signal");
+}
+
+#[test]
+fn it_is_no_real_time_thread() {
+    alone(&PROGRAM, "it_is_no_real_time_thread");
 }
 
 #[test]

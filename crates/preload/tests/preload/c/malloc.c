@@ -232,6 +232,13 @@ static void *keep_errno(void *unused) {
     return NULL;
 }
 
+// As its manual says. glibc's own sets it.
+CASE(posix_memalign_fails_without_errno) {
+    void *out;
+    errno = EDOM;
+    CHECK(posix_memalign(&out, 64, SIZE_MAX / 4) == ENOMEM && errno == EDOM);
+}
+
 CASE(errno_survives_failing_system_calls) {
 #define REFUSE(call) \
     BPF_JUMP(BPF_JMP | BPF_JEQ, call, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM)

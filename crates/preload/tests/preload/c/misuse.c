@@ -32,6 +32,13 @@ CASE(free_stack) {
     free(shown(&local));
 }
 
+CASE(free_while_cancelled) {
+    char *local = first();
+    shown(&local);
+    pthread_cancel(pthread_self());
+    free(&local);
+}
+
 CASE(realloc_stack) {
     char *local = first();
     realloc(shown(&local), 10);

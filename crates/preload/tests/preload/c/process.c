@@ -116,7 +116,11 @@ CASE(dlopen_of_a_plugin_with_its_own_runtime) {
 // No call of the allocator is a cancellation point.
 static void *allocate_while_cancelled(void *done) {
     pthread_cancel(pthread_self());
-    free(realloc(grow_heap(), 300 * MIB));
+    // With a neighbour in the way, the block's pages have to move.
+    void *block = grow_heap(), *neighbour = grow_heap(), *moved = realloc(block, 300 * MIB);
+    CHECK(moved && moved != block);
+    free(moved);
+    free(neighbour);
     malloc_trim(0);
     unshare(CLONE_VM);
     *(bool *)done = true;
@@ -127,6 +131,22 @@ static void *allocate_while_cancelled(void *done) {
 CASE(cancelled_threads) {
     bool done = false;
     CHECK(join(start(allocate_while_cancelled, &done)) == PTHREAD_CANCELED && done);
+}
+
+static void *report_while_cancelled(void *done) {
+    FILE *nowhere = freopen("/dev/null", "w", stderr);
+    CHECK(nowhere && setvbuf(nowhere, NULL, _IONBF, 0) == 0);
+    pthread_cancel(pthread_self());
+    malloc_stats();
+    malloc_info(0, nowhere);
+    *(bool *)done = true;
+    pthread_testcancel();
+    return NULL;
+}
+
+CASE(reports_cancel_no_thread) {
+    bool done = false;
+    CHECK(join(start(report_while_cancelled, &done)) == PTHREAD_CANCELED && done);
 }
 
 // The process ends with its last thread, which still has the descriptors to flush stdout to. The

@@ -2,6 +2,7 @@
 
 #include "case.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
@@ -61,6 +62,27 @@ __thread char scratch[20 * MIB];
 #endif
 
 CASE(it_starts) { CHECK(malloc(32 * MIB) && status_of("Threads:") == 2); }
+
+static pid_t the_other_thread(void) {
+    DIR *threads = opendir("/proc/self/task");
+    pid_t other = 0;
+    for (struct dirent *entry; (entry = readdir(threads));)
+        if (atoi(entry->d_name) && atoi(entry->d_name) != getpid()) other = atoi(entry->d_name);
+    CHECK(closedir(threads) == 0 && other);
+    return other;
+}
+
+// It takes a privilege to try.
+CASE(it_is_no_real_time_thread) {
+    struct sched_param lowest = {.sched_priority = 1};
+    if (sched_setscheduler(0, SCHED_FIFO, &lowest) != 0) return;
+    CHECK(malloc(32 * MIB));
+    for (int waited = 0; sched_getscheduler(the_other_thread()) != SCHED_OTHER; waited++) {
+        CHECK(waited < 2000);
+        usleep(10000);
+    }
+    CHECK(sched_getscheduler(0) == SCHED_FIFO);
+}
 
 static void load_a_copy(const char *path) {
     char name[32];
