@@ -301,6 +301,6 @@ fn a_cached_block_has_one_holder() {
             |builder: tensalloc::storage::Builder| spawn(move || builder.zeroed(1).unwrap());
         let [first, second] = join([builder.clone(), builder].map(allocate));
         assert_ne!(first.as_ptr(), second.as_ptr());
-        assert_eq!(cache.held(), 0);
+        assert_eq!(cache.cached(), 0);
     });
 }

@@ -31,7 +31,7 @@ const STREAM: &Stream = &Stream::DEFAULT;
 /// let builder = Storage::builder().allocator(cache.clone());
 ///
 /// let first = builder.zeroed(1000)?.as_ptr();
-/// assert_eq!(cache.held(), 1000);
+/// assert_eq!(cache.cached(), 1000);
 /// assert_eq!(builder.zeroed(1000)?.as_ptr(), first);
 /// assert_eq!(cache.clear(), 1000);
 /// # Ok::<(), tensalloc::storage::Error>(())
@@ -64,7 +64,7 @@ impl<A: Allocator> Cache<A> {
     }
 
     /// The bytes in idle blocks.
-    pub fn held(&self) -> usize {
+    pub fn cached(&self) -> usize {
         self.state.with(|state| state.idle.bytes())
     }
 
@@ -82,7 +82,7 @@ impl<A: Allocator> Cache<A> {
     /// Gives the idle blocks back to the inner allocator, and says how many bytes.
     pub fn clear(&self) -> usize {
         // Counted down, so that threads which keep freeing cannot keep this going.
-        let mut left = self.held();
+        let mut left = self.cached();
         let freed = self.evict(|state| {
             let block = (left > 0).then(|| state.idle.take_oldest())??;
             left = left.saturating_sub(block.size());
@@ -187,9 +187,9 @@ unsafe impl<A: Allocator> Allocator for Cache<A> {
     }
 
     fn usage(&self) -> Usage {
-        let (mut usage, held) = (self.inner.usage(), self.held());
-        usage.live = usage.live.saturating_sub(held);
-        usage.cached += held;
+        let (mut usage, cached) = (self.inner.usage(), self.cached());
+        usage.live = usage.live.saturating_sub(cached);
+        usage.cached += cached;
         usage
     }
 }
@@ -204,7 +204,7 @@ impl<A: Allocator + fmt::Debug> fmt::Debug for Cache<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Cache")
             .field("inner", &self.inner)
-            .field("held", &self.held())
+            .field("cached", &self.cached())
             .field("budget", &self.budget())
             .finish()
     }

@@ -12,7 +12,7 @@
 //! let _scope = Scope::enter(Arc::new(Fill::junk(cache.clone())));
 //!
 //! drop(Storage::zeroed(4096)?);
-//! assert_eq!(cache.held(), 4096);
+//! assert_eq!(cache.cached(), 4096);
 //! # Ok::<(), tensalloc::storage::Error>(())
 //! ```
 

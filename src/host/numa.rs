@@ -1,7 +1,7 @@
 //! Blocks whose pages stay on one NUMA node.
 
 use core::alloc::Layout;
-use core::ffi::{c_int, c_uint, c_ulong};
+use core::ffi::{c_uint, c_ulong};
 use core::ptr::{self, NonNull};
 use std::io;
 
@@ -17,6 +17,9 @@ const WORD_BITS: usize = c_ulong::BITS as usize;
 ///
 /// A binding would outlive a block of the heap, so each block is a mapping of its own: it costs
 /// system calls and whole pages. Put a [`Cache`](super::Cache) around it to reuse them.
+///
+/// Under `mlockall(MCL_FUTURE)` the kernel places the pages before they are bound, unless
+/// `MCL_ONFAULT` is given too.
 ///
 /// ```no_run
 /// use tensalloc::host::{Cache, Numa};
@@ -110,7 +113,7 @@ fn bind(start: NonNull<u8>, len: usize, node: u32) -> io::Result<()> {
     let word = nodes.get_mut(node as usize / WORD_BITS).ok_or(io::ErrorKind::InvalidInput)?;
     *word = 1 << (node as usize % WORD_BITS);
     // The kernel reads one bit fewer than it is told.
-    let (policy, bits): (c_int, _) = (libc::MPOL_BIND, MAX_NODES + 1);
+    let (policy, bits) = (libc::MPOL_BIND as c_ulong, MAX_NODES + 1);
     // SAFETY: `nodes` holds the bits that are read, and a policy changes no contents.
     match unsafe {
         libc::syscall(libc::SYS_mbind, start.as_ptr(), len, policy, nodes.as_ptr(), bits, 0usize)
@@ -127,6 +130,7 @@ fn explain(cause: io::Error, action: core::fmt::Arguments<'_>, layout: Layout) -
             "; `numactl --show` lists the nodes that this process may use"
         }
         io::ErrorKind::PermissionDenied => "; a container may need CAP_SYS_NICE",
+        io::ErrorKind::Unsupported => "; this kernel has no NUMA support",
         _ => "",
     };
     Error::Backend(Box::new(io::Error::new(

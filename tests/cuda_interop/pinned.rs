@@ -72,11 +72,11 @@ fn a_cache_reuses_no_block_before_the_copy_on_its_own_stream() -> Outcome {
         let first = builder.filled(4096, 1)?;
         let copy = upload(&cudarc, &first)?;
         drop(first);
-        let held = cache.held();
+        let held = cache.cached();
 
         let _second = written(&sim, &builder, 4096)?;
         assert_eq!(cudarc.clone_dtoh(&copy)?, [1; 4096]);
-        assert_eq!((held, cache.held()), (if on_default { 4096 } else { 0 }, 0));
+        assert_eq!((held, cache.cached()), (if on_default { 4096 } else { 0 }, 0));
     }
     Ok(())
 }

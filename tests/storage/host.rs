@@ -70,7 +70,7 @@ fn a_block_that_a_stream_has_used_is_not_cached() {
     storage.resize(20).unwrap();
     storage.record_use(&Stream::DEFAULT).unwrap();
     drop(storage);
-    assert_eq!((cache.held(), meter.live()), (0, 0));
+    assert_eq!((cache.cached(), meter.live()), (0, 0));
 }
 
 #[test]

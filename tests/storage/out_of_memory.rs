@@ -22,7 +22,7 @@ fn every_cache_is_emptied_before_the_hook_is_troubled() {
         let cache = Cache::new(meter.clone(), 100);
         drop(Storage::builder().allocator(cache.clone()).zeroed(80).unwrap());
         let _storage = meter.builder().zeroed(50).unwrap();
-        assert_eq!((cache.held(), meter.live()), (0, 50));
+        assert_eq!((cache.cached(), meter.live()), (0, 50));
     });
 }
 
