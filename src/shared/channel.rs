@@ -1,17 +1,9 @@
 //! Anonymous storages over a Unix socket.
 
-use core::mem::MaybeUninit;
-use std::io::{self, IoSlice, IoSliceMut, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-
-use rustix::cmsg_space;
-use rustix::io::retry_on_intr;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
 
 use super::descriptor::locate_anonymous;
 use super::error::{Context, Error, Refusal};
@@ -20,6 +12,7 @@ use super::mapping;
 use super::message::{MESSAGE_LEN, Message};
 use super::pool::has_neighbours;
 use super::segment::{Identity, Segment};
+use super::socket::{self, Peeked};
 use super::weight::Weight;
 use crate::storage::Storage;
 
@@ -48,26 +41,18 @@ const RECEIVE: &str = "receive a storage";
 /// ```
 #[derive(Debug)]
 pub struct Channel {
-    stream: UnixStream,
+    socket: UnixStream,
     /// The segment that the other end keeps.
     lent: Option<Identity>,
     /// The segment that this end keeps, under the id that the sender knows it by.
     kept: Option<(u64, Arc<Segment>)>,
 }
 
-/// The next message, still in the socket.
-struct Peeked {
-    bytes: [u8; MESSAGE_LEN],
-    len: usize,
-    descriptor: Option<OwnedFd>,
-    /// The kernel had a descriptor to give, and could not.
-    withheld: bool,
-}
-
 impl Channel {
-    /// A channel over a connected stream, which may be non-blocking or have timeouts.
-    pub fn new(stream: UnixStream) -> Self {
-        Self { stream, lent: None, kept: None }
+    /// A channel over a connected socket, which may be non-blocking or have timeouts, but must not
+    /// have `SO_PEEK_OFF`.
+    pub fn new(socket: UnixStream) -> Self {
+        Self { socket, lent: None, kept: None }
     }
 
     /// Two connected ends.
@@ -76,16 +61,16 @@ impl Channel {
         Ok((Self::new(left), Self::new(right)))
     }
 
-    /// The stream. Messages of your own, such as a tensor's shape, can go between storages, if the
+    /// The socket. Messages of your own, such as a tensor's shape, can go between storages, if the
     /// other end reads exactly their bytes and no further.
-    pub fn stream(&self) -> &UnixStream {
-        &self.stream
+    pub fn socket(&self) -> &UnixStream {
+        &self.socket
     }
 
     /// Sends `storage`, which may be a view. After an error, nothing has been sent.
     pub fn send(&mut self, storage: &Storage) -> Result<(), Error> {
         let Some((segment, extent)) = locate_anonymous(storage)? else {
-            return self.write(Message::default(), &[]);
+            return self.write(Message::default(), None);
         };
         let identity = segment.identity();
         let attached = self.lent != Some(identity);
@@ -94,8 +79,7 @@ impl Channel {
         let weight = Weight::draw()?;
         let message = Message { attached, keep, id: identity.id(), extent, weight };
         hold::retain(&segment, extent, weight)?;
-        self.write(message, descriptor.as_slice())
-            .inspect_err(|_| hold::release(&segment, extent, weight))?;
+        self.write(message, descriptor).inspect_err(|_| hold::release(&segment, extent, weight))?;
         if keep {
             self.lent = Some(identity);
         }
@@ -107,53 +91,26 @@ impl Channel {
     /// [`Error::Refused`] discards the message. After any other error, such as running out of
     /// descriptors, it is still there to be received.
     pub fn recv(&mut self) -> Result<Option<Storage>, Error> {
-        let peeked = self.peek()?;
-        let len = peeked.len;
-        if len == 0 {
+        let mut bytes = [0; MESSAGE_LEN];
+        let peeked = socket::peek(&self.socket, &mut bytes).context(RECEIVE)?;
+        let bytes = &mut bytes[..peeked.len];
+        if bytes.is_empty() {
             self.kept = None;
             return Ok(None);
         }
-        let result = self.accept(peeked);
+        let result = self.accept(bytes, peeked);
         if matches!(result, Ok(_) | Err(Error::Refused(_))) {
-            self.stream.read_exact(&mut [0; MESSAGE_LEN][..len]).context(RECEIVE)?;
+            self.socket.read_exact(bytes).context(RECEIVE)?;
         }
         result.map(Some)
     }
 
-    /// A message this short is one packet to the kernel, so it is sent whole or not at all.
-    fn write(&self, message: Message, descriptors: &[BorrowedFd<'_>]) -> Result<(), Error> {
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !descriptors.is_empty() {
-            control.push(SendAncillaryMessage::ScmRights(descriptors));
-        }
-        let bytes = message.encode();
-        let data = [IoSlice::new(&bytes)];
-        retry_on_intr(|| sendmsg(&self.stream, &data, &mut control, SendFlags::NOSIGNAL))
-            .context("send a storage")
-            .map(drop)
+    fn write(&self, message: Message, descriptor: Option<BorrowedFd<'_>>) -> Result<(), Error> {
+        socket::send(&self.socket, &message.encode(), descriptor).context("send a storage")
     }
 
-    fn peek(&self) -> Result<Peeked, Error> {
-        let mut bytes = [0; MESSAGE_LEN];
-        // Credentials come first, on a socket that has `SO_PASSCRED`.
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmCredentials(1), ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-        let mut data = [IoSliceMut::new(&mut bytes)];
-        let received = retry_on_intr(|| recvmsg(&self.stream, &mut data, &mut control, flags))
-            .context(RECEIVE)?;
-        // Descriptors that are not taken here are closed with the buffer.
-        let descriptor = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-            _ => None,
-        });
-        let withheld = received.flags.contains(ReturnFlags::CTRUNC);
-        Ok(Peeked { bytes, len: received.bytes, descriptor, withheld })
-    }
-
-    fn accept(&mut self, peeked: Peeked) -> Result<Storage, Error> {
-        let message = Message::decode(&peeked.bytes[..peeked.len])?;
+    fn accept(&mut self, bytes: &[u8], peeked: Peeked) -> Result<Storage, Error> {
+        let message = Message::decode(bytes)?;
         // A peek can bring the descriptor of a later message, so the flag decides.
         let segment = match (message.attached, peeked.descriptor, &self.kept) {
             (true, Some(descriptor), _) => Segment::from_descriptor(descriptor.into())?,
@@ -176,6 +133,6 @@ impl Channel {
 
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
+        self.socket.as_fd()
     }
 }

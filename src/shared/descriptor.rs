@@ -15,7 +15,20 @@ use crate::storage::Storage;
 /// long as the segment. It is closed on `exec`.
 ///
 /// Whoever has it can read and write the whole segment, with all the storages that share it.
+///
+/// ```
+/// use tensalloc::shared::{Descriptor, Pool};
+///
+/// let batch = Pool::anonymous().copy_of_slice(&[1.0f32, 2.0])?;
+/// let Descriptor { fd, offset, len, .. } = Descriptor::of(&batch)?;
+///
+/// // Usually in another process, which has been given all three:
+/// let batch = Descriptor::new(fd, offset, len).open()?;
+/// assert_eq!(batch.len(), 8);
+/// # Ok::<(), tensalloc::shared::Error>(())
+/// ```
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Descriptor {
     /// The segment's file.
     pub fd: OwnedFd,
@@ -26,6 +39,11 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
+    /// Puts together the parts that another process has passed. [`open`](Self::open) checks them.
+    pub fn new(fd: OwnedFd, offset: u64, len: u64) -> Self {
+        Self { fd, offset, len }
+    }
+
     /// A new descriptor for `storage`, which may be a view.
     pub fn of(storage: &Storage) -> Result<Self, Error> {
         let (segment, Extent { offset, len }) = match locate_anonymous(storage)? {

@@ -171,7 +171,15 @@ impl fmt::Display for Refusal {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Storage(error) => error.source(),
+            Self::Io { source, .. } => source.source(),
+            _ => None,
+        }
+    }
+}
 
 impl std::error::Error for Refusal {}
 

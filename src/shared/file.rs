@@ -13,6 +13,7 @@ use crate::storage::Storage;
 
 /// Where writes to a mapped file go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Sharing {
     /// To this process's own copies of the pages. The file may be read-only.
     Private,
@@ -104,7 +105,7 @@ fn extend(file: &File, start: u64, end: u64, actual: u64) -> Result<(), Error> {
     }
     // Unlike `set_len`, this cannot undo the work of a process that extends the file further.
     match retry_on_intr(|| fallocate(file, FallocateFlags::empty(), end - 1, 1)) {
-        Err(Errno::OPNOTSUPP) => file.set_len(end),
+        Err(Errno::OPNOTSUPP | Errno::NOSYS) => file.set_len(end),
         result => result.map_err(Into::into),
     }
     .context("extend the file")

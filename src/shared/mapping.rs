@@ -84,8 +84,8 @@ pub fn commit(file: &File, offset: u64, len: u64) -> Result<(), Error> {
         Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM | Errno::FBIG) => {
             Err(Error::NoSpace { asked: len, available: available(file) })
         }
-        // Some file systems, such as ramfs, have no way to set room aside.
-        Err(Errno::OPNOTSUPP) => Ok(()),
+        // Some file systems, such as ramfs, and some sandboxes have no way to set room aside.
+        Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
         result => result.context("set room aside for shared memory"),
     }
 }

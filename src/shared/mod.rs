@@ -27,6 +27,7 @@ mod namespace;
 mod pool;
 mod process;
 mod segment;
+mod socket;
 mod table;
 mod ticket;
 mod transit;

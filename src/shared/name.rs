@@ -74,7 +74,8 @@ pub fn create_unlinked(directory: &Path, mode: u32) -> Result<File, Error> {
 
 /// Gives `file` its name, in place of a segment that nothing keeps alive.
 pub fn link(file: &File, path: &Path) -> Result<(), Error> {
-    let source = format!("/proc/self/fd/{}", file.as_raw_fd());
+    // Not `self`, whose descriptors are the main thread's: it may have others, or have exited.
+    let source = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
     let try_link = || match linkat(CWD, &source, CWD, path, AtFlags::SYMLINK_FOLLOW) {
         // There is no /proc. This way needs a capability before Linux 6.10.
         Err(Errno::NOENT) => linkat(file, "", CWD, path, AtFlags::EMPTY_PATH),
@@ -171,7 +172,9 @@ fn open(path: &Path) -> Result<File, Error> {
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
     let file = match OpenOptions::new().read(true).write(true).custom_flags(flags).open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::NotFound(path.to_owned())),
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ELOOP | libc::EISDIR)) => {
+        Err(error)
+            if matches!(error.raw_os_error(), Some(libc::ELOOP | libc::EISDIR | libc::ENXIO)) =>
+        {
             Err(Refusal::Foreign.into())
         }
         result => result.context("open a segment"),

@@ -43,6 +43,16 @@ const COMMIT_STEP: u64 = 256 << 10;
 /// Small storages share a segment, which is one descriptor and one mapping in each process. Its
 /// memory is freed 64 KiB at a time, as the storages there are dropped everywhere. Storages may
 /// outlive the pool. A forked child can keep using it, and gets segments of its own.
+///
+/// ```
+/// use tensalloc::shared::Pool;
+///
+/// let mut batch = Pool::anonymous().zeroed(16)?;
+/// assert!(batch.as_slice::<f32>().is_err());
+/// // SAFETY: no other process has been given the storage yet.
+/// unsafe { batch.as_mut_slice_unchecked::<f32>()? }.fill(0.5);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Pool {
     /// `None` for anonymous segments.
     namespace: Option<Namespace>,

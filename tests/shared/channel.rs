@@ -1,6 +1,7 @@
 //! Anonymous segments, over sockets and across forks.
 
 use std::io::{Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
@@ -77,12 +78,12 @@ fn the_users_own_bytes_go_between_storages() {
     let (mut sender, mut receiver) = Channel::pair().unwrap();
     let pools = [Pool::anonymous(), Pool::anonymous()];
     for n in 0..12u8 {
-        sender.stream().write_all(&vec![n; usize::from(n % 2)]).unwrap();
+        sender.socket().write_all(&vec![n; usize::from(n % 2)]).unwrap();
         sender.send(&pools[usize::from(n / 3 % 2)].copy_of_slice(&[n]).unwrap()).unwrap();
     }
     for n in 0..12u8 {
         let mut own = vec![0; usize::from(n % 2)];
-        receiver.stream().read_exact(&mut own).unwrap();
+        receiver.socket().read_exact(&mut own).unwrap();
         assert!(own.iter().all(|&byte| byte == n));
         assert_eq!(read(&receiver.recv().unwrap().unwrap()), [n]);
     }
@@ -92,8 +93,8 @@ fn the_users_own_bytes_go_between_storages() {
 fn a_non_blocking_channel_loses_nothing() {
     let _scratch = Scratch::new();
     let (mut sender, mut receiver) = Channel::pair().unwrap();
-    sender.stream().set_nonblocking(true).unwrap();
-    receiver.stream().set_nonblocking(true).unwrap();
+    sender.socket().set_nonblocking(true).unwrap();
+    receiver.socket().set_nonblocking(true).unwrap();
     let pool = Pool::anonymous().max_segment(4096);
     let (mut sent, mut received) = (0u32, 0u32);
     for _ in 0..3 {
@@ -110,6 +111,42 @@ fn a_non_blocking_channel_loses_nothing() {
         assert!(full.would_block() && receiver.recv().unwrap_err().would_block());
         assert_eq!(sent, received);
     }
+}
+
+#[test]
+fn what_a_socket_says_of_its_peer_is_neither_in_the_way_nor_leaked() {
+    const SO_PASSPIDFD: i32 = 76;
+    let _scratch = Scratch::new();
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    for options in [&[SO_PASSPIDFD][..], &[SO_PASSPIDFD, libc::SO_PASSCRED, libc::SO_PASSSEC]] {
+        let before = descriptors();
+        let (mut sender, mut receiver) = Channel::pair().unwrap();
+        for &option in options {
+            let (socket, on) = (receiver.as_fd().as_raw_fd(), 1i32);
+            // SAFETY: the value is an integer. A kernel that lacks an option refuses it.
+            unsafe {
+                libc::setsockopt(socket, libc::SOL_SOCKET, option, (&raw const on).cast(), 4)
+            };
+        }
+        let pool = Pool::anonymous();
+        for n in 0..5u8 {
+            sender.send(&pool.copy_of_slice(&[n]).unwrap()).unwrap();
+            assert_eq!(read(&receiver.recv().unwrap().unwrap()), [n]);
+        }
+        drop((pool, sender, receiver));
+        assert_eq!(descriptors(), before, "{options:?}");
+    }
+}
+
+#[test]
+fn a_peer_that_leaves_messages_unread_has_closed_like_any_other() {
+    let _scratch = Scratch::new();
+    let (mut ours, mut theirs) = Channel::pair().unwrap();
+    ours.send(&Pool::anonymous().zeroed(8).unwrap()).unwrap();
+    theirs.send(&Pool::anonymous().copy_of_slice(b"last").unwrap()).unwrap();
+    drop(theirs);
+    assert_eq!(read(&ours.recv().unwrap().unwrap()), b"last");
+    assert!(ours.recv().unwrap().is_none());
 }
 
 #[test]

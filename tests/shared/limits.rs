@@ -132,6 +132,24 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
 }
 
 #[test]
+fn segments_and_files_work_where_no_room_can_be_set_aside() {
+    let scratch = Scratch::new();
+    for errno in [libc::EOPNOTSUPP, libc::ENOSYS] {
+        Child::fork(|| {
+            fail_fallocate(0, errno);
+            let file = File::create_new(scratch.path.join(errno.to_string())).unwrap();
+            for storage in [Pool::anonymous().zeroed(100), map_file(&file, ..100, Sharing::Shared)]
+            {
+                let storage = storage.unwrap();
+                fill(&storage, 1);
+                assert!(storage.len() == 100 && is_all(&storage, 1));
+            }
+        })
+        .join();
+    }
+}
+
+#[test]
 fn room_is_taken_though_a_timer_interrupts_every_long_call() {
     const LEN: usize = (8 << 20) + 1;
     let scratch = Scratch::new();

@@ -179,3 +179,35 @@ fn a_name_cannot_leave_the_directory() {
     }
     assert_error!("tensalloc:1:../x:0:0:0:8".parse::<Ticket>(), Error::InvalidName(_));
 }
+
+#[test]
+fn a_thread_with_descriptors_of_its_own_names_its_own_file() {
+    let scratch = Scratch::new();
+    let (namespace, turn) = (&scratch.namespace, std::sync::Barrier::new(2));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            // SAFETY: from here on, no descriptor passes between the threads.
+            let status = unsafe { libc::unshare(libc::CLONE_FILES) };
+            turn.wait();
+            turn.wait();
+            // A container may forbid the call.
+            if status == 0 {
+                let _made = namespace.create("x", 8).unwrap();
+                assert_eq!(namespace.open("x").unwrap().len(), 8);
+            }
+        });
+        turn.wait();
+        // It has the number that the other thread's next file will have.
+        let decoy = std::fs::File::create_new(scratch.path.join("decoy"));
+        turn.wait();
+        decoy
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_socket_under_a_segments_name_is_foreign() {
+    let scratch = Scratch::new();
+    let _socket = std::os::unix::net::UnixListener::bind(scratch.file("x")).unwrap();
+    assert_error!(scratch.namespace.open("x"), Error::Refused(Refusal::Foreign));
+}
