@@ -25,7 +25,8 @@ pub use device::{Device, ParseDeviceError};
 pub use global::{Stats, Tensalloc, set_limit, stats, trim};
 pub use storage::{Storage, WeakStorage};
 
-/// For this workspace's models, fuzzers and libraries. Anything here may change in any release.
+/// For this workspace's models, fuzzers and libraries. Anything here may change in any release, and
+/// its safe functions may have preconditions that nothing checks.
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "cuda")]

@@ -9,6 +9,7 @@ use super::class::Class;
 use super::geometry::{GROUP, PAGE, REGION};
 use super::pages::{Entry, Kind, Page, Run, Summary, Tag, coalesce};
 use super::slab::Id;
+use super::span::level;
 use crate::os::{Extent, Os};
 use crate::sync::Relaxed;
 
@@ -101,7 +102,8 @@ impl<O: Os> Heap<O> {
         }
 
         let mut runs = Vec::new();
-        for (id, span) in self.free_list.spans.iter() {
+        // A descriptor that was never opened is one whose number a failure used up.
+        for (id, span) in self.free_list.spans.iter().filter(|(_, span)| span.start() != Page(0)) {
             let (state, class, taken) =
                 (span.state(), span.class(), taken_from.remove(&id).unwrap_or_default());
             assert_eq!(state.is_parked(), parked.contains(&id), "{id:?} is {state:?}");
@@ -118,18 +120,25 @@ impl<O: Os> Heap<O> {
                 "{id:?} is {state:?}"
             );
             assert!(
-                state.is_linked() || state.count() == 0,
+                state.is_linked() || span.free_blocks() == 0,
                 "{id:?} has blocks that no list leads to"
             );
             assert!(
                 state.is_parked() || !taken.is_empty(),
                 "{id:?} is empty and nobody will retire it"
             );
-            assert_eq!(state.count() + taken.len(), class.span_blocks(), "{id:?} is miscounted");
-            let words: Vec<u64> = span.words().iter().map(|word| word.load(Relaxed)).collect();
             assert_eq!(
-                words.iter().map(|word| word.count_ones() as usize).sum::<usize>(),
-                state.count()
+                span.free_blocks() + taken.len(),
+                class.span_blocks(),
+                "{id:?} has lost blocks"
+            );
+            let words: Vec<u64> = span.words().iter().map(|word| word.load(Relaxed)).collect();
+            let levels = words.iter().enumerate().map(|(index, &bits)| level(class, index, bits));
+            assert_eq!(state.levels(), levels.sum(), "{id:?} is miscounted");
+            assert!(!state.is_held(), "{id:?} is still held");
+            assert!(
+                state.is_hollow() || self.pool.map.count(span.run(), |word| word.cold()) == 0,
+                "{id:?} has cold pages that nobody will count"
             );
             assert!(
                 taken.iter().all(|block| words[block / 64] >> (block % 64) & 1 == 0),

@@ -82,6 +82,12 @@ impl Class {
         self.shape().span_blocks as usize
     }
 
+    /// Words in a span's bitmap.
+    #[inline]
+    pub fn span_words(self) -> usize {
+        self.span_blocks().div_ceil(64)
+    }
+
     /// Pages in a span.
     #[inline]
     pub fn span_pages(self) -> usize {

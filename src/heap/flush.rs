@@ -9,16 +9,16 @@ use super::free_list::Shard;
 use super::geometry::PAGE;
 use super::pages::{Entry, Page, Tag};
 use super::slab::Id;
-use super::span::{Duties, Span};
+use super::span::{Duties, Levels, Span};
 use crate::os::{Os, fatal};
 use crate::sync::Cell;
 
-/// Marks `blocks` free up to the first that is not in `span`, and says how many that is.
-/// Blocks that share a word of the bitmap share one locked instruction.
+/// Marks `blocks` free up to the first that is not in `span`. Says how many that is, and the change
+/// of level. Blocks that share a word of the bitmap share one locked instruction.
 #[inline(never)]
-fn put_neighbours(span: &Span, class: Class, blocks: &[Cell<usize>]) -> usize {
+fn put_neighbours(span: &Span, class: Class, blocks: &[Cell<usize>]) -> (usize, Levels) {
     let (start, len, size) = (span.start().addr(), class.span_pages() * PAGE, class.size());
-    let (mut word, mut bits, mut count) = (0, 0, 0);
+    let (mut word, mut bits, mut count, mut change) = (0, 0, 0, 0);
     while let Some(block) =
         blocks.get(count).map(Cell::get).filter(|block| block.wrapping_sub(start) < len)
     {
@@ -39,12 +39,11 @@ fn put_neighbours(span: &Span, class: Class, blocks: &[Cell<usize>]) -> usize {
         let new = u64::MAX >> (64 - row) << (lowest % 64);
         // A bit that is here already is a double free, which `put_bits` then reports.
         if bits != 0 && (index / 64 != word || bits & new != 0) {
-            span.put_bits(word, mem::take(&mut bits));
+            change += span.put_bits(class, word, mem::take(&mut bits));
         }
         (word, bits, count) = (index / 64, bits | new, count + row);
     }
-    span.put_bits(word, bits);
-    count
+    (count, change + span.put_bits(class, word, bits))
 }
 
 impl<O: Os> Heap<O> {
@@ -65,14 +64,17 @@ impl<O: Os> Heap<O> {
         while let Some(first) = blocks.first().map(Cell::get) {
             let (id, span) = self.span_of(first, class);
             let start = span.start().addr();
-            let count = if blocks.get(1).is_some_and(|next| next.get().wrapping_sub(start) < len) {
+            let has_neighbour =
+                blocks.get(1).is_some_and(|next| next.get().wrapping_sub(start) < len);
+            let (count, change) = if has_neighbour {
                 put_neighbours(span, class, blocks)
             } else {
                 let index = class.block_at(first - start);
-                span.put_bits(index / 64, 1 << (index % 64));
-                1
+                (1, span.put_bits(class, index / 64, 1 << (index % 64)))
             };
-            self.add_free(local, id, span, class, count);
+            if change != 0 {
+                self.discharge(local, id, span.add(class, change));
+            }
             blocks = &blocks[count..];
         }
     }
@@ -89,25 +91,18 @@ impl<O: Os> Heap<O> {
         fatal("a block was freed that is not live, or not with its own size", block)
     }
 
-    /// Counts blocks whose bits are set as free, and does what that calls for.
+    /// Does what a change to the state of the span `id` has called for.
     #[inline]
-    pub(super) fn add_free(
-        &self,
-        local: Option<Local<'_>>,
-        id: Id,
-        span: &Span,
-        class: Class,
-        count: usize,
-    ) {
-        let duties = span.add_free(class, count);
+    pub(super) fn discharge(&self, local: Option<Local<'_>>, id: Id, duties: Duties) {
         if duties.link || duties.park {
-            self.link_and_park(local, id, span, duties);
+            self.link_and_park(local, id, duties);
         }
     }
 
     #[inline(never)]
-    fn link_and_park(&self, local: Option<Local<'_>>, id: Id, span: &Span, duties: Duties) {
+    fn link_and_park(&self, local: Option<Local<'_>>, id: Id, duties: Duties) {
         if duties.link {
+            let span = self.free_list.spans.get(id);
             self.free_list.link(id, Shard(span.shard()), span.class());
         }
         if duties.park

@@ -44,7 +44,7 @@ pub const SPAN_CHUNK: usize = scaled(4096, 2);
 pub const SPAN_CHUNKS: usize = scaled(16_384, 2);
 
 /// Copies of the global free list. Up to this many threads each have one to themselves.
-pub const SHARDS: usize = scaled(64, 2);
+pub const SHARDS: usize = scaled(256, 2);
 /// Thread caches in one allocation, and the most such allocations. Further threads go uncached.
 pub const CACHE_CHUNK: usize = scaled(8, 1);
 pub const CACHE_CHUNKS: usize = scaled(4096, 3);

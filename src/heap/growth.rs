@@ -47,7 +47,7 @@ impl<O: Os> Heap<O> {
         pages: usize,
         zone: Zone,
     ) -> bool {
-        let review = self.pool.budget.is_review_due(pages);
+        let review = self.pool.budget.take_review(pages);
         if review || self.pool.density(zone).verdict().is_undecided() {
             self.pool.judge_density(zone);
         }

@@ -1,6 +1,7 @@
 //! Large blocks: runs of pages, from the thread's stash or the pool.
 
 use core::alloc::Layout;
+use core::hint::select_unpredictable;
 
 use super::Heap;
 use super::cache::Local;
@@ -8,20 +9,18 @@ use super::geometry::{FRAME, PAGE};
 use super::pages::{Claim, Entry, Fill, Page, Pool, Run, Want, Zone};
 use super::tuning::{
     HUGE_BLOCK, LARGE_CALL_WEIGHT, LARGE_STEP_MAX, LARGE_STEPS, REALLOC_MOVE_FRAMES, STAGGER_FROM,
-    STAGGER_STEP, STASH_FIT, STASH_PAGES, STASH_PAGES_SPARSE, ZEROED_DENSE_MAX,
+    STAGGER_STEP, STASH_FIT, ZEROED_DENSE_MAX,
 };
 use crate::os::{Extent, Os, fatal};
 
 /// The pages that a block takes, with room to stagger its start.
 #[inline]
 fn pages_for(layout: Layout) -> usize {
-    let stagger = if layout.size() >= STAGGER_FROM {
-        PAGE.saturating_sub(layout.align().max(STAGGER_STEP))
-    } else {
-        0
-    };
-    let step = 1 << (layout.size() / LARGE_STEPS).clamp(1, LARGE_STEP_MAX).ilog2();
-    (layout.size().next_multiple_of(step) + stagger).div_ceil(PAGE).max(1)
+    let stagger = PAGE.saturating_sub(layout.align().max(STAGGER_STEP));
+    // Sizes on both sides of the threshold come mixed, so a branch would often be mispredicted.
+    let stagger = select_unpredictable(layout.size() >= STAGGER_FROM, stagger, 0);
+    let below_step = (1 << ((layout.size() / LARGE_STEPS).min(LARGE_STEP_MAX) | 1).ilog2()) - 1;
+    ((layout.size().saturating_sub(1) | below_step) + stagger) / PAGE + 1
 }
 
 /// Where in its first page a block starts. If every block started at the same offset, element `i`
@@ -29,9 +28,8 @@ fn pages_for(layout: Layout) -> usize {
 #[inline]
 fn staggered_start(run: Run, layout: Layout) -> usize {
     let room = (run.len() * PAGE - layout.size()).min(PAGE - 1);
-    let offsets = 1 << (room | (STAGGER_STEP - 1)).wrapping_add(1).ilog2();
-    run.start.addr()
-        + (run.start.scatter() & (offsets - 1) & !(layout.align().max(STAGGER_STEP) - 1))
+    let offset = (run.start.scatter() % PAGE) * (room + 1) / PAGE;
+    run.start.addr() + (offset & !(layout.align().max(STAGGER_STEP) - 1))
 }
 
 impl<O: Os> Heap<O> {
@@ -50,20 +48,25 @@ impl<O: Os> Heap<O> {
     ) -> Option<usize> {
         let pages = pages_for(layout);
         let watched = zeroed && pages > ZEROED_DENSE_MAX;
-        let longest = if self.is_stash_free() { 2 * pages } else { pages + STASH_FIT.of(pages) };
-        let stashed = local
-            .filter(|_| layout.align() <= PAGE && !watched)
-            .and_then(|local| local.take_block(pages, longest));
-        let needs_zeroing = zeroed && stashed.is_some();
-        let run = match stashed {
-            Some(claim) => claim.into_run(),
-            None => self.take_large(local, pages, layout.align().div_ceil(PAGE), zeroed)?,
+        let bulk = zeroed && local.is_some_and(|local| local.shelves().pace.note_zeros(pages));
+        let zeros = if bulk { Fill::BulkZeros } else { Fill::Zeros };
+        let fill = if zeroed { zeros } else { Fill::Anything };
+        let stashed = local.filter(|_| layout.align() <= PAGE && !watched).and_then(|local| {
+            if self.is_stash_free() {
+                local.take_loose_block(pages).or_else(|| local.take_block(pages, 2 * pages))
+            } else {
+                local.take_block(pages, pages + STASH_FIT.of(pages))
+            }
+        });
+        let (run, is_filled) = match stashed {
+            Some(claim) => (claim.into_run(), !zeroed),
+            None => (self.take_large(local, pages, layout.align().div_ceil(PAGE), fill)?, true),
         };
         self.tally(local, run.len() * PAGE, LARGE_CALL_WEIGHT);
         let addr = staggered_start(run, layout);
-        if needs_zeroing {
+        if !is_filled {
             // SAFETY: the block lies in the run, which is this thread's.
-            unsafe { self.pool.os.zero(Extent { addr, len: layout.size() }) };
+            unsafe { self.pool.clear(Extent { addr, len: layout.size() }, fill) };
         }
         Some(addr)
     }
@@ -75,13 +78,17 @@ impl<O: Os> Heap<O> {
         local: Option<Local<'_>>,
         pages: usize,
         align: usize,
-        zeroed: bool,
+        fill: Fill,
     ) -> Option<Run> {
         if align > Entry::MAX_PAGES || pages > Entry::MAX_PAGES {
             return None;
         }
-        let want = Want::exactly(pages, align, Zone::Large);
-        let fill = if zeroed { self.pool.zeros_for(pages) } else { Fill::Anything };
+        let (notes, zeroed) = (local.map(Local::shelves), fill != Fill::Anything);
+        // First, while nothing is half done: a preloaded library's clock may allocate.
+        let misses =
+            notes.map(|notes| notes.pace.note_miss(notes.seeker.is_crowded(), || self.os().now()));
+        let want = Want::exactly(pages, align, Zone::Large).by(notes.map(|notes| &notes.seeker));
+        let fill = if zeroed && self.pool.may_be_sparse(pages) { Fill::SparseZeros } else { fill };
         let claim = match self.pool.take_warm(want, fill) {
             Some(claim) => claim,
             None if !self.pool.could_grant(pages) => return None,
@@ -93,8 +100,8 @@ impl<O: Os> Heap<O> {
                     self.take_any(want, fill)
                 })?,
         };
-        if let Some(local) = local.filter(|_| pages < HUGE_BLOCK && !zeroed) {
-            self.pool.note_miss(claim.run(), local.count_miss());
+        if let Some(nth) = misses.filter(|_| pages < HUGE_BLOCK && !zeroed) {
+            self.pool.note_miss(claim.run(), nth);
         }
         Some(self.enter(claim, zeroed && pages > ZEROED_DENSE_MAX))
     }
@@ -130,8 +137,9 @@ impl<O: Os> Heap<O> {
         self.tally(local, (claim.run().len() * PAGE).wrapping_neg(), LARGE_CALL_WEIGHT);
         match local {
             Some(local) if !watched && !self.pool.budget.is_exceeded() => {
-                let most = if self.is_stash_free() { STASH_PAGES_SPARSE } else { STASH_PAGES };
-                local.put_block(claim, most, |block| self.release_large(block));
+                let budget =
+                    local.shelves().pace.note_free(claim.run().len(), self.is_stash_free());
+                local.put_block(claim, budget, |block| self.release_large(block));
             }
             _ => {
                 if watched {

@@ -13,7 +13,9 @@ const FREED: u64 = 0xffff_ffff_9e37_a5c1;
 /// A small block starts at `block`.
 #[inline]
 pub unsafe fn is_set(block: usize) -> bool {
-    // SAFETY: the caller's contract. Volatile, since the program may never have written there.
+    // SAFETY: the caller's contract. The heap wrote the word when it handed the block out. The
+    // program may since have stored padding there, so the read is volatile: it is of the machine's
+    // memory, and either answer is handled.
     unsafe { pointer(block).cast::<u64>().read_volatile() == FREED }
 }
 

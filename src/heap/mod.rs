@@ -18,6 +18,7 @@ pub mod geometry;
 mod growth;
 mod large;
 mod mark;
+mod pace;
 mod pages;
 mod reclaim;
 mod slab;

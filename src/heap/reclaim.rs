@@ -7,7 +7,7 @@ use super::cache::Local;
 use super::geometry::PAGE;
 use super::pages::{Claim, Page, Run, coalesce};
 use super::slab::Id;
-use super::span::{SPAN_WORDS, Span};
+use super::span::Span;
 use super::tuning::{
     DECAY_PERIOD, DECAY_SPAN_ONE_IN, IDLE_AFTER, IDLE_CALLS, IDLE_CPU, RECLAIM_FROM, TICK,
     TICK_IN_CGROUP,
@@ -155,7 +155,7 @@ impl<O: Os> Heap<O> {
         self.empty_caches(None);
         self.hollow_spans(|span| {
             !span.take_used()
-                && span.state().count() * DECAY_SPAN_ONE_IN >= span.class().span_blocks()
+                && span.free_blocks() * DECAY_SPAN_ONE_IN >= span.class().span_blocks()
         });
         self.pool.decay();
         self.pool.mend();
@@ -165,38 +165,30 @@ impl<O: Os> Heap<O> {
     pub(super) fn hollow_spans(&self, pick: impl Fn(&Span) -> bool) {
         for (id, span) in self.free_list.spans.iter() {
             // Both are guesses, since nothing stops the descriptor from changing yet.
-            if pick(span) && span.state().count() * span.class().size() >= PAGE {
+            if pick(span) && span.free_blocks() * span.class().size() >= PAGE {
                 self.hollow(id, span);
             }
         }
     }
 
-    /// Allocates all of a span's free blocks, purges the pages that they cover, and frees them again.
+    /// Purges the pages that a span's free blocks cover.
     fn hollow(&self, id: Id, span: &Span) {
-        let count = span.reserve_unused();
-        if count == 0 {
-            return;
-        }
-        let mut held = [0u64; SPAN_WORDS];
-        span.take_bits(count, |word, bits, _| held[word] |= bits);
-
-        let (class, run) = (span.class(), span.run());
-        let is_held = |block: usize| {
-            block >= class.span_blocks() || held[block / 64] >> (block % 64) & 1 != 0
+        let Some(mut hold) = span.hold_in_place() else { return };
+        let (class, run, free) = (span.class(), span.run(), hold.free_bits());
+        let is_free = |block: usize| {
+            block >= class.span_blocks() || free[block / 64] >> (block % 64) & 1 != 0
         };
         let is_unused = |page: &usize| {
-            (class.block_at(page * PAGE)..=class.block_at((page + 1) * PAGE - 1)).all(is_held)
+            (class.block_at(page * PAGE)..=class.block_at((page + 1) * PAGE - 1)).all(is_free)
         };
         let unused =
             (0..run.len()).filter(is_unused).map(|page| Run::new(Page(run.start.0 + page), 1));
         for pages in coalesce(unused) {
-            // SAFETY: this thread holds every block that has a byte in these pages.
-            self.pool.cool(&unsafe { Claim::assume(pages) });
+            // SAFETY: every block that has a byte in these pages is free, and only a holder takes one.
+            if self.pool.cool(&unsafe { Claim::assume(pages) }) > 0 {
+                hold.set_hollow(true);
+            }
         }
-
-        for (word, &bits) in held.iter().enumerate().filter(|&(_, &bits)| bits != 0) {
-            span.put_bits(word, bits);
-        }
-        self.add_free(None, id, span, class, count);
+        self.discharge(None, id, hold.end());
     }
 }

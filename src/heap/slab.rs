@@ -52,15 +52,12 @@ unsafe impl<T, const CHUNK: usize, const CHUNKS: usize> Blank for Slab<T, CHUNK,
 impl<T: Record, const CHUNK: usize, const CHUNKS: usize> Slab<T, CHUNK, CHUNKS> {
     /// Adds a blank record, which is the caller's.
     pub fn add(&self, os: &impl Os) -> Option<Id> {
-        let mut index = self.len.load(Relaxed);
-        loop {
-            // The chunk comes first, so that a failure uses up no number.
-            self.records.get_or_create(index, os)?;
-            match self.len.compare_exchange(index, index + 1, Relaxed, Relaxed) {
-                Ok(_) => return Id::from_bits(index as u32 + 1),
-                Err(len) => index = len,
-            }
-        }
+        // The likely chunk comes first, so that a failure uses up a number only if other threads
+        // fill that chunk meanwhile. Such a record stays blank, and nobody's.
+        self.records.get_or_create(self.len(), os)?;
+        let index = self.len.fetch_add(1, Relaxed);
+        self.records.get_or_create(index, os)?;
+        Id::from_bits(index as u32 + 1)
     }
 
     #[inline]

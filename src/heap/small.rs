@@ -6,13 +6,18 @@ use super::class::Class;
 use super::free_list::Shard;
 use super::pages::{Claim, Entry, Fill, Tag, Want, Zone};
 use super::slab::Id;
-use super::span::Reservation;
+use super::span::Refusal;
 use super::tuning::{FREES_PER_CHECK, METADATA_ROOM};
 use crate::os::Os;
 use crate::sync::Cell;
 
 fn shard_of(local: Option<Local<'_>>) -> Shard {
     local.map_or(Shard::FIRST, Local::shard)
+}
+
+/// Moves all but the first `by` of `slots` to the start.
+fn move_down(slots: &[Cell<usize>], by: usize) {
+    slots.iter().zip(&slots[by..]).for_each(|(slot, block)| slot.set(block.get()));
 }
 
 impl<O: Os> Heap<O> {
@@ -56,7 +61,7 @@ impl<O: Os> Heap<O> {
                 let (older, newer) = blocks.split_at(blocks.len() / 2);
                 self.free_list.touch(local.shard(), class, self.pool.budget.reviews());
                 self.flush(Some(local), class, older);
-                blocks.iter().zip(newer).for_each(|(slot, block)| slot.set(block.get()));
+                move_down(blocks, older.len());
                 local.set_len(class, newer.len());
             }
             if local.push(class, block) {
@@ -70,20 +75,18 @@ impl<O: Os> Heap<O> {
     fn refill(&self, local: Option<Local<'_>>, class: Class, slots: &[Cell<usize>]) -> usize {
         let shard = shard_of(local);
         self.free_list.touch(shard, class, self.pool.budget.reviews());
-        let mut filled = 0;
-        while filled < slots.len() {
-            let listed = self.free_list.pop(shard, class);
-            let Some(id) =
-                listed.or_else(|| if filled == 0 { self.find_span(local, class) } else { None })
+        let mut unfilled = slots.len();
+        while unfilled > 0 {
+            let new = || (unfilled == slots.len()).then(|| self.find_span(local, class))?;
+            let span = self.free_list.pop(shard, class).or_else(new);
+            let Some(taken) = span.and_then(|id| self.take_blocks(local, id, &slots[..unfilled]))
             else {
+                move_down(slots, unfilled);
                 break;
             };
-            let Some(taken) = self.take_blocks(local, id, &slots[filled..]) else {
-                break;
-            };
-            filled += taken;
+            unfilled -= taken;
         }
-        filled
+        slots.len() - unfilled
     }
 
     /// When memory is short: one block from any shard's span, or from the smallest new one.
@@ -102,8 +105,8 @@ impl<O: Os> Heap<O> {
         false
     }
 
-    /// Takes blocks from a span that the caller has off its list, and says how many. Fails if their
-    /// pages were purged and the limit has no room for them.
+    /// Fills the last of `slots` from a span that the caller has off its list, and says how many.
+    /// Fails if the span's pages were purged and the limit has no room for them.
     fn take_blocks(
         &self,
         local: Option<Local<'_>>,
@@ -111,19 +114,27 @@ impl<O: Os> Heap<O> {
         slots: &[Cell<usize>],
     ) -> Option<usize> {
         let (span, shard) = (self.free_list.spans.get(id), shard_of(local));
-        span.set_shard(shard.0);
-        let (count, more) = match span.reserve(slots.len()) {
-            Reservation::Blocks { count: 0, .. } => return Some(0),
-            Reservation::Blocks { count, more } => (count, more),
-            Reservation::Retired => {
+        let mut hold = match span.hold() {
+            Ok(hold) => hold,
+            Err(Refusal::Held) => return Some(0),
+            Err(Refusal::Retired) => {
                 self.free_list.recycle(id, shard);
                 return Some(0);
             }
         };
-        let (class, run, slots) = (span.class(), span.run(), &slots[..count]);
+        span.set_shard(shard.0);
+        let (class, run) = (span.class(), span.run());
+        if hold.is_hollow() {
+            if !self.pool.rewarm(run) {
+                self.discharge(local, id, hold.end());
+                return None;
+            }
+            hold.set_hollow(false);
+            self.note_growth();
+        }
         // The lowest address goes on top, so that blocks come out in address order.
         let (mut unfilled, size) = (slots, class.size());
-        span.take_bits(count, |word, mut bits, count| {
+        hold.take(slots.len(), |word, mut bits, count| {
             let (rest, row) = unfilled.split_at(unfilled.len() - count);
             let base = run.start.addr() + 64 * word * size;
             let lowest = bits.trailing_zeros() as usize;
@@ -141,21 +152,13 @@ impl<O: Os> Heap<O> {
             }
             unfilled = rest;
         });
-        if more {
-            self.free_list.link(id, shard, class);
-        }
-        self.tally(local, count * class.size(), 1);
-        let Some(warmed) = self.pool.rewarm(run) else {
-            self.flush(local, class, slots);
-            return None;
-        };
-        if warmed > 0 {
-            self.note_growth();
-        }
+        self.discharge(local, id, hold.end());
+        let count = slots.len() - unfilled.len();
+        self.tally(local, count * size, 1);
         Some(count)
     }
 
-    fn span_shape(class: Class) -> Want {
+    fn span_shape(class: Class) -> Want<'static> {
         Want::exactly(class.span_pages(), class.span_align(), Zone::Spans)
     }
 
@@ -169,7 +172,7 @@ impl<O: Os> Heap<O> {
                 remnant.into_iter().for_each(|pages| self.pool.release(pages));
                 let want = Want {
                     most: local.map_or(shape.pages, |local| local.next_supply(shape.pages)),
-                    ..shape
+                    ..shape.by(local.map(|local| &local.shelves().seeker))
                 };
                 match self.take_warm(local, want, Fill::Anything) {
                     Some(warm) => warm,

@@ -5,19 +5,23 @@
 
 use super::cache::Local;
 use super::geometry::{PAGE, PARKED_SPANS, STASH_LONGEST, STASH_WAYS};
-use super::pages::{Claim, Page, Run};
+use super::pace::Pace;
+use super::pages::{Claim, Page, Run, Seeker};
 use super::slab::Id;
-use super::tuning::{SPAN_BYTES, SPAN_SUPPLY, STASH_RAMP};
+use super::tuning::{SPAN_BYTES, SPAN_SUPPLY};
 use crate::os::blank;
 use crate::sync::{Acquire, AtomicU32, AtomicU64, AtomicUsize, Cell, Relaxed, Release};
 
+const PER_DOUBLING: usize = 4;
 const SHELVES: usize = shelf_of(STASH_LONGEST) + 1;
+// Each shelf has a bit in one word, and a request may accept a run of twice its length.
+const _: () = assert!(shelf_of(2 * STASH_LONGEST) < 63);
 
 /// Runs are shelved by length, four shelves to each doubling.
 #[inline]
 const fn shelf_of(pages: usize) -> usize {
-    let shift = (pages | 4).ilog2() as usize - 2;
-    4 * shift + (pages >> shift)
+    let shift = ((pages | PER_DOUBLING).ilog2() - PER_DOUBLING.ilog2()) as usize;
+    PER_DOUBLING * shift + (pages >> shift)
 }
 
 /// Bits 0..24: a run's length, or zero if the slot is empty. Bits 24..64: its first page.
@@ -135,19 +139,19 @@ pub struct Shelves {
     stocked: Cell<u64>,
     /// A bit for each full slot of a shelf.
     ways: [Cell<u8>; SHELVES],
-    /// The pages of large blocks that the thread has earned the right to keep.
-    budget: Cell<usize>,
-    /// Requests that found no block here.
-    misses: Cell<usize>,
+    pub pace: Pace,
+    pub seeker: Seeker,
     /// The pages to ask for in the next supply.
     supply: Cell<usize>,
     next_span: Cell<usize>,
 }
-blank!(Shelves { stocked, ways, budget, misses, supply, next_span });
+blank!(Shelves { stocked, ways, pace, seeker, supply, next_span });
 
 impl Shelves {
     pub fn reset(&self) {
-        [&self.budget, &self.misses, &self.supply].iter().for_each(|count| count.set(0));
+        self.pace.reset();
+        self.seeker.reset();
+        self.supply.set(0);
     }
 
     #[inline]
@@ -158,28 +162,26 @@ impl Shelves {
 }
 
 impl Local<'_> {
-    /// Takes a stashed block of `least` to `most` pages.
+    /// Takes a stashed block of `least` to `most` pages, as short as can be found.
     #[inline]
     pub(super) fn take_block(self, least: usize, most: usize) -> Option<Claim> {
         if least > STASH_LONGEST {
             return None;
         }
-        let (stash, notes) = (&self.cache().stash, self.shelves());
-        let mut shelves = notes.stocked.get() & ((2 << shelf_of(most)) - (1 << shelf_of(least)));
+        let mut shelves =
+            self.shelves().stocked.get() & ((2 << shelf_of(most)) - (1 << shelf_of(least)));
         while shelves != 0 {
             let shelf = shelves.trailing_zeros() as usize;
-            let mut ways = notes.ways[shelf].get();
+            let mut ways = self.shelves().ways[shelf].get();
             while ways != 0 {
                 // The highest first: it was freed last, and is likeliest to be in the CPU's cache.
                 let way = ways.ilog2() as usize;
                 ways ^= 1 << way;
-                let slot = &stash.blocks[shelf][way];
-                if slot.peek().is_none_or(|run| (least..=most).contains(&run.len())) {
-                    notes.set_ways(shelf, notes.ways[shelf].get() ^ 1 << way);
-                    if let Some(claim) = slot.take() {
-                        stash.block_pages.change(0, claim.run().len());
-                        return Some(claim);
-                    }
+                let run = self.cache().stash.blocks[shelf][way].peek();
+                if run.is_none_or(|run| (least..=most).contains(&run.len()))
+                    && let Some(claim) = self.take_from(shelf, way)
+                {
+                    return Some(claim);
                 }
             }
             shelves &= shelves - 1;
@@ -187,42 +189,61 @@ impl Local<'_> {
         None
     }
 
-    /// Counts a request that [`take_block`](Self::take_block) could not serve, and says how many
-    /// there have been.
-    pub(super) fn count_miss(self) -> usize {
-        let misses = self.shelves().misses.get().wrapping_add(1);
-        self.shelves().misses.set(misses);
-        misses
+    /// Takes a block of `least` to twice as many pages, from a shelf on which any block will do.
+    /// With no lengths to compare, it has no branch that is hard to predict.
+    #[inline]
+    pub(super) fn take_loose_block(self, least: usize) -> Option<Claim> {
+        if least > STASH_LONGEST {
+            return None;
+        }
+        let (notes, own) = (self.shelves(), shelf_of(least));
+        let above = notes.stocked.get() & (((1 << (PER_DOUBLING - 1)) - 1) << (own + 1));
+        let shelf =
+            (above != 0 && least >= PER_DOUBLING).then(|| above.trailing_zeros() as usize)?;
+        self.take_from(shelf, notes.ways[shelf].get().checked_ilog2()? as usize)
     }
 
-    /// Stashes a block, within a budget of at most `most` pages. Whatever has to go instead, that
-    /// block or others, is passed to `release`.
+    /// Empties a slot that the notes call full.
     #[inline]
-    pub(super) fn put_block(self, claim: Claim, most: usize, mut release: impl FnMut(Claim)) {
+    fn take_from(self, shelf: usize, way: usize) -> Option<Claim> {
+        let (stash, notes) = (&self.cache().stash, self.shelves());
+        notes.set_ways(shelf, notes.ways[shelf].get() & !(1 << way));
+        let claim = stash.blocks[shelf][way].take()?;
+        stash.block_pages.change(0, claim.run().len());
+        Some(claim)
+    }
+
+    /// Stashes a block, within a `budget` of pages. Whatever has to go instead, that block or
+    /// others, is passed to `release`.
+    #[inline]
+    pub(super) fn put_block(self, claim: Claim, budget: usize, mut release: impl FnMut(Claim)) {
         let (stash, notes, pages) = (&self.cache().stash, self.shelves(), claim.run().len());
-        let budget = most.min(notes.budget.get() + STASH_RAMP.of(pages));
-        notes.budget.set(budget);
         if pages > STASH_LONGEST.min(budget) {
             return release(claim);
         }
         if stash.block_pages.get() + pages > budget {
             // Starting over keeps sizes that are no longer asked for from filling the budget.
-            stash.drain_blocks(&mut release);
-            (0..SHELVES).for_each(|shelf| notes.set_ways(shelf, 0));
+            self.drain_blocks(&mut release);
         }
         let shelf = shelf_of(pages);
-        let ways = notes.ways[shelf].get();
-        let mut way = ways.trailing_ones() as usize;
+        let mut way = notes.ways[shelf].get().trailing_ones() as usize;
         if way >= STASH_WAYS {
             way = claim.run().start.scatter() % STASH_WAYS;
-            if let Some(evicted) = stash.blocks[shelf][way].take() {
-                stash.block_pages.change(0, evicted.run().len());
-                release(evicted);
-            }
+            self.take_from(shelf, way).into_iter().for_each(release);
         }
-        notes.set_ways(shelf, ways | 1 << way);
+        notes.set_ways(shelf, notes.ways[shelf].get() | 1 << way);
         stash.block_pages.change(pages, 0);
         stash.blocks[shelf][way].put(claim);
+    }
+
+    /// As [`Stash::drain_blocks`], for the owner, whose notes say where they are.
+    #[inline(never)]
+    fn drain_blocks(self, mut release: impl FnMut(Claim)) {
+        let notes = self.shelves();
+        while let Some(shelf) = notes.stocked.get().checked_ilog2() {
+            let way = notes.ways[shelf as usize].get().trailing_zeros();
+            self.take_from(shelf as usize, way as usize).into_iter().for_each(&mut release);
+        }
     }
 
     /// Keeps a span that the caller may retire. Returns the one that it displaces.

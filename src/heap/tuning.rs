@@ -72,14 +72,24 @@ pub const ZEROED_DENSE_MAX: usize = pages(32 * MIB);
 /// Places read, and bytes read at each, to tell whether such a block was written.
 pub const ZEROED_SAMPLES: usize = 16;
 pub const ZEROED_SAMPLE_BYTES: usize = 512;
+/// Once a thread has asked for this many pages of zeros and freed nothing, they would not stay in
+/// the CPU's cache. Further ones bypass it, which spares reading what they replace.
+pub const BULK_ZEROS: usize = pages(16 * MIB);
 /// Whole frames from which `realloc` moves a block rather than copying it.
 pub const REALLOC_MOVE_FRAMES: usize = scaled(2, 1);
 
 /// The most pages in a thread's stash of large blocks. They are returned before the heap grows, so
 /// they do not add to its peak. Larger blocks take a thousand times longer to write than to claim.
 pub const STASH_PAGES: usize = pages(64 * MIB);
-/// The same in a program that leaves its blocks untouched, where keeping them costs no memory and
-/// the calls are the whole cost.
+/// The same for a thread whose calls to the pool are too rare to matter.
+pub const STASH_PAGES_LEAST: usize = pages(4 * MIB);
+/// A thread reads the clock at one in this many such calls. Each takes about a microsecond, so the
+/// stash doubles if they have come closer than the first gap, and halves if further than the second.
+pub const MISSES_PER_LOOK: usize = 32;
+pub const THICK_MISSES: Duration = Duration::from_micros(25);
+pub const RARE_MISSES: Duration = Duration::from_micros(100);
+/// The most pages in a stash of a program that leaves its blocks untouched, where keeping them
+/// costs no memory and the calls are the whole cost.
 pub const STASH_PAGES_SPARSE: usize = pages(256 * MIB);
 /// What each free adds to a stash's budget, so that only a thread that keeps at it gets a big one.
 pub const STASH_RAMP: Allowance = Allowance { pages: pages(16 * KIB), one_in: 8 };
@@ -93,6 +103,15 @@ pub const STASH_WHILE_GROWING: Allowance = Allowance { pages: scaled(pages(MIB),
 /// Address space is mapped in steps of this share of what is there, which keeps the calls few and
 /// the excess small under `ulimit -v`, strict overcommit and `mlockall`.
 pub const MAP_STEP: Allowance = Allowance { pages: 2 * FRAME, one_in: 8 };
+/// Searches for which a thread keeps apart after it has lost a race. One loss in this many costs
+/// less than the looser packing would.
+pub const CROWDED_FOR: u32 = scaled(1024, 2) as u32;
+/// One in this many of those leaves summaries behind, each a write to a line that every thread
+/// reads. Prime, so that no loop's period hides a part for good.
+pub const SEARCHES_PER_SUMMARY: u32 = scaled(61, 1) as u32;
+/// The most runs of its own length that a thread passes over after it has lost cold pages: about
+/// as many as there can be threads in the race.
+pub const CLAIM_SPREAD: usize = scaled(64, 1);
 /// Pages of address space that hold any one allocation of metadata.
 pub const METADATA_ROOM: usize = FRAME;
 /// Requests up to this many pages are not checked against the machine's size.

@@ -1,6 +1,7 @@
 //! The real operating system: the calls that are the same on Linux and macOS.
 
 use core::ptr::NonNull;
+use core::time::Duration;
 
 use super::caller::keeping_errno;
 use super::{Backing, Blank, Extent, MoveError, Os, Room, native, pointer};
@@ -163,6 +164,32 @@ unsafe impl Os for Kernel {
         keeping_errno(native::room)
     }
 
+    fn now(&self) -> Duration {
+        #[cfg(tensalloc_loom)]
+        return Duration::ZERO;
+        #[cfg(not(tensalloc_loom))]
+        super::process::now()
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn zero_in_bulk(&self, extent: Extent) {
+        use core::arch::x86_64::{__m128i, _mm_setzero_si128, _mm_sfence, _mm_stream_si128};
+        const LINE: usize = 64;
+        let end = extent.addr + extent.len;
+        let first = extent.addr.next_multiple_of(LINE).min(end);
+        let last = end - (end - first) % LINE;
+        // SAFETY: the three parts make up `extent`, and each streamed store is aligned. The fence
+        // orders those stores before whatever the caller does next.
+        unsafe {
+            self.zero(Extent { addr: extent.addr, len: first - extent.addr });
+            self.zero(Extent { addr: last, len: end - last });
+            for line in (first..last).step_by(LINE).map(|line| pointer(line).cast::<__m128i>()) {
+                (0..4).for_each(|part| _mm_stream_si128(line.add(part), _mm_setzero_si128()));
+            }
+            _mm_sfence();
+        }
+    }
+
     fn current_thread(&self) -> u64 {
         native::current_thread()
     }
@@ -175,6 +202,18 @@ unsafe impl Os for Kernel {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn bulk_zeros_cover_their_extent_and_no_more() {
+        for (start, len) in (0..=64).flat_map(|start| (0..200).map(move |len| (start, len))) {
+            let mut bytes = [1u8; 300];
+            let addr = bytes.as_mut_ptr().expose_provenance() + start;
+            // SAFETY: the extent lies in `bytes`.
+            unsafe { Kernel.zero_in_bulk(Extent { addr, len }) };
+            let expected = core::array::from_fn(|at| u8::from(!(start..start + len).contains(&at)));
+            assert_eq!(bytes, expected, "{len} bytes from {start}");
+        }
+    }
 
     #[test]
     fn no_call_changes_errno() {

@@ -16,6 +16,7 @@ pub mod process;
 mod report;
 
 use core::ptr::{self, NonNull};
+use core::time::Duration;
 
 pub use blank::Blank;
 pub(crate) use blank::blank;
@@ -158,6 +159,19 @@ pub unsafe trait Os: Sync {
 
     /// Whether `thread`, of this process, has certainly run its last instruction.
     fn has_exited(&self, thread: u64) -> bool;
+
+    /// Monotonic time. It only steers how much a thread keeps.
+    fn now(&self) -> Duration;
+
+    /// As [`zero`](Self::zero), for bytes that will have left the CPU's cache before their first use.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `extent`.
+    unsafe fn zero_in_bulk(&self, extent: Extent) {
+        // SAFETY: the caller's contract.
+        unsafe { self.zero(extent) }
+    }
 
     /// # Safety
     ///

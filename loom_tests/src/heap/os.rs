@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use loom::cell::Cell;
 use loom::sync::atomic::AtomicU64;
@@ -274,6 +275,10 @@ unsafe impl Os for ModelOs {
 
     fn has_exited(&self, thread: u64) -> bool {
         self.exited.load(Acquire) & 1 << thread != 0
+    }
+
+    fn now(&self) -> Duration {
+        Duration::ZERO
     }
 
     unsafe fn zero(&self, extent: Extent) {

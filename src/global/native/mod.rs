@@ -149,8 +149,11 @@ fn resizing(
     new
 }
 
+// The slow paths are `extern "C"` so that a panic in them aborts: unwinding out of a global
+// allocator is undefined behaviour.
 #[inline(never)]
-fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+extern "C" fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
     match route::<ThreadLocal>(ptr::null()) {
         Route::Own(local) => allocated(HEAP.alloc(local, layout, zeroed), layout.size()),
         Route::Preloaded(table) => table.allocate(layout, zeroed),
@@ -161,7 +164,8 @@ fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
 ///
 /// As for [`GlobalAlloc::dealloc`].
 #[inline(never)]
-unsafe fn free_slowly(block: *mut u8, layout: Layout) {
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+unsafe extern "C" fn free_slowly(block: *mut u8, layout: Layout) {
     // As libc's `free` does: a temporary is often dropped between a failed call and the look at why.
     keeping_errno(|| match route::<ThreadLocal>(block) {
         Route::Own(local) => {
@@ -178,7 +182,8 @@ unsafe fn free_slowly(block: *mut u8, layout: Layout) {
 ///
 /// As for [`GlobalAlloc::realloc`].
 #[inline(never)]
-unsafe fn realloc_slowly(block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+unsafe extern "C" fn realloc_slowly(block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
     match route::<ThreadLocal>(block) {
         Route::Own(local) => {
             // SAFETY: the caller's contract.

@@ -79,11 +79,15 @@ impl Budget {
         let (counts, limit) = (&self.counts, self.limit());
         let within =
             |resident| Some(resident + pages).filter(|&after| after <= limit || pages == 0);
-        let resident = counts
-            .resident
-            .fetch_update(Relaxed, Relaxed, within)
-            .map_err(|now| now + pages - limit)?;
-        counts.peak.fetch_max(resident + pages, Relaxed);
+        let resident = if limit != usize::MAX {
+            let before = counts.resident.fetch_update(Relaxed, Relaxed, within);
+            before.map_err(|now| now + pages - limit)?
+        } else {
+            counts.resident.fetch_add(pages, Relaxed)
+        };
+        if resident + pages > self.peak() {
+            counts.peak.fetch_max(resident + pages, Relaxed);
+        }
         let before = counts.charged.fetch_add(pages, Relaxed);
         Ok(Charge { before, after: before + pages })
     }
@@ -112,11 +116,12 @@ impl Budget {
         (pages >= peak && lift >= LEAP.of(peak)).then_some(lift)
     }
 
-    /// Whether the heap, with `pages` more, has grown enough to be reviewed.
-    pub fn is_review_due(&self, pages: usize) -> bool {
-        let since =
-            self.counts.charged.load(Relaxed).saturating_sub(self.counts.reviewed.load(Relaxed));
-        since + pages >= REVIEW_STEP.of(self.resident())
+    /// Whether the heap, with `pages` more, has grown enough for the caller to review it. Of the
+    /// threads that find so at once, one does, and any whose own request is that much.
+    pub fn take_review(&self, pages: usize) -> bool {
+        let (charged, step) = (self.counts.charged.load(Relaxed), REVIEW_STEP.of(self.resident()));
+        let take = |reviewed| (charged.saturating_sub(reviewed) + pages >= step).then_some(charged);
+        pages >= step || self.counts.reviewed.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 
     /// Records a review that found `idle` warm pages free, with `pages` about to be taken.

@@ -132,9 +132,11 @@ impl<O: Os> Pool<O> {
     /// those to be looked at later.
     pub(super) fn note_run(&self, zone: Zone, run: Run, cold: usize, sample: bool) {
         let density = self.density(zone);
-        // If it can be, the other page is in a frame that no block's start will make resident.
+        // If it can be, the other page is in a frame that no block's start will make resident, or
+        // at least at neither end, where a header or a terminator goes.
         let inner = run.skip(1).inner(FRAME);
-        let among = if inner.is_empty() { run } else { inner };
+        let middle = if run.len() > 2 { run.first(run.len() - 1).skip(1) } else { run };
+        let among = if inner.is_empty() { middle } else { inner };
         let other = among.start + run.start.scatter() % among.len();
         // Spans are not doubted again: small blocks leave few pages untouched, even if only grazed.
         let blind = zone == Zone::Large

@@ -8,9 +8,10 @@ use super::bits::Kind;
 use super::budget::Charge;
 use super::map::Zone;
 use super::run::{Claim, Run};
+use super::seeker::Seeker;
 use crate::heap::geometry::FRAME;
 use crate::heap::tuning::{Allowance, DENSITY_STRIDE, MOVE_SLACK, PURGE_SLACK};
-use crate::os::{Backing, Os};
+use crate::os::{Backing, Extent, Os};
 
 /// What a run must hold when it is handed out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub enum Fill {
     Anything,
     /// Zeros, in pages that will probably be written.
     Zeros,
+    /// The same, among more than the CPU's cache holds.
+    BulkZeros,
     /// Zeros, in pages that should cost nothing until they are written.
     SparseZeros,
 }
@@ -30,18 +33,41 @@ pub(super) enum Setback {
 }
 
 impl<O: Os> Pool<O> {
-    pub(super) fn furnish(&self, claim: Claim, fill: Fill, zone: Zone) -> Result<Claim, Setback> {
+    pub(super) fn furnish(
+        &self,
+        claim: Claim,
+        fill: Fill,
+        zone: Zone,
+        seeker: Option<&Seeker>,
+    ) -> Result<Claim, Setback> {
         if fill == Fill::SparseZeros {
             self.cool(&claim);
         }
         if self.cold_pages(claim.run()) > 0 {
-            return self.furnish_cold(claim, fill, zone);
+            return self.furnish_cold(claim, fill, zone, seeker);
         }
         if fill != Fill::Anything {
             // SAFETY: the run is claimed.
-            unsafe { self.os.zero(claim.run().extent()) };
+            unsafe { self.clear(claim.run().extent(), fill) };
         }
         Ok(claim)
+    }
+
+    /// Writes the zeros of `fill`.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `extent`.
+    #[inline]
+    pub unsafe fn clear(&self, extent: Extent, fill: Fill) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            if fill == Fill::BulkZeros {
+                self.os.zero_in_bulk(extent)
+            } else {
+                self.os.zero(extent)
+            }
+        }
     }
 
     fn cold_pages(&self, run: Run) -> usize {
@@ -49,7 +75,13 @@ impl<O: Os> Pool<O> {
     }
 
     #[cold]
-    fn furnish_cold(&self, mut claim: Claim, fill: Fill, zone: Zone) -> Result<Claim, Setback> {
+    fn furnish_cold(
+        &self,
+        mut claim: Claim,
+        fill: Fill,
+        zone: Zone,
+        seeker: Option<&Seeker>,
+    ) -> Result<Claim, Setback> {
         let run = claim.run();
         let backing = self.backing_for(run.len(), fill, zone);
         if fill != Fill::SparseZeros {
@@ -61,7 +93,7 @@ impl<O: Os> Pool<O> {
                 claim = self.widen(claim);
             }
             if moves {
-                claim = self.move_idle_into(claim, slack)?;
+                claim = self.move_idle_into(claim, slack, seeker)?;
             }
             if let Some(pages) = leap {
                 self.purge_idle(pages);
@@ -93,13 +125,13 @@ impl<O: Os> Pool<O> {
         if fill != Fill::Anything {
             for dirty in self.map.select(run, |word| word.warm()) {
                 // SAFETY: the run is claimed.
-                unsafe { self.os.zero(dirty.extent()) };
+                unsafe { self.clear(dirty.extent(), fill) };
             }
         }
         // What the heap has just cleared would say nothing about the program.
         let untouched = match fill {
             Fill::Anything => Some(run),
-            Fill::Zeros => self.map.select(run, |word| word.cold()).next(),
+            Fill::Zeros | Fill::BulkZeros => self.map.select(run, |word| word.cold()).next(),
             Fill::SparseZeros => {
                 self.zeroed.note_sparse(run);
                 None
@@ -153,23 +185,15 @@ impl<O: Os> Pool<O> {
         Some(charge)
     }
 
-    /// Counts the purged pages of a span as warm again, because the caller holds blocks in it,
-    /// and says how many there were.
-    #[inline]
-    pub fn rewarm(&self, span: Run) -> Option<usize> {
-        if self.cold_pages(span) == 0 { Some(0) } else { self.warm_holes(span) }
-    }
-
+    /// Counts the purged pages of a span that the caller holds as warm again, if the limit has room.
     #[cold]
-    fn warm_holes(&self, span: Run) -> Option<usize> {
-        // Pages that the caller has no block in may be purged or warmed meanwhile. So each hole is
-        // charged for as it is found, and what another thread has warmed is paid back.
-        self.map.select(span, |word| word.cold()).try_fold(0, |warmed, hole| {
-            self.make_room(hole.len())?;
-            self.prepare_frames(hole, self.usual_backing(Zone::Spans));
-            self.budget.settle(self.map.set_warm(hole), hole.len());
-            Some(warmed + hole.len())
-        })
+    pub fn rewarm(&self, span: Run) -> bool {
+        if self.make_room(self.cold_pages(span)).is_none() {
+            return false;
+        }
+        self.prepare_frames(span, self.usual_backing(Zone::Spans));
+        self.map.set_warm(span);
+        true
     }
 
     /// Takes stock of the heap, which is about to grow by `pages`.

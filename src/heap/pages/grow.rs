@@ -71,7 +71,7 @@ impl<O: Os> Pool<O> {
             return false;
         }
         while pages > 0 && self.may_split_mapping() {
-            let mut wants = idle_frames(pages.next_multiple_of(FRAME));
+            let mut wants = idle_frames(pages.next_multiple_of(FRAME), None);
             let Some(claim) = wants.find_map(|want| self.map.claim_first(want, Kind::Any)) else {
                 break;
             };

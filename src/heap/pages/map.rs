@@ -166,26 +166,21 @@ impl PageMap {
 
     /// The whole groups that `zone` may have pages in.
     #[inline]
-    fn bounds(&self, zone: Zone) -> Run {
+    pub(super) fn bounds(&self, zone: Zone) -> Run {
         let bounds = &self.zones[zone as usize];
         let end = Page(bounds.end.load(Relaxed));
         Run::between(Page(!bounds.not_start.load(Relaxed)).min(end), end).outer(GROUP)
     }
 
+    /// Each region in `bounds`, in address order, with its part of them.
     #[inline]
-    fn regions_within(&self, bounds: Run) -> impl Iterator<Item = (&Region, Run)> {
+    pub(super) fn regions_within(&self, bounds: Run) -> impl Iterator<Item = (&Region, Run)> {
         let directories = bounds
             .cut(REGION * DIRECTORY)
             .filter(|run| self.regions.get(run.start.0 / REGION).is_some());
         directories
             .flat_map(|run| run.cut(REGION))
             .filter_map(|run| Some((self.find_region(run.start)?, run)))
-    }
-
-    /// Each region of `zone`, in address order, with the groups of it that may have pages.
-    #[inline]
-    pub fn regions_of(&self, zone: Zone) -> impl Iterator<Item = (&Region, Run)> {
-        self.regions_within(self.bounds(zone))
     }
 
     /// The same for the whole heap. No group comes twice.

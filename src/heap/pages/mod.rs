@@ -3,7 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `map`, `tag`, `bits` | What is known about each page, and claiming runs of them |
-//! | `search`, `summary` | Finding the lowest run that fits |
+//! | `search`, `summary`, `seeker` | Finding a run that fits |
 //! | `grow` | Mapping more addresses |
 //! | `furnish` | Putting memory behind a claimed run, with `moving` and `backing` |
 //! | `density`, `zeroed` | Learning what the program does with its blocks |
@@ -21,6 +21,7 @@ mod moving;
 mod purge;
 mod run;
 mod search;
+mod seeker;
 mod summary;
 mod tag;
 mod zeroed;
@@ -31,6 +32,7 @@ pub use furnish::Fill;
 pub use map::{Entry, PageMap, Zone};
 pub use run::{Claim, Page, Run, coalesce};
 pub use search::Want;
+pub use seeker::Seeker;
 pub use summary::Summary;
 pub use tag::Tag;
 
@@ -84,11 +86,11 @@ impl<O: Os> Pool<O> {
             return None;
         }
         let elsewhere = || {
-            let may_cross = want.zone == Zone::Large || self.is_short_of_frames(want.most);
+            let may_cross = want.zone == Zone::Large || self.is_short_of_frames(want);
             if may_cross { self.map.claim_first(want.elsewhere(), Kind::Warm) } else { None }
         };
-        self.furnish(self.map.claim_first(want, Kind::Warm).or_else(elsewhere)?, fill, want.zone)
-            .ok()
+        let claim = self.map.claim_first(want, Kind::Warm).or_else(elsewhere)?;
+        self.furnish(claim, fill, want.zone, want.seeker).ok()
     }
 
     /// Takes the lowest run, mapping, moving and faulting as it needs.
@@ -99,11 +101,8 @@ impl<O: Os> Pool<O> {
             } else {
                 None
             };
-            match self.furnish(
-                cold.or_else(|| self.claim_or_grow(want, Kind::Any))?,
-                fill,
-                want.zone,
-            ) {
+            let claim = cold.or_else(|| self.claim_or_grow(want, Kind::Any))?;
+            match self.furnish(claim, fill, want.zone, want.seeker) {
                 Ok(claim) => return Some(claim),
                 Err(Setback::OverLimit) => return None,
                 Err(Setback::PagesLost) => {}
@@ -113,7 +112,7 @@ impl<O: Os> Pool<O> {
 
     /// Takes exactly `run`, for a large block to grow into.
     pub fn take_at(&self, run: Run) -> Option<Claim> {
-        self.furnish(self.map.claim(run)?, Fill::Anything, Zone::Large).ok()
+        self.furnish(self.map.claim(run)?, Fill::Anything, Zone::Large, None).ok()
     }
 
     /// Gives pages back to the pool. They stay warm unless the heap is over its limit.

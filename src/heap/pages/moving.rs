@@ -6,6 +6,7 @@ use super::furnish::{Fill, Setback};
 use super::map::Zone;
 use super::run::{Claim, Page, Run};
 use super::search::Want;
+use super::seeker::Seeker;
 use crate::heap::geometry::{FRAME, PAGE};
 use crate::heap::tuning::{Allowance, MOVE_FAILURES, MOVE_SLACK, MOVERS, PURGE_SLACK};
 use crate::os::{Extent, MoveError, Os, blank};
@@ -43,16 +44,21 @@ struct Transfer {
 }
 
 /// Where to look for up to `most` pages of whole frames.
-pub(super) fn idle_frames(most: usize) -> impl Iterator<Item = Want> {
-    Zone::ALL.into_iter().map(move |zone| Want { most, ..Want::exactly(FRAME, FRAME, zone) })
+pub(super) fn idle_frames(most: usize, seeker: Option<&Seeker>) -> impl Iterator<Item = Want<'_>> {
+    Zone::ALL.into_iter().map(move |zone| Want {
+        most,
+        seeker,
+        ..Want::exactly(FRAME, FRAME, zone)
+    })
 }
 
 impl<O: Os> Pool<O> {
-    /// Whether `pages` more would make the heap larger than it needs to be, and no move can help.
-    pub(super) fn is_short_of_frames(&self, pages: usize) -> bool {
+    /// Whether `want` would make the heap larger than it needs to be, and no move can help.
+    pub(super) fn is_short_of_frames(&self, want: Want<'_>) -> bool {
+        let Want { most: pages, seeker, .. } = want;
         self.budget.excess(pages, MOVE_SLACK) > 0
             && !(self.should_move(pages, MOVE_SLACK, Zone::Spans)
-                && idle_frames(FRAME).any(|want| self.map.find(want, Kind::Warm).is_some()))
+                && idle_frames(FRAME, seeker).any(|want| self.map.find(want, Kind::Warm).is_some()))
     }
 
     /// Whether faulting in `pages` would make the heap larger than it needs to be.
@@ -63,11 +69,16 @@ impl<O: Os> Pool<O> {
     }
 
     /// Moves idle frames under the cold frames of `claim`, until the heap would not be too large.
-    pub(super) fn move_idle_into(&self, claim: Claim, slack: Allowance) -> Result<Claim, Setback> {
+    pub(super) fn move_idle_into(
+        &self,
+        claim: Claim,
+        slack: Allowance,
+        seeker: Option<&Seeker>,
+    ) -> Result<Claim, Setback> {
         let crowded = self.moves.movers.fetch_add(1, Relaxed) >= MOVERS;
         let cold = self.map.count(claim.run(), |word| word.cold());
         let excess = self.budget.excess(cold, if crowded { PURGE_SLACK } else { slack });
-        let lost = self.fill_cold_frames(&claim, excess.next_multiple_of(FRAME));
+        let lost = self.fill_cold_frames(&claim, excess.next_multiple_of(FRAME), seeker);
         self.moves.movers.fetch_sub(1, Relaxed);
         let Some(lost) = lost else { return Ok(claim) };
         self.release_but(claim, lost);
@@ -75,14 +86,19 @@ impl<O: Os> Pool<O> {
     }
 
     /// Moves up to `pages` into `claim`. Returns the part of it that a failure has cost, if any.
-    fn fill_cold_frames(&self, claim: &Claim, mut pages: usize) -> Option<Run> {
+    fn fill_cold_frames(
+        &self,
+        claim: &Claim,
+        mut pages: usize,
+        seeker: Option<&Seeker>,
+    ) -> Option<Run> {
         let mut rest = claim.run();
         while pages > 0 {
             let mut cold_frames =
                 self.map.select(rest, |word| word.cold()).map(|run| run.inner(FRAME));
             let hole = cold_frames.find(|frames| !frames.is_empty())?.first(pages);
-            let source =
-                idle_frames(hole.len()).find_map(|want| self.map.claim_first(want, Kind::Warm))?;
+            let source = idle_frames(hole.len(), seeker)
+                .find_map(|want| self.map.claim_first(want, Kind::Warm))?;
             if self.map.count(source.run(), |word| word.cold()) > 0 {
                 // It was purged between the search and the claim.
                 self.map.release(source);
@@ -133,8 +149,8 @@ impl<O: Os> Pool<O> {
         // Whatever can fail cleanly comes before the bytes start to move.
         let (head, middle, tail) = claim.isolate(target);
         let claim = match (
-            self.furnish(head, Fill::Anything, Zone::Large),
-            self.furnish(tail, Fill::Anything, Zone::Large),
+            self.furnish(head, Fill::Anything, Zone::Large, None),
+            self.furnish(tail, Fill::Anything, Zone::Large, None),
         ) {
             (Ok(head), Ok(tail)) => head.join(middle).join(tail),
             (head, tail) => {

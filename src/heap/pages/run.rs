@@ -35,7 +35,10 @@ impl Page {
     /// A number that differs in no regular way from page to page.
     #[inline]
     pub fn scatter(self) -> usize {
-        self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32
+        // One multiplication would take evenly spaced pages to evenly spaced numbers.
+        const ODD: usize = 0x9e37_79b9_7f4a_7c15;
+        let once = self.0.wrapping_mul(ODD);
+        (once ^ once >> 32).wrapping_mul(ODD) >> 32
     }
 }
 

@@ -71,7 +71,12 @@ impl Summaries {
             let cell = &self.cells[kind as usize];
             // No other computation under way has this local's address.
             let ticket = Self::UNKNOWN | (&raw const cell).addr() as u64;
-            cell.swap(ticket, Relaxed);
+            // Threads that replaced each other's tickets would never get a summary kept. One that a
+            // stopped thread leaves behind goes with the next change.
+            let take = |bits| (bits == Self::UNKNOWN).then_some(ticket);
+            if cell.fetch_update(Relaxed, Relaxed, take).is_err() {
+                return compute();
+            }
             // Pairs with the fences in `invalidate`: either `compute` sees a change, or the thread
             // that made it sees the ticket and removes it.
             fence(SeqCst);

@@ -49,12 +49,12 @@ fn mostly(run: Run, test: impl Fn(Page) -> bool) -> bool {
 }
 
 impl<O: Os> Pool<O> {
-    /// How to provide a zeroed block of `pages`.
-    pub fn zeros_for(&self, pages: usize) -> Fill {
+    /// Whether a zeroed block of `pages` is to be taken for a sparse table.
+    pub fn may_be_sparse(&self, pages: usize) -> bool {
         let zeroed = &self.zeroed;
         let is_dense = || pages <= 2 * zeroed.written.load(Relaxed);
         if pages <= ZEROED_DENSE_MAX || is_dense() {
-            return Fill::Zeros;
+            return false;
         }
         // Blocks such as a model's weights are never freed, but their small pages tell just as well.
         let latest =
@@ -63,7 +63,7 @@ impl<O: Os> Pool<O> {
             zeroed.written.fetch_max(latest.len(), Relaxed);
             zeroed.note_sparse(Run::EMPTY);
         }
-        if is_dense() { Fill::Zeros } else { Fill::SparseZeros }
+        !is_dense()
     }
 
     /// Looks at a big zeroed block that is being freed, and purges it if it was hardly written.

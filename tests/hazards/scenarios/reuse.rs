@@ -30,8 +30,10 @@ fn steady_loop(size: usize) {
     static FAULTS: AtomicUsize = AtomicUsize::new(RUNNING);
     thread::spawn(move || {
         let rounds = |count| (0..count).for_each(|_| drop(Block::written(size)));
+        // Made first, because a new span may be given the loop's idle pages.
+        let filter = system_call_filter();
         rounds(20);
-        trap_system_calls();
+        trap_system_calls(filter);
         let before = measure::faults();
         rounds((4 * GIB / size).min(500));
         // Pairs with the loads below, and publishes `TRAPPED`.
@@ -45,19 +47,8 @@ fn steady_loop(size: usize) {
     assert_eq!(FAULTS.load(Ordering::Acquire), 0, "faults after warm-up");
 }
 
-/// From now on, this thread stops at any system call but the test's own and those of the vDSO.
-fn trap_system_calls() {
-    /// The start of a `siginfo_t` for `SIGSYS`.
-    #[repr(C)]
-    struct Trap {
-        _header: [libc::c_int; 3],
-        _address: *const u8,
-        number: libc::c_int,
-    }
-    extern "C" fn record(_signal: libc::c_int, trap: &Trap, _context: *mut u8) {
-        TRAPPED.store(trap.number as usize + 1, Ordering::Relaxed);
-        sleep_for_good();
-    }
+/// Traps any system call but the test's own and those of the vDSO.
+fn system_call_filter() -> &'static mut [libc::sock_filter] {
     let instruction = |code: u32, skip_unless_equal, k| libc::sock_filter {
         code: code as u16,
         jt: 0,
@@ -81,7 +72,22 @@ fn trap_system_calls() {
     let mut filter = vec![instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
     filter.extend(allowed.into_iter().flat_map(allow));
     filter.push(instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_TRAP));
-    let filter = filter.leak();
+    filter.leak()
+}
+
+/// From now on, this thread stops at any system call that `filter` traps.
+fn trap_system_calls(filter: &mut [libc::sock_filter]) {
+    /// The start of a `siginfo_t` for `SIGSYS`.
+    #[repr(C)]
+    struct Trap {
+        _header: [libc::c_int; 3],
+        _address: *const u8,
+        number: libc::c_int,
+    }
+    extern "C" fn record(_signal: libc::c_int, trap: &Trap, _context: *mut u8) {
+        TRAPPED.store(trap.number as usize + 1, Ordering::Relaxed);
+        sleep_for_good();
+    }
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     // SAFETY: the handler has the type that `SA_SIGINFO` asks for, and `program` is valid.
     unsafe {

@@ -4,6 +4,7 @@
 use std::alloc::Layout;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use tensalloc::internal::heap::{
     Backing, Blank, Cache, Extent, Heap, Kernel, Local, MoveError, Os, PAGE, Room,
@@ -146,6 +147,11 @@ unsafe impl Os for Imaginary {
 
     fn has_exited(&self, _: u64) -> bool {
         false
+    }
+
+    /// A clock that stands still makes the same trace give the same picture.
+    fn now(&self) -> Duration {
+        Duration::ZERO
     }
 
     unsafe fn zero(&self, _: Extent) {}

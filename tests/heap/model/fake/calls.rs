@@ -1,6 +1,7 @@
 //! The fake's system calls.
 
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use tensalloc::internal::heap::{
     Backing, Blank, Extent, Kernel, MoveError, Os, PAGE, Room, pointer,
@@ -198,6 +199,12 @@ unsafe impl Os for FakeOs {
 
     fn has_exited(&self, thread: u64) -> bool {
         self.enter().dead_threads.contains(&thread)
+    }
+
+    fn now(&self) -> Duration {
+        let mut state = self.state();
+        state.now = state.now + state.machine.tick;
+        state.now
     }
 
     unsafe fn zero(&self, extent: Extent) {

@@ -9,6 +9,7 @@ mod memory;
 use std::cell::Cell;
 use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use fastrand::Rng;
 use tensalloc::internal::heap::{Extent, FRAME, Kernel, MoveError, Os, PAGE, Room};
@@ -44,6 +45,8 @@ pub struct Machine {
     pub failing_move: Option<(usize, MoveError)>,
     /// Whether calls let other threads run, as slow system calls would.
     pub yields: bool,
+    /// The time between two readings of the clock.
+    pub tick: Duration,
 }
 
 impl Default for Machine {
@@ -60,6 +63,7 @@ impl Default for Machine {
             failing: u8::MAX,
             failing_move: None,
             yields: false,
+            tick: Duration::ZERO,
         }
     }
 }
@@ -106,6 +110,7 @@ pub struct State {
     pub dead_threads: HashSet<u64>,
     /// Each piece of metadata, with the function that destroys it.
     metadata: Vec<(Extent, unsafe fn(usize))>,
+    now: Duration,
     rng: Rng,
 }
 
@@ -150,6 +155,7 @@ impl FakeOs {
             ledger: Ledger::new(memory.start),
             dead_threads: HashSet::new(),
             metadata: Vec::new(),
+            now: Duration::ZERO,
             rng: Rng::with_seed(seed),
         };
         Self { memory, page_size: page_size.max(Kernel.page_size()), state: Mutex::new(state) }
