@@ -7,7 +7,7 @@
 use core::ptr;
 
 use super::run::{Page, Run};
-use crate::heap::geometry::{FRAME, PAGE};
+use crate::heap::geometry::{FRAME, PAGE, scaled};
 use crate::heap::tuning::{CROWDED_FOR, SEARCHES_PER_SUMMARY};
 use crate::os::blank;
 use crate::sync::Cell;
@@ -34,7 +34,7 @@ impl Seeker {
     pub(super) fn note_loss(&self, page: Page) {
         self.crowded_for.set(CROWDED_FOR);
         // The seeker's address tells apart the threads that lose the same run.
-        let salt = ptr::from_ref(self).addr() / PAGE + self.place.get() as usize;
+        let salt = scaled(ptr::from_ref(self).addr() / PAGE, 0) + self.place.get() as usize;
         self.place.set((page + salt).scatter() as u32);
     }
 
