@@ -32,8 +32,8 @@ pub const SPAN_BYTES: usize = scaled(64 * KIB, PAGE);
 pub const SPAN_MIN_BLOCKS: usize = scaled(8, 2);
 /// The most blocks in a bin. Each can pin a page while its thread sleeps.
 pub const BIN_BLOCKS: usize = scaled(512, 2);
-/// The most bytes in a bin, which keeps a full cache near 3 MiB.
-pub const BIN_BYTES: usize = 64 * KIB;
+/// The most bytes in a bin, which keeps a full cache under 7 MiB.
+pub const BIN_BYTES: usize = 256 * KIB;
 /// A bin of the largest classes may still hold this many, or most of its calls would miss.
 pub const BIN_MIN_BLOCKS: usize = scaled(16, 2);
 /// Misses before a bin holds anything, so that a class used once or twice costs no memory.
