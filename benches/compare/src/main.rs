@@ -3,6 +3,7 @@
 mod allocators;
 mod charts;
 mod idle;
+mod instructions;
 mod process;
 mod programs;
 mod report;
@@ -18,7 +19,7 @@ use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use workloads::{Job, Suite, Workload};
 
-use allocators::Allocator;
+use allocators::{Allocator, Role};
 use programs::Programs;
 use results::Results;
 use table::Style;
@@ -37,6 +38,11 @@ struct Cli {
 enum Command {
     /// Only build, and list the binaries, which run one workload: `BINARY WORKLOAD [THREADS]`
     Build,
+    /// Count the instructions in an allocation and its free; needs valgrind
+    Instructions {
+        #[command(flatten)]
+        output: Output,
+    },
     /// Print saved results
     Report {
         results: PathBuf,
@@ -89,12 +95,12 @@ struct Output {
 }
 
 impl Output {
+    fn style(&self) -> Style {
+        if self.markdown { Style::Markdown } else { Style::Plain }
+    }
+
     fn print(&self, results: &Results) {
-        let style = match self.markdown {
-            true => Style::Markdown,
-            false => Style::Plain,
-        };
-        print!("{}", report::render(results, style));
+        print!("{}", report::render(results, self.style()));
     }
 }
 
@@ -210,6 +216,15 @@ fn build() -> Result<()> {
     Ok(())
 }
 
+fn count_instructions(style: Style) -> Result<()> {
+    let programs = Programs::build()?;
+    let selected = allocators::select(&[], &programs)?.into_iter().map(|(allocator, _)| allocator);
+    let defaults: Vec<_> = selected.filter(|a| !matches!(a.role, Role::NoPurge(_))).collect();
+    let rows = instructions::count(&defaults, &programs)?;
+    print!("{}", table::render("Instructions in a pair", &rows, style));
+    Ok(())
+}
+
 fn draw(results: &Path, out: &Path) -> Result<()> {
     let results = Results::load(results)?;
     charts::time_against_memory(&results, &out.join("time-memory.svg"))?;
@@ -225,6 +240,7 @@ fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => cli.comparison.output.print(&cli.comparison.run()?),
         Some(Command::Build) => build()?,
+        Some(Command::Instructions { output }) => count_instructions(output.style())?,
         Some(Command::Report { results, output }) => output.print(&Results::load(&results)?),
         Some(Command::Charts { results, out }) => draw(&results, &out)?,
     }

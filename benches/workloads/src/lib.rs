@@ -6,6 +6,7 @@
 mod block;
 mod harness;
 mod held_out;
+pub mod pairs;
 pub mod program;
 mod small;
 mod tensor;

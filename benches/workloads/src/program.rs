@@ -1,4 +1,4 @@
-//! The `main` of every allocator's binary: `on-NAME WORKLOAD [THREADS]`.
+//! The `main` of every allocator's binary: `on-NAME WORKLOAD [THREADS]`, or `on-NAME PATTERN PAIRS`.
 
 use std::error::Error;
 use std::io::{self, Read};
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::block::Buffer;
 use crate::harness::{KIB, MIB};
-use crate::{ALL, Job, tensor, trace};
+use crate::{ALL, Job, pairs, tensor, trace};
 
 /// In place of a workload: writes and frees [`PROBE_BYTES`], then lets the allocator purge.
 pub const PURGE_PROBE: &str = "purge-probe";
@@ -58,15 +58,18 @@ pub fn main(subject: &dyn Subject) -> ExitCode {
 fn run(subject: &dyn Subject) -> Result<(), Box<dyn Error>> {
     let mut args = env::args().skip(1);
     let name = args.next().ok_or("no workload given")?;
-    let threads = args.next().map_or(Ok(2), |n| n.parse().map(NonZero::get))?;
+    let count = args.next().map_or(Ok(2), |n| n.parse().map(NonZero::get))?;
     let checksum = match name.as_str() {
         PURGE_PROBE => {
             let checksum = Buffer::filled(PROBE_BYTES, 1).finish();
             subject.collect();
             checksum
         }
-        BUSY_THEN_IDLE => return busy_then_idle(threads),
-        name => workload(name, threads)?,
+        BUSY_THEN_IDLE => return busy_then_idle(count),
+        name => match pairs::PATTERNS.iter().find(|pattern| pattern.0 == name) {
+            Some((_, make_pairs)) => make_pairs(count),
+            None => workload(name, count)?,
+        },
     };
     let outcome = Outcome {
         // Not `ru_maxrss`, which survives `exec` and so starts at the parent's peak.
