@@ -1,7 +1,7 @@
 //! Cached summaries of the runs in a group or a region, which let a search skip it.
 //!
 //! Whoever changes a bitmap marks the summaries above it unknown, and whoever searches an unknown
-//! part in vain computes its summary. So a part that is in constant use stays unknown, and nobody
+//! part in vain may compute its summary. So a part that is in constant use stays unknown, and nobody
 //! writes its summary at all.
 
 use super::bits::Kind;
@@ -65,7 +65,7 @@ impl Summaries {
         (bits & Self::UNKNOWN == 0).then(|| Summary::unpack(bits))
     }
 
-    /// The summary, computed and kept if it is unknown.
+    /// The summary. An unknown one is computed, and kept unless another thread has the ticket.
     fn get_or_compute(&self, kind: Kind, compute: impl FnOnce() -> Summary) -> Summary {
         self.get(kind).unwrap_or_else(|| {
             let cell = &self.cells[kind as usize];

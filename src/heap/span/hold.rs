@@ -8,7 +8,7 @@ use crate::sync::{AcqRel, Acquire, Relaxed};
 pub enum Refusal {
     /// The descriptor is now the caller's, to reuse.
     Retired,
-    /// Its holder will link it again.
+    /// It is held in place. The next free that changes a level links it again, or else its holder.
     Held,
 }
 

@@ -47,7 +47,7 @@ pub struct Duties {
 }
 
 /// A span's descriptor. The fields that describe it are fixed from `open` until it is retired, and
-/// are read only by a thread that has a block, a change of level to add, or one of the flags.
+/// are relied on only by a thread that has a block, a change of level to add, or one of the flags.
 #[repr(C, align(64))]
 pub struct Span {
     state: AtomicU32,
