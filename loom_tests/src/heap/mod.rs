@@ -10,6 +10,10 @@ pub use os::{Fault, ModelOs};
 use tensalloc::internal::bound_stale_reads;
 use tensalloc::internal::heap::{Extent, Heap, Local, PAGE};
 
+/// A class whose span is one page of [`CRUMBS`] blocks, and has two words in its bitmap.
+pub const CRUMB: Layout = aligned(56, 1);
+/// The blocks in a span of that class.
+pub const CRUMBS: usize = PAGE / CRUMB.size();
 /// A class whose span is one page of four blocks.
 pub const QUARTER: Layout = aligned(PAGE / 4, 1);
 /// A class whose span is one page of two blocks.

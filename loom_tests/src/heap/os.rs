@@ -1,5 +1,6 @@
 //! A kernel whose memory is loom cells, so that loom reports any two uses that are not ordered.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,7 +11,8 @@ use loom::cell::Cell;
 use loom::sync::atomic::AtomicU64;
 use tensalloc::internal::heap::{Backing, Blank, Extent, MoveError, Os, PAGE, Room};
 
-/// The bytes that one cell stands for. Every block of a model is a multiple of it.
+/// The bytes that one cell stands for. Every block of a model is a multiple of it, or a
+/// *crumb*: a smaller one, which gets a cell of its own.
 pub const GRAIN: usize = 1024;
 /// What the page map covers under loom, less its first region.
 const ADDRESSES: Range<usize> = 32 * PAGE..128 * PAGE;
@@ -46,6 +48,8 @@ struct Metadata {
 
 struct State {
     grains: Vec<Grain>,
+    /// By address. A use of a crumb reads its grain, and a use of a grain uses its crumbs.
+    crumbs: BTreeMap<usize, Cell<u32>>,
     metadata: Vec<Metadata>,
     /// Each strikes once, after this many calls that it could have struck.
     faults: Vec<(Fault, usize)>,
@@ -75,6 +79,19 @@ impl State {
         }
     }
 
+    /// The cells that hold what is in `extent`.
+    fn cells(&mut self, extent: Extent) -> impl Iterator<Item = &Cell<u32>> {
+        let whole = if (1..GRAIN).contains(&extent.len) {
+            let value = self.cell(extent.addr / GRAIN).get();
+            self.crumbs.entry(extent.addr).or_insert_with(|| Cell::new(value));
+            0..0
+        } else {
+            grains(extent)
+        };
+        let crumbs = self.crumbs.range(extent.addr..extent.addr + extent.len);
+        whole.map(|grain| self.cell(grain)).chain(crumbs.map(|(_, cell)| cell))
+    }
+
     fn strikes(&mut self, fault: Fault) -> bool {
         let Some(at) = self.faults.iter().position(|&(due, _)| due == fault) else {
             return false;
@@ -102,6 +119,7 @@ impl ModelOs {
         Self {
             state: Mutex::new(State {
                 grains: (0..ADDRESSES.end / GRAIN).map(|_| Grain::Unmapped).collect(),
+                crumbs: BTreeMap::new(),
                 metadata: Vec::new(),
                 faults: Vec::new(),
                 moved: 0,
@@ -140,13 +158,11 @@ impl ModelOs {
     }
 
     pub(super) fn write(&self, extent: Extent, value: u32) {
-        let state = self.state();
-        grains(extent).for_each(|grain| state.cell(grain).set(value));
+        self.state().cells(extent).for_each(|cell| cell.set(value));
     }
 
     pub(super) fn holds(&self, extent: Extent, value: u32) -> bool {
-        let state = self.state();
-        grains(extent).all(|grain| state.cell(grain).get() == value)
+        self.state().cells(extent).all(|cell| cell.get() == value)
     }
 
     /// Takes `extent` from the heap, which counts as writing it.

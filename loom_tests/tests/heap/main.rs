@@ -9,6 +9,8 @@
 #![cfg(tensalloc_loom)]
 
 mod headcount;
+mod holds;
+mod levels;
 mod moving;
 mod observer;
 mod pages;
