@@ -49,6 +49,21 @@ fn summarising_against_release() {
 }
 
 #[test]
+fn a_summary_that_is_under_way_against_a_release_and_another() {
+    model(MIDDLING, |world| {
+        let user = world.uncached();
+        user.cycle(pages(16));
+        let [block, _] = [pages(2), pages(14)].map(|layout| user.alloc(layout));
+        world.heap.set_limit(None, Some(16 * PAGE));
+        let search = || assert_eq!(user.try_alloc(pages(17)), None);
+        world.race(search, || {
+            user.free(block);
+            search();
+        });
+    });
+}
+
+#[test]
 fn the_first_two_calls_each_map_and_make_metadata() {
     model(SHALLOW, |world| {
         let user = world.uncached();

@@ -1,6 +1,8 @@
 //! The free list, and the life of a span.
 
-use tensalloc_loom::heap::{DEEP, HALF, MIDDLING, QUARTER, SHALLOW, WHOLE, World, model, pages};
+use tensalloc_loom::heap::{
+    CRUMB, DEEP, Fault, HALF, MIDDLING, QUARTER, SHALLOW, WHOLE, World, model, pages,
+};
 
 /// Leaves warm pages in the pool, so that a new span needs no more than a claim.
 fn warm_up(world: &World) {
@@ -118,6 +120,21 @@ fn a_descriptor_is_reused_for_another_class_while_its_span_retires() {
         // A third descriptor is made only after the retired ones have been collected.
         user.alloc(QUARTER);
         world.race(|| user.alloc(WHOLE), || user.free(last));
+    });
+}
+
+#[test]
+fn a_number_that_a_failure_uses_up_describes_no_span() {
+    model(SHALLOW, |world| {
+        warm_up(world);
+        let user = world.uncached();
+        user.alloc(HALF);
+        // The first chunk has one descriptor left, and the second cannot be made at first.
+        world.os().inject(Fault::Create, 0);
+        world.race(|| user.try_alloc(QUARTER), || user.try_alloc(WHOLE));
+        assert!(world.os().has_failed());
+        user.try_alloc(CRUMB);
+        world.heap.trim(None);
     });
 }
 

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use tensalloc_loom::heap::{DEEP, HALF, MIDDLING, User, model, pages};
+use tensalloc_loom::heap::{DEEP, Fault, HALF, MIDDLING, User, model, pages};
 
 fn share_a_cache(one: User<'_>, other: User<'_>) -> bool {
     ptr::eq(one.local.unwrap().cache(), other.local.unwrap().cache())
@@ -84,6 +84,22 @@ fn two_new_threads_get_a_cache_each() {
             assert!(!share_a_cache(one, other));
         });
     }
+}
+
+#[test]
+fn a_number_that_a_failure_uses_up_is_nobodys_cache() {
+    model(DEEP, |world| {
+        // A chunk holds one cache, so the second number can be taken before its chunk fails.
+        world.os().inject(Fault::Create, 1);
+        let acquire = || world.heap.acquire_cache();
+        let (one, other) = world.race(acquire, acquire);
+        let last = world.cached().local.unwrap();
+        assert!(
+            one.is_some() != other.is_some()
+                && !ptr::eq(one.or(other).unwrap().cache(), last.cache())
+        );
+        world.heap.trim(None);
+    });
 }
 
 #[test]
