@@ -64,6 +64,36 @@ fn a_summary_that_is_under_way_against_a_release_and_another() {
 }
 
 #[test]
+fn a_crowded_seeker_finds_the_warm_pages_before_its_place() {
+    model(MIDDLING, |world| {
+        let user = world.uncached();
+        // In address order: cold pages, warm ones, and a live block that has the other frames.
+        let [cold, warm, _] = [2, 6, 24].map(|count| user.alloc(pages(count)));
+        user.free(cold);
+        world.heap.trim(None);
+        user.free(warm);
+        let (one, other) = (world.cached(), world.cached());
+        world.race(|| one.alloc(pages(2)), || [(); 2].map(|()| other.alloc(pages(2))));
+        assert_eq!(world.resident(), 30);
+    });
+}
+
+#[test]
+fn a_seeker_that_loses_cold_pages_comes_back_for_those_it_passed_over() {
+    model(SHALLOW, |world| {
+        let user = world.uncached();
+        let [_, cold, _] = [2, 6, 8].map(|count| user.alloc(pages(count)));
+        user.free(cold);
+        world.heap.trim(None);
+        let (one, other) = (world.cached(), world.cached());
+        world.os().inject(Fault::MapAt, 0);
+        // If the longer request loses, nothing fits behind the run that it lost.
+        world.race(|| one.alloc(pages(2)), || other.alloc(pages(4)));
+        assert!(!world.os().has_failed(), "the heap tried to grow");
+    });
+}
+
+#[test]
 fn the_first_two_calls_each_map_and_make_metadata() {
     model(SHALLOW, |world| {
         let user = world.uncached();
