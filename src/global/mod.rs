@@ -101,7 +101,7 @@ unsafe impl GlobalAlloc for Tensalloc {
 #[non_exhaustive]
 pub struct Stats {
     /// In blocks that the program has not freed, at their usable sizes. It includes the free small
-    /// blocks in threads' caches, which are at most about 3 MiB a thread.
+    /// blocks in threads' caches, which are under 7 MiB a thread.
     pub live: usize,
     /// Free, and kept warm for reuse: `resident` less `live`.
     pub cached: usize,

@@ -118,16 +118,10 @@ impl Span {
         &self.free[..self.class().span_words().min(SPAN_WORDS)]
     }
 
-    /// The word of the bitmap that has the bit of the `block`th block.
-    #[inline]
-    pub fn word_of(&self, block: usize) -> &AtomicU64 {
-        &self.free[block / 64 % SPAN_WORDS]
-    }
-
     /// Whether the span's `block`th block is marked free. For a live block's owner it never is.
     #[inline]
     pub fn is_free(&self, block: usize) -> bool {
-        self.word_of(block).load(Relaxed) >> (block % 64) & 1 != 0
+        self.free[block / 64 % SPAN_WORDS].load(Relaxed) >> (block % 64) & 1 != 0
     }
 
     /// How many blocks are marked free. To a thread that is not the holder it is only a guess.
