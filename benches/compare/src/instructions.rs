@@ -5,18 +5,26 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use workloads::pairs::PATTERNS;
 
-use crate::allocators::Allocator;
+use crate::allocators::{self, Role};
 use crate::programs::Programs;
 
 const PAIRS: usize = 100_000;
 
+/// Valgrind refuses the 256 GiB of addresses that this one reserves as it starts.
+const UNCOUNTABLE: &str = "snmalloc";
+
 /// A header, and a row for each pattern.
-pub fn count(allocators: &[&Allocator], programs: &Programs) -> Result<Vec<Vec<String>>> {
+pub fn count(programs: &Programs) -> Result<Vec<Vec<String>>> {
+    let allocators: Vec<_> = allocators::select(&[], programs)?
+        .into_iter()
+        .map(|(allocator, _)| allocator)
+        .filter(|a| a.name != UNCOUNTABLE && !matches!(a.role, Role::NoPurge(_)))
+        .collect();
     let names = allocators.iter().map(|allocator| allocator.name);
     let mut rows = vec![std::iter::once("").chain(names).map(String::from).collect()];
     for &(pattern, _) in PATTERNS {
         let mut row = vec![pattern.to_owned()];
-        for allocator in allocators {
+        for allocator in &allocators {
             let run = |pairs| executed(&allocator.command(programs, pattern, pairs));
             // The difference of two runs leaves out the start and the end.
             row.push(format!("{:.0}", (run(2 * PAIRS)? - run(PAIRS)?) / PAIRS as f64));

@@ -19,7 +19,7 @@ use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use workloads::{Job, Suite, Workload};
 
-use allocators::{Allocator, Role};
+use allocators::Allocator;
 use programs::Programs;
 use results::Results;
 use table::Style;
@@ -217,10 +217,7 @@ fn build() -> Result<()> {
 }
 
 fn count_instructions(style: Style) -> Result<()> {
-    let programs = Programs::build()?;
-    let selected = allocators::select(&[], &programs)?.into_iter().map(|(allocator, _)| allocator);
-    let defaults: Vec<_> = selected.filter(|a| !matches!(a.role, Role::NoPurge(_))).collect();
-    let rows = instructions::count(&defaults, &programs)?;
+    let rows = instructions::count(&Programs::build()?)?;
     print!("{}", table::render("Instructions in a pair", &rows, style));
     Ok(())
 }
