@@ -14,17 +14,26 @@ use super::slab::{Id, Record};
 use super::stash::{Shelves, Stash};
 use super::tuning::{BIN_WARM_UP, FREES_PER_CHECK, PREFETCH_AHEAD};
 use super::window::Window;
-use crate::os::{blank, prefetch};
+use crate::os::{blank, prefetch, unlikely};
 use crate::sync::{AtomicU32, AtomicU64, AtomicUsize, Cell, Relaxed};
 
 /// One class's stack: the slots from `floor` to `top` are full, and it may grow to `ceiling`.
-struct Bin {
-    top: Cell<u32>,
-    floor: Cell<u32>,
-    ceiling: Cell<u32>,
-    misses: Cell<u32>,
+struct Bin<'a> {
+    top: &'a Cell<u32>,
+    floor: &'a Cell<u32>,
+    ceiling: &'a Cell<u32>,
+    misses: &'a Cell<u32>,
 }
-blank!(Bin { top, floor, ceiling, misses });
+
+/// An array for each field of a [`Bin`], which one instruction can index by class.
+#[repr(C)]
+struct Bins {
+    tops: [Cell<u32>; CLASSES],
+    floors: [Cell<u32>; CLASSES],
+    ceilings: [Cell<u32>; CLASSES],
+    misses: [Cell<u32>; CLASSES],
+}
+blank!(Bins { tops, floors, ceilings, misses });
 
 /// What a thread has done, for others to read.
 pub struct Tally {
@@ -45,7 +54,7 @@ pub struct Cache {
     countdown: Cell<u32>,
     id: Cell<u32>,
     window: Window,
-    bins: [Bin; CLASSES],
+    bins: Bins,
     shelves: Shelves,
     pub(super) tally: Tally,
     /// Which thread owns it, as `threads` encodes that.
@@ -188,8 +197,9 @@ impl<'a> Local<'a> {
     }
 
     #[inline]
-    fn bin(self, class: Class) -> &'a Bin {
-        &self.cache.bins[class.index()]
+    fn bin(self, class: Class) -> Bin<'a> {
+        let (Bins { tops, floors, ceilings, misses }, nth) = (&self.cache.bins, class.index());
+        Bin { top: &tops[nth], floor: &floors[nth], ceiling: &ceilings[nth], misses: &misses[nth] }
     }
 
     #[inline]
@@ -203,6 +213,7 @@ impl<'a> Local<'a> {
         let top = bin.top.get();
         let floor = bin.floor.get();
         if top == floor {
+            unlikely();
             return None;
         }
         bin.top.set(top - 1);
@@ -269,7 +280,7 @@ impl<'a> Local<'a> {
         self.cache.shelves.reset();
         for class in Class::all() {
             let (bin, (floor, _)) = (self.bin(class), class.bin_slots());
-            [&bin.top, &bin.floor, &bin.ceiling].iter().for_each(|bound| bound.set(floor));
+            [bin.top, bin.floor, bin.ceiling].iter().for_each(|bound| bound.set(floor));
             bin.misses.set(0);
         }
     }

@@ -47,6 +47,12 @@ pub fn pointer(addr: usize) -> *mut u8 {
     ptr::with_exposed_provenance_mut(addr)
 }
 
+/// Tells the compiler to lay out the branch that calls this as the one not taken. The heap's slow
+/// paths are not `#[cold]` themselves, because every large block goes through them.
+#[cold]
+#[inline]
+pub fn unlikely() {}
+
 /// Starts to bring the line at `addr` into the CPU's cache.
 #[inline]
 pub fn prefetch(addr: usize) {

@@ -7,9 +7,9 @@ use core::marker::PhantomData;
 use core::ptr;
 
 use super::thread::{self, Slot, ThreadLocal};
-use super::{HEAP, Route, allocated, freeing, resizing, route, unlikely};
-use crate::os::pointer;
+use super::{HEAP, Route, allocated, freeing, resizing, route};
 use crate::os::process::keeping_errno;
+use crate::os::{pointer, unlikely};
 
 /// A block of `size` bytes, or null if there is no memory or `align` is no power of two. Size 0 is
 /// served as size 1.

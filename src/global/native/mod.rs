@@ -19,18 +19,12 @@ use self::thread::{Slot, ThreadLocal};
 use super::Stats;
 use crate::heap::{Heap, Local};
 use crate::os::process::keeping_errno;
-use crate::os::{Kernel, pointer};
+use crate::os::{Kernel, pointer, unlikely};
 
 // SAFETY: a new heap is blank but for its `Os`, and `Kernel` has no bytes.
 static HEAP: Heap<Kernel> = unsafe { core::mem::zeroed() };
 
 pub struct Allocator;
-
-/// Tells the compiler to lay out the branch that calls this as the one not taken. The slow paths
-/// are not `#[cold]` themselves, because every large block goes through them.
-#[cold]
-#[inline]
-fn unlikely() {}
 
 // SAFETY: the heap hands out each block once, at its layout, and never unwinds.
 unsafe impl GlobalAlloc for Allocator {
