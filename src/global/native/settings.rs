@@ -53,17 +53,19 @@ fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
     choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|&(_, value)| value)
 }
 
-/// A whole number of bytes, or of binary K, M, G or T, which `B` or `iB` may follow.
+/// A decimal number of bytes, or of binary K, M, G or T, which `B` or `iB` may follow.
 fn parse_size(text: &str) -> Option<usize> {
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = unit.trim_start();
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let (number, unit) = (&text[..text.len() - unit.len()], unit.trim_start());
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, "0"));
     let shift = one_of(unit, &[("", 0), ("b", 0)]).or_else(|| {
         let (prefix, rest) = unit.split_at_checked(1)?;
         one_of(rest, &[("", ()), ("b", ()), ("ib", ())])?;
         one_of(prefix, &[("k", 10), ("m", 20), ("g", 30), ("t", 40)])
     })?;
-    digits.parse::<usize>().ok()?.checked_mul(1 << shift)
+    let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    let part = (u128::from(fraction.parse::<u64>().ok()?) << shift) / scale;
+    ((u128::from(whole.parse::<u64>().ok()?) << shift) + part).try_into().ok()
 }
 
 #[cfg(test)]
@@ -79,6 +81,8 @@ mod tests {
             ("3k", 3 << 10),
             ("64 MB", 64 << 20),
             ("2TiB", 2 << 40),
+            ("1.5G", 3 << 29),
+            ("0.01k", 10),
         ] {
             assert_eq!(parse_size(text), Some(bytes), "{text}");
         }
@@ -86,9 +90,8 @@ mod tests {
 
     #[test]
     fn anything_else_is_no_size() {
-        for text in
-            ["", "M", "-1", "1.5G", "1iB", "1GG", "1é", "99999999999T", "99999999999999999999"]
-        {
+        let malformed = ["", "M", "-1", "1.G", "1.2.3", "1iB", "1GG", "1é"];
+        for text in malformed.into_iter().chain(["99999999999T", "99999999999999999999"]) {
             assert_eq!(parse_size(text), None, "{text}");
         }
     }
