@@ -15,7 +15,7 @@ for trace in "$@"; do
 import json, sys
 
 waits, alone = map(json.loads, sys.argv[2:])
-ratios = [f"{run['peak_reserved_bytes'] / run['peak_requested_bytes']:.3f}" for run in (waits, alone)]
+ratios = [f"{run['peak_reserved_bytes'] / run['peak_live_bytes']:.3f}" for run in (waits, alone)]
 cost = waits["driver_ms_per_step_after_first"] or 0
 print(sys.argv[1], ratios[0], waits["stream_waits"], ratios[1], f"{cost:.2f}")
 END

@@ -46,7 +46,7 @@ fn hand_over(between: &str) -> String {
 fn a_warm_step_makes_no_driver_call() {
     let step = format!("s\na 1 {} 0\na 2 1000 0\na 3 0 0\nf 1\nf 2\nf 3\n", 100 * MIB);
     let report = json(simulate(&step.repeat(3), &[]));
-    let keys = ["peak_requested_bytes", "peak_reserved_bytes", "driver_calls", "stream_waits"];
+    let keys = ["peak_live_bytes", "peak_reserved_bytes", "driver_calls", "stream_waits"];
     let [requested, reserved, calls, waits] = figures(&report, keys);
     assert_eq!((requested, waits), (100 * MIB + 1000, 0));
     assert!((requested..2 * requested).contains(&reserved) && calls > 0);
@@ -147,7 +147,7 @@ fn the_simulator_is_looked_for_beside_the_program() {
     assert_fails(run(), "not a usable simulator");
     fs::remove_file(&library).unwrap();
     std::os::unix::fs::symlink(cuda_sim::library(), &library).unwrap();
-    assert_eq!(json(run())["peak_requested_bytes"], 8);
+    assert_eq!(json(run())["peak_live_bytes"], 8);
 }
 
 fn doctor(variables: &[(&str, &str)]) -> Output {

@@ -47,7 +47,6 @@ impl DeviceSummary {
     pub fn to_json(&self) -> Value {
         let (later_calls, later_ms) = self.after_first_step().unzip();
         self.tally.to_json_with(json!({
-            "peak_requested_bytes": self.tally.peak_live,
             "peak_reserved_bytes": self.peak_reserved,
             "stream_waits": self.stream_waits,
             "moves": self.moves,

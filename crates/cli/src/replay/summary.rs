@@ -50,6 +50,7 @@ impl Tally {
         report["steps"] = self.steps.into();
         report["failed_requests"] = self.failed_requests.into();
         report["allocated_bytes"] = self.allocated.into();
+        report["peak_live_bytes"] = self.peak_live.into();
         report
     }
 }
@@ -65,7 +66,6 @@ pub struct Summary {
 impl Summary {
     pub fn to_json(&self) -> Value {
         self.tally.to_json_with(json!({
-            "peak_live_bytes": self.tally.peak_live,
             "peak_rss_bytes": self.peak_rss,
             "seconds": self.time.as_secs_f64(),
         }))
