@@ -195,6 +195,8 @@ fn round(
     let mut order = allocators.to_vec();
     fastrand::shuffle(&mut order);
     for allocator in order {
+        let peak = results.highest_peak(workload.name) as usize;
+        process::prime_memory(peak + peak / 4).context("priming memory")?;
         let command = allocator.command(programs, workload.name, results.threads);
         process::measure(command)
             .and_then(|run| results.record(workload.name, allocator.name, &run))

@@ -1,11 +1,13 @@
 //! Measures one process, from its start to its exit.
 
+use std::hint::black_box;
 use std::io;
 use std::mem::MaybeUninit;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use memmap2::{Advice, MmapMut};
 use workloads::program::Outcome;
 
 pub struct Run {
@@ -14,6 +16,19 @@ pub struct Run {
     /// In the program and in the kernel, on all threads.
     pub cpu_seconds: f64,
     pub faults: u64,
+}
+
+/// Writes `bytes` of memory and frees them, so that the next process finds them backed.
+///
+/// A virtual machine may hand free pages to its host within seconds. Their next touch is then many
+/// times slower, which would charge a run for how little memory its predecessor used.
+pub fn prime_memory(bytes: usize) -> io::Result<()> {
+    let mut memory = MmapMut::map_anon(bytes)?;
+    // Only faster: a kernel without huge pages refuses, and small ones do as well.
+    _ = memory.advise(Advice::HugePage);
+    memory.iter_mut().step_by(4096).for_each(|byte| *byte = 1);
+    black_box(&memory);
+    Ok(())
 }
 
 /// Runs `command`. No other child may be reaped meanwhile, or its usage would be counted too.

@@ -84,6 +84,12 @@ impl Results {
         Ok(())
     }
 
+    /// The highest peak RSS, in bytes, of a workload's runs so far.
+    pub fn highest_peak(&self, workload: &str) -> u64 {
+        let runs = self.samples.iter().filter(|sample| sample.workload == workload);
+        runs.map(|sample| sample.peak_rss).max().unwrap_or(0)
+    }
+
     /// The allocators that ran, in the order of the report.
     pub fn measured_allocators(&self) -> impl Iterator<Item = &'static Allocator> {
         let ran = |allocator: &&Allocator| self.allocators.contains_key(allocator.name);
