@@ -136,6 +136,16 @@ fn a_bad_row_gets_its_line_and_cause() {
 }
 
 #[test]
+fn open_quote_is_refused_however_the_file_ends() {
+    for row in ["\"w\nv\",0,1,5", "w,0,1,\"5"] {
+        for end in ["", "\n", "\r\n", "\r"] {
+            let job = Job::new("in", format!("{CSV}\n\n{row}{end}"));
+            assert_fails(job.run(&[]), "error: in: line 7: a quote is not closed");
+        }
+    }
+}
+
+#[test]
 fn a_bad_header_gets_its_line_and_cause() {
     for (text, cause) in [
         (&b""[..], "line 1: no rows"),

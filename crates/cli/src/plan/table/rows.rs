@@ -13,6 +13,9 @@ const HEAD_BYTES: u64 = 64 << 10;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
+/// Follows every file. An open quote shows as a row of two line ends, so the last row needs two.
+const ENDING: &[u8] = b"\n\n";
+
 pub struct Rows<'a> {
     reader: Reader<io::Take<LineEnds<Box<dyn BufRead + 'a>>>>,
     row: ByteRecord,
@@ -30,7 +33,7 @@ impl<'a> Rows<'a> {
         // No column's name has any of these in it.
         let header = text.iter().skip_while(|byte| !byte.is_ascii_alphabetic());
         let separator = header.copied().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
-        let input: Box<dyn BufRead> = Box::new(io::Cursor::new(text).chain(input));
+        let input: Box<dyn BufRead> = Box::new(io::Cursor::new(text).chain(input).chain(ENDING));
         let reader = ReaderBuilder::new()
             .delimiter(separator)
             .has_headers(false)
