@@ -72,6 +72,9 @@ aarch64() {
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64
     export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu HAZARDS_EMULATOR=qemu-aarch64
+    # qemu can fork while another of its threads holds the lock of GLib's slice allocator, and the
+    # child then hangs: https://gitlab.com/qemu-project/qemu/-/issues/285
+    export G_SLICE=always-malloc
     local hazards=(cargo test --package tensalloc --target "$arm" --test hazards --) status=0
 
     echo "== $arm: 4 KiB pages"
