@@ -42,14 +42,16 @@ pub unsafe trait Slot {
 pub struct ThreadLocal;
 
 thread_local! {
-    static CACHE: Cell<&'static Cache> = const { Cell::new(&NOT_YET) };
+    // A pointer, because Rust 1.88 allows no reference to a mutable static in a constant.
+    static CACHE: Cell<*const Cache> = const { Cell::new(&raw const NOT_YET) };
 }
 
 // SAFETY: that is what a thread-local does.
 unsafe impl Slot for ThreadLocal {
     #[inline]
     fn get() -> &'static Cache {
-        CACHE.get()
+        // SAFETY: it was made from a `&'static Cache`.
+        unsafe { &*CACHE.get() }
     }
 
     #[inline]
