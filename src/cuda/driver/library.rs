@@ -14,7 +14,8 @@ use super::error::{Cause, Result};
 const FILES: &[&str] =
     if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
 
-/// Lists each entry point once, so that none can be called without having been probed.
+/// Lists each entry point once, so that none can be called without having been probed. A dependant
+/// chooses cudarc's CUDA version, so each must be bound in all of them; the others are in [`Driver`].
 macro_rules! entry_points {
     ($($name:ident)+) => {
         pub(super) mod entry {
@@ -30,7 +31,7 @@ entry_points! {
     cuDeviceTotalMem_v2 cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain
     cuCtxGetCurrent cuCtxGetDevice cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxSynchronize cuMemGetInfo_v2
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamQuery cuStreamWaitEvent
-    cuStreamGetId cuStreamGetCtx
+    cuStreamGetCtx
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
     cuThreadExchangeStreamCaptureMode cuStreamIsCapturing cuStreamBeginCapture_v2 cuStreamEndCapture
     cuGraphDestroy cuGraphInstantiateWithFlags cuGraphExecDestroy cuGraphLaunch
@@ -67,9 +68,14 @@ type CaptureInfo = unsafe extern "C" fn(
     dependency_count: *mut usize,
 ) -> c_uint;
 
+/// Every driver since 12.0 has it, but cudarc does not bind it when built for CUDA 11.
+pub(super) const STREAM_ID: &str = "cuStreamGetId";
+type StreamId = unsafe extern "C" fn(stream: sys::CUstream, id: *mut u64) -> c_uint;
+
 /// A driver that has every entry point.
 pub(super) struct Driver {
     pub capture_info: CaptureInfo,
+    pub stream_id: StreamId,
     _library: Library,
 }
 
@@ -120,7 +126,10 @@ fn probe() -> Result<Driver> {
     // SAFETY: this is its signature in `cuda.h`, and `Driver` keeps the library loaded.
     let capture_info = unsafe { library.get::<CaptureInfo>(CAPTURE_INFO) };
     let capture_info = *capture_info.map_err(|_| Cause::NoSymbol(CAPTURE_INFO))?;
-    Ok(Driver { capture_info, _library: library })
+    // SAFETY: as for `capture_info`.
+    let stream_id = unsafe { library.get::<StreamId>(STREAM_ID) };
+    let stream_id = *stream_id.map_err(|_| Cause::NoSymbol(STREAM_ID))?;
+    Ok(Driver { capture_info, stream_id, _library: library })
 }
 
 /// How many GPUs the driver has. Loads and initialises it.

@@ -8,8 +8,8 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUevent_wait_flags as Wait};
 
-use super::error::{Result, completion};
-use super::library::call;
+use super::error::{Result, check, completion};
+use super::library::{self, STREAM_ID, call};
 use super::{Address, Context, Event, bridge};
 use crate::Device;
 
@@ -121,9 +121,9 @@ impl StreamRef<'_> {
     /// capturing invalidates its capture.
     #[inline]
     pub fn id(self) -> Result<u64> {
-        let mut id = 0;
+        let (ask, mut id) = (library::load()?.stream_id, 0);
         // SAFETY: the stream is alive, and `id` is writable.
-        self.context.run(|| unsafe { call!(cuStreamGetId(self.raw, &mut id)) })?;
+        self.context.run(|| check(STREAM_ID, unsafe { ask(self.raw, &mut id) }))?;
         Ok(id)
     }
 
