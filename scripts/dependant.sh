@@ -9,12 +9,14 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export CARGO_TARGET_DIR=$scratch/target
 
-# Runs the program with tensalloc taken from the given source, as Cargo.toml would name it.
+# Runs the program with tensalloc taken from the given source, as Cargo.toml would name it. A
+# third argument is a further line for that file.
 run_with() {
     local program=$scratch/$1
     mkdir -p "$program/src"
     cp scripts/dependant.rs "$program/src/main.rs"
     cat >"$program/Cargo.toml" <<TOML
+${3:-}
 [package]
 name = "$1"
 edition = "2024"
@@ -29,9 +31,11 @@ TOML
     (cd "$program" && CC=false CXX=false cargo run --quiet --release)
 }
 
-cargo package --quiet --package tensalloc --allow-dirty --no-verify
-mkdir "$scratch/crate"
-tar -xzf "$CARGO_TARGET_DIR"/package/tensalloc-*.crate -C "$scratch/crate" --strip-components=1
+cargo package --quiet --package tensalloc-heap --package tensalloc --allow-dirty --no-verify --exclude-lockfile
+for crate in tensalloc-heap tensalloc; do
+    mkdir "$scratch/crate-$crate"
+    tar -xzf "$CARGO_TARGET_DIR/package/$crate"-[0-9]*.crate -C "$scratch/crate-$crate" --strip-components=1
+done
 
 repository=$scratch/tensalloc.git
 git init --quiet --bare "$repository"
@@ -40,6 +44,8 @@ snapshot=(git --git-dir "$repository" --work-tree . -c user.name=test -c user.em
 "${snapshot[@]}" commit --quiet --message "The working tree"
 
 status=0
-run_with from-package "path = \"$scratch/crate\"" || status=1
+# A package names its dependencies by version, as if they had been published.
+run_with from-package "path = \"$scratch/crate-tensalloc\"" \
+    "patch.crates-io.tensalloc-heap.path = \"$scratch/crate-tensalloc-heap\"" || status=1
 run_with from-git "git = \"file://$repository\"" || status=1
 exit $status

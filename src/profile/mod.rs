@@ -58,8 +58,7 @@ struct Manual;
 
 pub(crate) mod internal {
     pub use super::inbox::Inbox;
-    #[cfg(all(has_heap, not(tensalloc_loom)))]
-    pub use super::record::CALLS as RECORDER_CALLS;
     pub use super::record::cursor::Cursor;
+    pub use super::record::platform as recorder;
     pub use super::report::{report_alloc, report_free, report_out_of_memory};
 }

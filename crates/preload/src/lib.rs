@@ -22,7 +22,7 @@ mod runtime;
 mod slot;
 
 use tensalloc::internal::global::{ByPointer, Records, Table};
-use tensalloc::internal::profile::RECORDER_CALLS;
+use tensalloc::internal::profile::recorder;
 
 use crate::slot::InitialExec;
 
@@ -34,4 +34,4 @@ static RECORDS: Records = Records;
 
 /// Each copy of the crate looks for this at load. Ours then starts the heap, and the others use it.
 #[unsafe(export_name = "tensalloc_preloaded_heap_v1")]
-static TABLE: Table = Table::new::<InitialExec>(RECORDER_CALLS);
+static TABLE: Table = Table::new::<InitialExec>(recorder::CALLS);

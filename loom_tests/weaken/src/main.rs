@@ -1,4 +1,4 @@
-//! `cargo weaken [PATH]...` weakens each ordering and fence in `src/`, or under each `PATH`, and
+//! `cargo weaken [PATH]...` weakens each ordering and fence in the libraries, or under each `PATH`, and
 //! shows which loom model catches it.
 //!
 //! It fails if none does, unless the comment on the statement says why. That takes the form
@@ -37,11 +37,12 @@ fn main() -> ExitCode {
 
 fn run() -> Result<()> {
     env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))?;
-    let all = source::scan(Path::new("src"))?;
+    let mut all = source::scan(Path::new("crates/heap/src"))?;
+    all.extend(source::scan(Path::new("src"))?);
     let paths: Vec<String> = env::args().skip(1).collect();
     let is_under = |mutant: &Mutant, path: &String| mutant.site.starts_with(path);
     if let Some(path) = paths.iter().find(|path| !all.iter().any(|m| is_under(m, path))) {
-        let usage = "usage: cargo weaken [PATH]..., such as src/heap";
+        let usage = "usage: cargo weaken [PATH]..., such as crates/heap";
         return Err(format!("no ordering is under `{path}`\n{usage}").into());
     }
     let chosen: Vec<&Mutant> = all
@@ -56,7 +57,7 @@ fn run() -> Result<()> {
     let scanned: HashSet<&String> = all.iter().map(|mutant| &mutant.site).collect();
     let mut reached = baselines.iter().flat_map(|baseline| &baseline.sites);
     if let Some(site) = reached.find(|site| !scanned.contains(site)) {
-        return Err(format!("a model reaches {site}, which the scan of src/ did not find").into());
+        return Err(format!("a model reaches {site}, which the scan did not find").into());
     }
 
     eprintln!("Weakening in {} ways", chosen.len());

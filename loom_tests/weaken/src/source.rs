@@ -7,6 +7,9 @@ use proc_macro2::{Delimiter, Group, Ident, TokenStream, TokenTree};
 
 use crate::Result;
 
+/// The wrappers of the atomics, which pass on their callers' orderings.
+const FACADE: &str = "crates/heap/src/sync";
+
 /// Each ordering, a guarantee that it can lose, and what is then left.
 const STEPS: [(&str, &str, &str); 5] = [
     ("Acquire", "Acquire", "Relaxed"),
@@ -18,7 +21,7 @@ const STEPS: [(&str, &str, &str); 5] = [
 
 /// One ordering, weakened in one way.
 pub struct Mutant {
-    /// `FILE:LINE:COLUMN:N`, as `src/sync/mutation.rs` names it.
+    /// `FILE:LINE:COLUMN:N`, as `sync/mutation.rs` names it.
     pub site: String,
     /// The ordering that it gets.
     pub weakened: &'static str,
@@ -46,7 +49,7 @@ pub fn scan(path: &Path) -> Result<Vec<Mutant>> {
         for entry in entries {
             mutants.extend(scan(&entry)?);
         }
-    } else if path.extension().is_some_and(|end| end == "rs") && !path.starts_with("src/sync") {
+    } else if path.extension().is_some_and(|end| end == "rs") && !path.starts_with(FACADE) {
         let name = path.display().to_string();
         let text = fs::read_to_string(path).map_err(|error| format!("{name}: {error}"))?;
         let tokens = text.parse().map_err(|error| format!("{name}: {error}"))?;

@@ -2,14 +2,22 @@
 
 pub mod cursor;
 
-#[cfg_attr(any(not(has_heap), tensalloc_loom), path = "unsupported.rs")]
-mod platform;
+// The targets for which `tensalloc-heap` builds its heap.
+#[cfg_attr(
+    not(all(
+        any(target_os = "linux", target_os = "macos"),
+        any(target_arch = "x86_64", target_arch = "aarch64"),
+        target_pointer_width = "64",
+        not(any(miri, tensalloc_loom))
+    )),
+    path = "unsupported.rs"
+)]
+#[doc(hidden)]
+pub mod platform;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-#[cfg(all(has_heap, not(tensalloc_loom)))]
-pub use platform::CALLS;
 pub use platform::step;
 
 /// Starts writing every call to [`Tensalloc`](crate::Tensalloc) to a trace at `path`, replacing

@@ -15,8 +15,8 @@ use std::os::unix::fs::MetadataExt;
 use std::ptr;
 
 use super::name::Name;
-use crate::os::process::uncancelled;
 use crate::sync::{Acquire, AtomicU8, AtomicU64, Relaxed, Release};
+use tensalloc_heap::os::process::uncancelled;
 
 /// The longest recording, at some eight billion calls. It is address space, not memory.
 const MAX_BYTES: u64 = 256 << 30;

@@ -12,11 +12,11 @@ use std::{env, fs, process};
 
 pub use remote::CALLS;
 
-use crate::global::preloaded;
-use crate::os::warn;
 use crate::sync::{AtomicBool, Relaxed};
 use name::Name;
 use recorder::RECORDER;
+use tensalloc_heap::global::preloaded;
+use tensalloc_heap::os::warn;
 
 const VARIABLE: &str = "TENSALLOC_RECORD";
 

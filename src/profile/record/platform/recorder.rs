@@ -8,10 +8,10 @@ use std::{fmt, io, process, thread};
 use super::file::MappedFile;
 use super::name::{HEADER, Name};
 use super::text::{Reason, Text};
-use crate::global::{self, Observer};
-use crate::os::{self, warn};
 use crate::profile::record::cursor::{Cursor, Reservation};
 use crate::sync::{AtomicU32, AtomicU64, AtomicUsize, Relaxed};
+use tensalloc_heap::global::{self, Observer};
+use tensalloc_heap::os::{self, warn};
 
 /// An allocation this large also notes the bytes reserved, which costs too much to do for all.
 const NOTE_RESERVED_FROM: usize = 256 << 10;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::slice;
 
 use super::recorder::RECORDER;
-use crate::global::preloaded::{RecorderCalls, Reply};
+use tensalloc_heap::global::preloaded::{RecorderCalls, Reply};
 
 /// This copy's recorder, for its table.
 pub const CALLS: RecorderCalls =

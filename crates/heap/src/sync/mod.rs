@@ -60,6 +60,8 @@ impl<T> UnsafeCell<T> {
 }
 
 /// A `const fn`, except under loom, whose atomics are made at run time.
+#[macro_export]
+#[doc(hidden)]
 macro_rules! const_fn {
     ($(#[$attribute:meta])* $visibility:vis fn $($rest:tt)*) => {
         #[cfg(not(tensalloc_loom))]
@@ -70,6 +72,8 @@ macro_rules! const_fn {
 }
 
 /// Statics, which loom makes anew for each execution.
+#[macro_export]
+#[doc(hidden)]
 macro_rules! shared_static {
     ($($(#[$attribute:meta])* static $name:ident: $type:ty = $value:expr;)+) => {$(
         #[cfg(not(tensalloc_loom))]
@@ -80,6 +84,8 @@ macro_rules! shared_static {
 }
 
 /// `[value; len]` for a static, where `value` holds atomics.
+#[macro_export]
+#[doc(hidden)]
 macro_rules! array {
     ($value:expr; $len:expr) => {{
         #[cfg(not(tensalloc_loom))]
@@ -108,4 +114,4 @@ macro_rules! every_atomic {
 #[cfg(any(tensalloc_loom, tensalloc_count))]
 use every_atomic;
 
-pub(crate) use {array, const_fn, shared_static};
+pub use {array, const_fn, shared_static};

@@ -2,17 +2,19 @@
 
 /// Runs `function` at load. With `first`, it runs before the constructors that name no
 /// priority, where the platform has priorities.
-macro_rules! on_load {
+#[macro_export]
+#[doc(hidden)]
+macro_rules! constructor {
     (first $function:expr) => {
-        $crate::on_load::on_load!(@in ".init_array.00200", $function);
+        $crate::constructor!(@in ".init_array.00200", $function);
     };
     (@in $section:literal, $function:expr) => {
         const _: () = {
             extern "C" fn run() {
                 // C promises `main` an `errno` of zero.
-                let before = ::errno::errno();
+                let before = $crate::on_load::errno();
                 $function();
-                ::errno::set_errno(before);
+                $crate::on_load::set_errno(before);
             }
 
             #[used]
@@ -22,7 +24,8 @@ macro_rules! on_load {
         };
     };
     ($function:expr) => {
-        $crate::on_load::on_load!(@in ".init_array", $function);
+        $crate::constructor!(@in ".init_array", $function);
     };
 }
-pub(crate) use on_load;
+pub use constructor as on_load;
+pub use errno::{errno, set_errno};

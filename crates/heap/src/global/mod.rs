@@ -11,7 +11,7 @@ pub mod observer_slot;
 use core::alloc::{GlobalAlloc, Layout};
 
 #[cfg(all(has_heap, not(tensalloc_loom)))]
-pub(crate) use backend::preloaded;
+pub use backend::preloaded;
 
 /// What the libraries for C and Python need.
 #[cfg(has_heap)]
@@ -34,6 +34,7 @@ pub mod internal {
 /// The tensalloc heap, as a global allocator.
 ///
 /// ```
+/// # use tensalloc_heap as tensalloc;
 /// #[global_allocator]
 /// static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
 ///
@@ -55,6 +56,7 @@ impl Tensalloc {
     /// that many of its bytes.
     ///
     /// ```
+    /// # use tensalloc_heap as tensalloc;
     /// use std::alloc::{GlobalAlloc, Layout};
     /// use tensalloc::Tensalloc;
     ///
@@ -115,6 +117,7 @@ pub struct Stats {
 /// What the heap holds now. It stops no thread, and takes time in proportion to their number.
 ///
 /// ```
+/// # use tensalloc_heap as tensalloc;
 /// let stats = tensalloc::stats();
 /// println!("{} MiB live, {} MiB cached", stats.live >> 20, stats.cached >> 20);
 /// assert_eq!(stats.live + stats.cached, stats.resident);
@@ -129,6 +132,7 @@ pub fn stats() -> Stats {
 /// a need: the heap does the same within 10 seconds of the program going idle.
 ///
 /// ```
+/// # use tensalloc_heap as tensalloc;
 /// # #[global_allocator]
 /// # static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
 /// drop(std::hint::black_box(vec![1u8; 64 << 20]));
@@ -147,6 +151,7 @@ pub fn trim() -> usize {
 /// goes back as it is freed.
 ///
 /// ```
+/// # use tensalloc_heap as tensalloc;
 /// # #[global_allocator]
 /// # static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
 /// tensalloc::set_limit(Some(64 << 20));
@@ -159,8 +164,7 @@ pub fn set_limit(bytes: Option<usize>) {
 }
 
 /// Sees every call to the heap. Its functions run inside those calls, so they must not allocate.
-#[allow(dead_code, reason = "the fallback never calls them")]
-pub(crate) struct Observer {
+pub struct Observer {
     /// After an allocation; `block` is null if it failed.
     pub allocated: fn(block: *mut u8, size: usize),
     /// Before a free. A `realloc` is a free and an allocation, and if that fails, a second
@@ -169,7 +173,6 @@ pub(crate) struct Observer {
 }
 
 /// Sets or removes the one observer. Without one, the fast paths pay nothing for this.
-#[allow(dead_code, reason = "the recorder is not built everywhere")]
-pub(crate) fn observe(observer: Option<&'static Observer>) {
+pub fn observe(observer: Option<&'static Observer>) {
     backend::observe(observer);
 }

@@ -156,7 +156,7 @@ pub fn on_fork_in_child(handler: extern "C" fn()) {
 
 /// A destructor that runs when a thread that armed it exits.
 #[derive(Clone, Copy)]
-pub struct ExitHook(libc::pthread_key_t);
+pub(crate) struct ExitHook(libc::pthread_key_t);
 
 impl ExitHook {
     /// Fails if the process is out of pthread keys.

@@ -35,16 +35,16 @@ pub struct Table {
     pub(super) usage: extern "C" fn() -> Usage,
     pub(super) trim: extern "C" fn() -> usize,
     pub(super) set_limit: extern "C" fn(bytes: usize),
-    pub(crate) recorder: RecorderCalls,
+    pub recorder: RecorderCalls,
 }
 
 /// The part of a [`Table`] that the heap recorder fills in.
 #[repr(C)]
 pub struct RecorderCalls {
     /// Takes the bytes of a path.
-    pub(crate) start: unsafe extern "C" fn(path: *const u8, len: usize, &mut Reply),
-    pub(crate) stop: extern "C" fn(&mut Reply),
-    pub(crate) step: extern "C" fn(),
+    pub start: unsafe extern "C" fn(path: *const u8, len: usize, &mut Reply),
+    pub stop: extern "C" fn(&mut Reply),
+    pub step: extern "C" fn(),
 }
 
 /// The outcome of a call to the recorder.
