@@ -9,10 +9,14 @@ fn main() {
         println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libcuda.so");
         // For `cudasim_stand_in_for_cublas`. The older tag comes before `LD_LIBRARY_PATH`.
         println!("cargo::rustc-link-arg-cdylib=-Wl,--disable-new-dtags,-rpath,$ORIGIN");
+        // The linker is a C compiler.
+        let wrappers = concat!(env!("CARGO_MANIFEST_DIR"), "/src/no_memory.c");
+        println!("cargo::rerun-if-changed={wrappers}");
+        println!("cargo::rustc-link-arg-cdylib=-fPIC");
+        println!("cargo::rustc-link-arg-cdylib={wrappers}");
+        println!("cargo::rustc-link-arg-cdylib=-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc");
         if std::env::var_os("CARGO_CFG_FUZZING").is_some() {
-            // The linker is a C compiler.
             let hooks = concat!(env!("CARGO_MANIFEST_DIR"), "/src/no_coverage.c");
-            println!("cargo::rustc-link-arg-cdylib=-fPIC");
             println!("cargo::rustc-link-arg-cdylib={hooks}");
         }
     }
