@@ -1,8 +1,11 @@
 //! The `tensalloc` command.
 
 mod doctor;
+mod events;
+mod exhaustion;
 mod gpu;
 mod memory;
+mod output;
 mod plan;
 mod progress;
 mod replay;
@@ -17,7 +20,7 @@ use anyhow::Context;
 use clap::{Parser, Subcommand};
 
 #[global_allocator]
-static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
+static ALLOC: exhaustion::OrExit = exhaustion::OrExit;
 
 /// Tools for tensalloc, a lock-free allocator for tensor workloads
 #[derive(Parser)]
@@ -42,6 +45,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // Under `run`, `TENSALLOC_LIMIT` is for the program. The commands that read traces apply it.
+    tensalloc::set_limit(None);
     let report = match Cli::parse().command {
         Command::Run(args) => run::run(&args),
         Command::Report(args) => report::run(&args),

@@ -1,7 +1,33 @@
-//! What the kernel says about memory. Each answer is `None` where it does not say.
+//! How much memory the command has, and may have. Each answer is `None` where nothing says.
 
-use std::fs;
 use std::path::Path;
+use std::{env, fs};
+
+/// One part in this many of the available memory is left for what the heap does not count: its own
+/// tables, stacks, and the kernel's page tables.
+const MARGIN: u64 = 32;
+
+/// Every unit is binary, as in `TENSALLOC_LIMIT`.
+pub fn parse_size(text: &str) -> Result<u64, parse_size::Error> {
+    parse_size::Config::new().with_binary().parse_size(text)
+}
+
+/// The most that a command may hold: `TENSALLOC_LIMIT`, or else what is [`available`].
+pub fn budget() -> Option<u64> {
+    let limit = env::var("TENSALLOC_LIMIT").ok().and_then(|text| parse_size(text.trim()).ok());
+    limit.or_else(available)
+}
+
+/// Has the heap refuse to hold more than `bytes`, so that the command ends with a message before the
+/// kernel kills it.
+pub fn limit_heap(bytes: Option<u64>) {
+    tensalloc::set_limit(bytes.and_then(|bytes| bytes.try_into().ok()));
+}
+
+/// The memory that this process has written and holds, in the heap or not.
+pub fn written() -> Option<u64> {
+    kibibytes(Path::new("/proc/self/status"), "RssAnon:")
+}
 
 /// The most memory that this process has had resident.
 #[cfg(not(target_os = "macos"))]
@@ -21,9 +47,9 @@ pub fn peak_rss() -> Option<u64> {
     (status == 0).then_some(usage.ru_maxrss as u64)
 }
 
-/// How much more this process can write before the machine swaps or the kernel kills it.
+/// How much more the heap can hold before the machine swaps or the kernel kills the process.
 pub fn available() -> Option<u64> {
-    available_under(Path::new("/"))
+    available_under(Path::new("/")).map(|bytes| bytes - bytes / MARGIN)
 }
 
 /// Where one version of cgroups keeps its figures.

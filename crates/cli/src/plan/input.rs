@@ -4,11 +4,10 @@ use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use indicatif::HumanBytes;
 use tensalloc::Device;
 
 use super::table::{self, Table};
-use crate::{memory, progress, source};
+use crate::{progress, source};
 
 /// How much is looked at to tell the format.
 const HEAD_BYTES: u64 = 64 << 10;
@@ -28,13 +27,6 @@ pub fn read(path: &Path, device: Option<Device>) -> Result<Table> {
     if table.rows() == 0 {
         table.warnings.push("there are no buffers".into());
     }
-    let needed = (table.rows() * table::PLANNING_BYTES) as u64;
-    ensure!(
-        memory::available().is_none_or(|available| needed <= available),
-        "{} buffers take up to {} to plan, and less is available: plan fewer steps at once",
-        table.rows(),
-        HumanBytes(needed),
-    );
     Ok(table)
 }
 

@@ -1,32 +1,32 @@
 //! Turns Ctrl-C into a request to stop.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
-use std::{io, thread};
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
+use signal_hook::low_level;
 
 /// Signals closer together than this are one request: `timeout`, for one, sends each twice.
-const GRACE: Duration = Duration::from_millis(500);
+const GRACE_MILLIS: u64 = 500;
+
+const NEVER: u64 = u64::MAX;
+
+/// When the first signal came, in milliseconds after [`catch`]. Relaxed: it publishes nothing.
+static FIRST: AtomicU64 = AtomicU64::new(NEVER);
 
 /// Returns a test for whether Ctrl-C or SIGTERM has come. A later one ends the process.
 pub fn catch() -> io::Result<impl Fn() -> bool> {
-    let (asked, insisted) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
+    let started = Instant::now();
     for signal in [SIGINT, SIGTERM] {
-        flag::register_conditional_default(signal, insisted.clone())?;
-        flag::register(signal, asked.clone())?;
+        let handler = move || {
+            let now = started.elapsed().as_millis() as u64;
+            if now.saturating_sub(FIRST.fetch_min(now, Relaxed)) > GRACE_MILLIS {
+                let _ = low_level::emulate_default_handler(signal);
+            }
+        };
+        // SAFETY: reading the clock, an atomic and raising a signal are all allowed in a handler.
+        unsafe { low_level::register(signal, handler) }?;
     }
-    // Relaxed: the flags publish nothing.
-    let is_asked = move || asked.load(Ordering::Relaxed);
-    let has_come = is_asked.clone();
-    thread::Builder::new().spawn(move || {
-        while !has_come() {
-            thread::sleep(GRACE / 5);
-        }
-        thread::sleep(GRACE);
-        insisted.store(true, Ordering::Relaxed);
-    })?;
-    Ok(is_asked)
+    Ok(|| FIRST.load(Relaxed) != NEVER)
 }

@@ -2,7 +2,6 @@
 
 mod input;
 mod interrupt;
-mod output;
 mod picture;
 mod summary;
 mod table;
@@ -13,13 +12,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use tensalloc::Device;
-use tensalloc::plan::{Plan, Problem};
+use tensalloc::plan::{Plan, PlanError, Problem};
 
 use crate::memory;
+use crate::output::Output;
 use crate::source::{self, is_standard_stream};
-use output::Output;
 use summary::{Ending, Summary};
 use table::Table;
 
@@ -27,6 +26,11 @@ use table::Table;
 const SEARCH_BYTES: usize = 800;
 
 #[derive(clap::Args)]
+#[command(after_help = format!(
+    "Limits: {} blocks or rows, on any number of streams; and TENSALLOC_LIMIT, or else the memory \
+     available. Past one, the exit status is 1 and no file is changed.",
+    HumanCount(Problem::MAX_BUFFERS as u64),
+))]
 pub struct Args {
     /// A trace, or a CSV with the columns id,lower,upper,size and perhaps alignment; - for
     /// standard input
@@ -61,12 +65,20 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 
 /// Writes the plan and its picture, and returns what goes to standard output.
 pub fn run(args: &Args) -> Result<String> {
+    memory::limit_heap(memory::budget());
     let prints = args.output.as_deref().is_some_and(is_standard_stream);
     ensure!(!args.svg.as_deref().is_some_and(is_standard_stream), "--svg needs a file's name");
     // A place that cannot be written is reported now, and not after the search.
     let csv = args.output.as_deref().filter(|_| !prints).map(Output::probe).transpose()?;
     let svg = args.svg.as_deref().map(Output::probe).transpose()?;
-    output::ensure_distinct(&args.file, csv.as_ref(), svg.as_ref())?;
+    ensure!(
+        !csv.iter().zip(&svg).any(|(csv, svg)| csv.is(svg)),
+        "--output and --svg name the same file"
+    );
+    ensure!(
+        !csv.iter().chain(&svg).any(|output| output.replaces(&args.file)),
+        "the input would be replaced: give --output and --svg other names"
+    );
 
     let name = source::name(&args.file);
     let in_file = || name.display().to_string();
@@ -111,14 +123,23 @@ fn solve(table: &mut Table, budget: Duration) -> Result<(Problem, Plan, Summary)
     let mut plan = problem.greedy().map_err(|error| table.explain(error))?;
     let (first_total, first_time) = (plan.total(), started.elapsed());
     let (left, needed) = (budget.saturating_sub(first_time), table.rows() * SEARCH_BYTES);
-    let is_available = || memory::available().is_none_or(|bytes| needed as u64 <= bytes);
-    let has_memory = left.is_zero() || is_available() && table::can_allocate(needed);
-    problem.improve(&mut plan, if has_memory { left } else { Duration::ZERO }, |progress| {
-        let ratio = summary::ratio(progress.total, problem.lower_bound());
-        bar.set_message(format!("{}, {ratio:.4}x the bound", HumanBytes(progress.total)));
-        bar.set_position(started.elapsed().as_millis() as u64);
-        if is_interrupted() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    })?;
+    let mut has_memory = left.is_zero() || table::can_allocate(needed);
+    if has_memory {
+        let searched = problem.improve(&mut plan, left, |progress| {
+            let ratio = summary::ratio(progress.total, problem.lower_bound());
+            bar.set_message(format!("{}, {ratio:.4}x the bound", HumanBytes(progress.total)));
+            bar.set_position(started.elapsed().as_millis() as u64);
+            if is_interrupted() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        match searched {
+            // Under `ulimit -v`, there may be no room for their stacks.
+            Err(error @ PlanError::NoThreads(_)) => {
+                let _ = bar.suspend(|| writeln!(io::stderr(), "warning: {error}"));
+                has_memory = false;
+            }
+            searched => searched?,
+        }
+    }
     let ending = match (plan.is_optimal(), is_interrupted()) {
         (true, _) => Ending::Optimal,
         (false, true) => Ending::Interrupted,

@@ -10,12 +10,12 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use tensalloc::Device;
 use tensalloc::cuda::{Pool, PoolStream};
-use tensalloc::profile::trace::Reader;
 use tensalloc::profile::{self, Action};
 use tensalloc::storage::{ALIGN, Allocator, Block, Error};
 
 use super::device_summary::{Calls, DeviceSummary};
 use super::summary::Size;
+use crate::events::Events;
 use crate::gpu::Simulator;
 use crate::progress;
 
@@ -76,13 +76,15 @@ impl Replayer {
         self.pool.set_stream_waits(false);
     }
 
-    pub fn replay(&mut self, input: impl BufRead, to_write: Option<u64>) -> Result<DeviceSummary> {
+    pub fn replay(
+        &mut self,
+        mut events: Events<impl BufRead>,
+        to_write: Option<u64>,
+    ) -> Result<DeviceSummary> {
         let bar = progress::bar("replaying", to_write);
-        let mut reader = Reader::new(input);
         let mut summary = DeviceSummary::default();
         let started = Instant::now();
-        while let Some(event) = reader.next().transpose()? {
-            let line = reader.line();
+        while let Some((event, line)) = events.next()? {
             summary.tally.count(&event.action, line);
             match event.action {
                 Action::Alloc(block) => {

@@ -1,9 +1,12 @@
 //! Performs a trace's calls on this process's heap.
 
-use std::alloc::{self, Layout};
-use std::collections::TryReserveError;
+use std::alloc::{GlobalAlloc, Layout};
 use std::hint::black_box;
 use std::ptr::NonNull;
+
+use tensalloc::Tensalloc;
+
+use crate::memory;
 
 /// What tensor libraries ask for.
 const ALIGNMENT: usize = 64;
@@ -22,26 +25,26 @@ pub struct Call {
 pub struct Host {
     /// By slot. A block of no bytes takes no memory, and stays `None`.
     blocks: Vec<Option<Block>>,
-    limit: Option<usize>,
+    capacity: Option<u64>,
+    /// The heap's limit between batches.
+    ceiling: Option<u64>,
 }
 
 impl Host {
-    pub fn new(capacity: Option<u64>) -> Self {
-        Self { blocks: Vec::new(), limit: capacity.and_then(|bytes| bytes.try_into().ok()) }
+    pub fn new(capacity: Option<u64>, ceiling: Option<u64>) -> Self {
+        Self { blocks: Vec::new(), capacity, ceiling }
     }
 
     /// Makes room for `batch`'s slots, so that performing it allocates nothing but its blocks.
-    pub fn prepare(&mut self, batch: &[Call]) -> Result<(), TryReserveError> {
+    pub fn prepare(&mut self, batch: &[Call]) {
         let slots = batch.iter().map(|call| call.slot + 1).fold(self.blocks.len(), usize::max);
-        self.blocks.try_reserve(slots - self.blocks.len())?;
         self.blocks.resize_with(slots, || None);
-        Ok(())
     }
 
     /// Performs the calls, up to the first that the heap refuses.
     pub fn perform(&mut self, batch: &[Call]) -> Result<(), Call> {
-        // Lifted between batches, where a refusal would abort the reader and not fail a block.
-        tensalloc::set_limit(self.limit);
+        // Only here, so that the refusal is of a block, whose line the message can name.
+        memory::limit_heap(self.capacity);
         let outcome = batch.iter().try_for_each(|&call| {
             self.blocks[call.slot] = match call.bytes {
                 None | Some(0) => None,
@@ -49,12 +52,12 @@ impl Host {
             };
             Ok(())
         });
-        tensalloc::set_limit(None);
+        memory::limit_heap(self.ceiling);
         outcome
     }
 
-    /// The bytes in live blocks.
-    pub fn live(&self) -> u64 {
+    /// Frees the live blocks, and returns their bytes.
+    pub fn finish(self) -> u64 {
         self.blocks.iter().flatten().map(|block| block.bytes as u64).sum()
     }
 }
@@ -70,7 +73,7 @@ impl Block {
         let bytes = usize::try_from(bytes).ok().filter(|&bytes| bytes > 0)?;
         let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
         // SAFETY: the size is not zero.
-        let start = NonNull::new(unsafe { alloc::alloc(layout) })?;
+        let start = NonNull::new(unsafe { Tensalloc.alloc(layout) })?;
         // SAFETY: the new block holds `bytes`.
         unsafe { start.write_bytes(FILL, bytes) };
         Some(Self { start: black_box(start), bytes })
@@ -82,7 +85,7 @@ impl Drop for Block {
         // SAFETY: `written` checked this layout, and allocated the block with it.
         unsafe {
             let layout = Layout::from_size_align_unchecked(self.bytes, ALIGNMENT);
-            alloc::dealloc(self.start.as_ptr(), layout);
+            Tensalloc.dealloc(self.start.as_ptr(), layout);
         }
     }
 }

@@ -5,15 +5,15 @@ mod device_summary;
 mod host;
 mod summary;
 
-use std::env;
 use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
+use indicatif::HumanCount;
 use tensalloc::profile::Action;
-use tensalloc::profile::trace::Reader;
 
+use crate::events::{Events, Limits};
 use crate::{memory, progress, source};
 use device::{Replayer, Target};
 use host::{Call, Host};
@@ -26,7 +26,16 @@ const BATCH_CALLS: usize = 4096;
 /// A batch also ends once it writes this much, so that the progress bar keeps moving.
 const BATCH_BYTES: u64 = 1 << 30;
 
+type Trace = Events<Box<dyn BufRead>>;
+
 #[derive(clap::Args)]
+#[command(after_help = format!(
+    "Limits: {} blocks live at once; {} streams on a GPU or `sim`, and any number on `cpu`; and for \
+     the command's own memory TENSALLOC_LIMIT, or else what is available. Past one, the exit status \
+     is 1.",
+    HumanCount(Limits::HOST.live_blocks),
+    HumanCount(Limits::DEVICE.streams.unwrap_or(u64::MAX)),
+))]
 pub struct Args {
     /// The trace, or - for standard input
     trace: PathBuf,
@@ -37,7 +46,7 @@ pub struct Args {
 
     /// Fail rather than hold more than this, as in 512M or 4GiB [default: TENSALLOC_LIMIT, or the
     /// memory available; on a GPU, all of it]
-    #[arg(long, value_name = "BYTES", value_parser = parse_size)]
+    #[arg(long, value_name = "BYTES", value_parser = memory::parse_size)]
     capacity: Option<u64>,
 
     /// Where to replay: `cpu`, `cuda:N`, or `sim` for a simulated GPU of 80 GiB or --capacity
@@ -49,15 +58,8 @@ pub struct Args {
     no_stream_waits: bool,
 }
 
-/// Every unit is binary, as in `TENSALLOC_LIMIT`.
-fn parse_size(text: &str) -> Result<u64, parse_size::Error> {
-    parse_size::Config::new().with_binary().parse_size(text)
-}
-
 /// Replays the trace, and returns the report.
 pub fn run(args: &Args) -> Result<String> {
-    // The heap's limit becomes the capacity, which is applied only while blocks are allocated.
-    tensalloc::set_limit(None);
     let name = source::name(&args.trace).display().to_string();
     let replayer = match args.device {
         Target::Host => None,
@@ -78,10 +80,13 @@ pub fn run(args: &Args) -> Result<String> {
 
 /// How many allocations the trace has, and the report.
 fn on_host(args: &Args) -> Result<(u64, String)> {
-    let limit = || parse_size(env::var("TENSALLOC_LIMIT").ok()?.trim()).ok();
-    let capacity = args.capacity.or_else(limit).or_else(memory::available);
-    let (input, to_write) = open(&args.trace, capacity)?;
-    let summary = replay(input, capacity, to_write)?;
+    let budget = memory::budget();
+    let capacity = args.capacity.or(budget);
+    // The reader may pass a small --capacity, so that it can say where the trace stops fitting.
+    let ceiling = budget.and(budget.max(capacity));
+    memory::limit_heap(ceiling);
+    let (events, to_write) = open(&args.trace, capacity, Limits::HOST)?;
+    let summary = replay(events, Host::new(capacity, ceiling), capacity, to_write)?;
     let report = if args.json { summary.to_json().to_string() } else { summary.to_string() };
     Ok((summary.tally.allocations, report))
 }
@@ -91,35 +96,39 @@ fn on_device(args: &Args, mut replayer: Replayer) -> Result<(u64, String)> {
     if args.no_stream_waits {
         replayer.forbid_stream_waits();
     }
-    let (input, to_write) = open(&args.trace, args.capacity)?;
-    let summary = replayer.replay(input, to_write)?;
+    let budget = memory::budget();
+    memory::limit_heap(budget);
+    // What a real driver takes is not the command's to limit.
+    let memory = budget.filter(|_| matches!(args.device, Target::Simulator));
+    let (events, to_write) = open(&args.trace, args.capacity, Limits { memory, ..Limits::DEVICE })?;
+    let summary = replayer.replay(events, to_write)?;
     let report = if args.json { summary.to_json().to_string() } else { summary.to_string() };
     Ok((summary.tally.allocations, report))
 }
 
 /// The trace and, if it could be checked first, how many bytes its replay will write.
-fn open(path: &Path, capacity: Option<u64>) -> Result<(Box<dyn BufRead>, Option<u64>)> {
+fn open(path: &Path, capacity: Option<u64>, limits: Limits) -> Result<(Trace, Option<u64>)> {
     if source::is_standard_stream(path) {
-        return Ok((Box::new(io::stdin().lock()), None));
+        return Ok((Events::new(Box::new(io::stdin().lock()), limits), None));
     }
     let (mut file, length) = source::open_file(path, "one trace")?;
     let mut to_write = None;
     if length.is_some() {
         let bar = progress::bar("checking", length);
-        to_write = Some(check(BufReader::new(bar.wrap_read(&file)), capacity)?);
+        to_write =
+            Some(check(Events::new(BufReader::new(bar.wrap_read(&file)), limits), capacity)?);
         file.rewind()?;
         tensalloc::trim();
     }
-    Ok((Box::new(BufReader::new(file)), to_write))
+    Ok((Events::new(Box::new(BufReader::new(file)), limits), to_write))
 }
 
-/// Finds a malformed line or too high a peak before any time or memory is spent on the blocks.
-/// Returns how many bytes a replay will write.
-fn check(input: impl BufRead, capacity: Option<u64>) -> Result<u64> {
-    let mut reader = Reader::new(input);
+/// Finds a malformed line, a passed limit or too high a peak before any time or memory is spent on
+/// the blocks. Returns how many bytes a replay will write.
+fn check(mut events: Events<impl BufRead>, capacity: Option<u64>) -> Result<u64> {
     let mut tally = Tally::default();
-    while let Some(event) = reader.next().transpose()? {
-        tally.count(&event.action, reader.line());
+    while let Some((event, line)) = events.next()? {
+        tally.count(&event.action, line);
     }
     check_fit(&tally, capacity).map(|()| tally.allocated)
 }
@@ -137,50 +146,54 @@ fn check_fit(tally: &Tally, capacity: Option<u64>) -> Result<()> {
     }
 }
 
-fn replay(input: impl BufRead, capacity: Option<u64>, to_write: Option<u64>) -> Result<Summary> {
+fn replay(
+    mut events: Events<impl BufRead>,
+    mut host: Host,
+    capacity: Option<u64>,
+    to_write: Option<u64>,
+) -> Result<Summary> {
     let bar = progress::bar("replaying", to_write);
-    let mut reader = Reader::new(input);
     let mut summary = Summary::default();
-    let mut host = Host::new(capacity);
     let mut batch = Vec::with_capacity(BATCH_CALLS);
     loop {
-        read_batch(&mut reader, &mut summary.tally, &mut batch)?;
+        read_batch(&mut events, &mut summary.tally, &mut batch)?;
         if batch.is_empty() {
             summary.peak_rss = memory::peak_rss();
             return Ok(summary);
         }
         check_fit(&summary.tally, capacity)?;
-        host.prepare(&batch).context("no memory to keep track of the live blocks")?;
+        host.prepare(&batch);
         let started = Instant::now();
         let outcome = host.perform(&batch);
         summary.time += started.elapsed();
-        outcome.map_err(|call| {
-            anyhow!(
+        if let Err(call) = outcome {
+            // First, so that there is memory for the message.
+            let live = host.finish();
+            bail!(
                 "line {}: the trace does not fit: the heap refused {} with {} live, and {} \
                  available; free some memory, or set --capacity or `ulimit -v` higher",
                 call.line,
                 Size(call.bytes.unwrap_or(0)),
-                Size(host.live()),
+                Size(live),
                 capacity.map_or("an unknown amount".into(), |bytes| Size(bytes).to_string()),
-            )
-        })?;
+            );
+        }
         bar.set_position(summary.tally.allocated);
     }
 }
 
 /// Leaves `batch` empty only at the end of the trace.
 fn read_batch(
-    reader: &mut Reader<impl BufRead>,
+    events: &mut Events<impl BufRead>,
     tally: &mut Tally,
     batch: &mut Vec<Call>,
 ) -> Result<()> {
     batch.clear();
     let mut written = 0_u64;
     while batch.len() < BATCH_CALLS && written < BATCH_BYTES {
-        let Some(event) = reader.next().transpose()? else {
+        let Some((event, line)) = events.next()? else {
             break;
         };
-        let line = reader.line();
         tally.count(&event.action, line);
         let (slot, bytes) = match event.action {
             Action::Alloc(block) => (block.slot, Some(block.bytes)),

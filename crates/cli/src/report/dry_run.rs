@@ -89,7 +89,8 @@ unsafe impl Os for Imaginary {
     }
 
     fn create<T: Blank>(&self) -> Option<NonNull<T>> {
-        Kernel.create()
+        // A refusal would be taken for a trace that has outgrown the dry run.
+        Kernel.create().or_else(|| crate::exhaustion::exit())
     }
 
     unsafe fn destroy<T>(&self, metadata: NonNull<T>) {

@@ -21,18 +21,24 @@ mod saving;
 mod sizes;
 mod timeline;
 
-use std::fs;
-use std::io::{self, BufReader, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufReader, Read, Write};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use tensalloc::profile::trace::Reader;
+use anyhow::{Context, Result, anyhow, ensure};
+use indicatif::HumanCount;
 
-use crate::progress;
+use crate::events::{Events, Limits};
+use crate::output::Output;
 use crate::source::{self, is_standard_stream};
+use crate::{memory, progress};
 use analysis::Analysis;
 
 #[derive(clap::Args)]
+#[command(after_help = format!(
+    "Limits: {} blocks live at once, on any number of streams; and TENSALLOC_LIMIT, or else the \
+     memory available. Past one, the exit status is 1 and no file is changed.",
+    HumanCount(Limits::HOST.live_blocks),
+))]
 pub struct Args {
     /// The trace, or - for standard input
     trace: PathBuf,
@@ -58,36 +64,40 @@ impl Args {
 
 /// Writes the page, and returns where it is; or returns the page itself, for standard output.
 pub fn run(args: &Args) -> Result<String> {
-    let output = args.output();
+    memory::limit_heap(memory::budget());
     let name = source::name(&args.trace);
-    let analysis = read(&args.trace, &output).with_context(|| name.display().to_string())?;
+    let in_trace = || name.display().to_string();
+    let (input, bytes) = source::open(&args.trace, "one trace").with_context(in_trace)?;
+    // A place that cannot be written is reported now, and not after the trace is read.
+    let path = args.output();
+    let output = (!is_standard_stream(&path)).then(|| Output::probe(&path)).transpose();
+    let output = output.map_err(|error| anyhow!("{error:#} (--output names another place)"))?;
+    ensure!(
+        !output.iter().any(|output| output.replaces(&args.trace)),
+        "the page would replace the trace: give another --output"
+    );
+    let analysis = read(input, bytes).with_context(in_trace)?;
     if analysis.allocations() == 0 {
         let _ = writeln!(io::stderr(), "warning: {}: the trace has no allocations", name.display());
     }
     // Pages get passed around, and the folder is nobody else's business.
     let title = name.file_name().unwrap_or_default().to_string_lossy();
     let page = page::render(&analysis.finish(&title));
-    if is_standard_stream(&output) {
+    let Some(output) = output else {
         return Ok(page);
-    }
-    fs::write(&output, page).with_context(|| {
-        format!("cannot write {} (--output names another place)", output.display())
-    })?;
-    Ok(format!("wrote {}", output.display()))
+    };
+    output.write(|file| file.write_all(page.as_bytes()))?;
+    Ok(format!("wrote {}", path.display()))
 }
 
-fn read(path: &Path, output: &Path) -> Result<Analysis> {
-    let (input, bytes) = source::open(path, "one trace")?;
-    let is_output = output.canonicalize().is_ok_and(|page| path.canonicalize().ok() == Some(page));
-    ensure!(
-        is_standard_stream(path) || !is_output,
-        "the page would replace the trace: give another --output"
-    );
+fn read(input: impl Read, bytes: Option<u64>) -> Result<Analysis> {
     let bar = progress::bar("reading", bytes);
-    let mut reader = Reader::new(BufReader::new(bar.wrap_read(input)));
+    // TENSALLOC_LIMIT is the heap's, so the dry run's tables are held only to what the machine has.
+    let limits = Limits { memory: memory::available().max(memory::budget()), ..Limits::HOST };
+    let mut events = Events::new(BufReader::new(bar.wrap_read(input)), limits);
     let mut analysis = Analysis::default();
-    while let Some(event) = reader.next().transpose()? {
-        analysis.add(event, reader.line());
+    while let Some((event, line)) = events.next()? {
+        analysis.add(event, line);
     }
     Ok(analysis)
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tensalloc::plan::{Buffer, Problem};
+use tensalloc::plan::{Buffer, PlanError, Problem};
 use tensalloc::storage::ALIGN;
 
 use super::life::{Life, Moment};
@@ -43,7 +43,12 @@ impl Saving {
             return json!({ "error": error });
         }
         let (count, peak) = sizes.up_to(self.left_out);
-        match Problem::new(self.buffers).and_then(|problem| problem.search(search_time)) {
+        let search = |problem: Problem| match problem.search(search_time) {
+            // Under `ulimit -v`, there may be no room for their stacks.
+            Err(PlanError::NoThreads(_)) => problem.greedy(),
+            outcome => outcome,
+        };
+        match Problem::new(self.buffers).and_then(search) {
             Ok(plan) => json!({
                 "bytes": plan.total(),
                 "lowerBound": plan.lower_bound(),

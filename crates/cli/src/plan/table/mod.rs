@@ -7,16 +7,18 @@ mod from_trace;
 mod lifetimes;
 mod rows;
 
+use std::alloc::{GlobalAlloc, Layout};
 use std::io::{self, Write};
 
 use anyhow::{Error, Result, anyhow, ensure};
+use tensalloc::Tensalloc;
 use tensalloc::plan::{Buffer, Plan, PlanError, Problem};
 
 pub use from_csv::read_csv;
 pub use from_trace::read_trace;
 
 /// The memory that a first plan takes for a buffer, with a margin.
-pub const PLANNING_BYTES: usize = 300;
+const PLANNING_BYTES: usize = 300;
 
 /// Reading checks for that much memory each time it has this many more rows.
 const ROWS_PER_CHECK: usize = 1 << 14;
@@ -84,9 +86,16 @@ impl Table {
     }
 }
 
-/// Whether the heap would grant this much. The planner's own allocations abort if it does not.
+/// Whether the heap would grant this much. The planner cannot go on from a refusal of its own.
 pub fn can_allocate(bytes: usize) -> bool {
-    std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes).is_ok()
+    // SAFETY: the size is not zero, and the block is freed with its layout.
+    Layout::array::<u8>(bytes.max(1)).is_ok_and(|layout| unsafe {
+        let block = Tensalloc.alloc(layout);
+        if !block.is_null() {
+            Tensalloc.dealloc(block, layout);
+        }
+        !block.is_null()
+    })
 }
 
 /// A cell, for a message: short, and with nothing that a terminal would act on.

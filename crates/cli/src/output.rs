@@ -3,9 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{self, Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
+
+/// The latest temporary file. It is gone unless it is being written.
+static DRAFT: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 pub struct Output {
     /// As the user gave it.
@@ -19,6 +23,16 @@ impl Output {
     pub fn probe(name: &Path) -> Result<Self> {
         let file = resolve(name).with_context(|| format!("cannot write {}", name.display()))?;
         Ok(Self { name: name.into(), file })
+    }
+
+    /// Whether writing would replace the file at `path`.
+    pub fn replaces(&self, path: &Path) -> bool {
+        self.file.is_some() && self.file == path.canonicalize().ok()
+    }
+
+    /// Whether both would be written to one file.
+    pub fn is(&self, other: &Self) -> bool {
+        self.file.is_some() && self.file == other.file
     }
 
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -37,16 +51,11 @@ impl Output {
     }
 }
 
-/// Refuses names under which one file would replace another.
-pub fn ensure_distinct(input: &Path, csv: Option<&Output>, svg: Option<&Output>) -> Result<()> {
-    let input = input.canonicalize().ok();
-    let [csv, svg] = [csv, svg].map(|output| output.and_then(|output| output.file.as_ref()));
-    ensure!(csv.is_none() || csv != svg, "--output and --svg name the same file");
-    ensure!(
-        input.is_none() || ![csv, svg].contains(&input.as_ref()),
-        "the input would be replaced: give --output and --svg other names"
-    );
-    Ok(())
+/// Removes the file that is being written, for an exit that runs no destructors.
+pub fn discard_draft() {
+    if let Ok(Some(draft)) = DRAFT.try_lock().as_deref() {
+        let _ = fs::remove_file(draft);
+    }
 }
 
 fn resolve(name: &Path) -> Result<Option<PathBuf>> {
@@ -74,7 +83,12 @@ fn resolve(name: &Path) -> Result<Option<PathBuf>> {
 /// A temporary file beside `file`, with its permissions, or else those of any new file.
 fn draft(file: &Path) -> io::Result<NamedTempFile> {
     let folder = file.parent().unwrap_or(file);
-    let create = |path: &Path| File::create_new(path);
+    let create = |path: &Path| {
+        // Copied first, since memory can run out at any allocation.
+        let (name, draft) = (path.to_owned(), File::create_new(path)?);
+        *DRAFT.lock().expect("nothing panics with the lock") = Some(name);
+        Ok(draft)
+    };
     let draft = tempfile::Builder::new().prefix(".tensalloc").make_in(folder, create)?;
     if let Ok(old) = fs::metadata(file) {
         draft.as_file().set_permissions(old.permissions())?;
