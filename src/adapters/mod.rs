@@ -7,8 +7,6 @@
 //! | `dlpack` | `dlpack::Tensor`, which goes to and from both DLPack ABIs |
 //! | `ndarray` | `Storage::as_array`, `as_array_mut` and `from_array` |
 
-#[cfg(feature = "allocator-api2")]
-mod allocator_api2;
 #[cfg(feature = "bytes")]
 mod bytes;
 #[cfg(feature = "dlpack")]

@@ -11,6 +11,8 @@
 
 #![cfg_attr(tensalloc_loom, allow(clippy::modulo_one, reason = "loom shrinks tables to one entry"))]
 
+#[cfg(feature = "allocator-api2")]
+mod allocator_api2;
 // The hidden modules are for this workspace, whose crates pin each other's exact versions.
 #[doc(hidden)]
 pub mod global;
