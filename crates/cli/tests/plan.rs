@@ -93,6 +93,10 @@ fn a_csv_as_spreadsheets_save_it_gives_the_same_plan() {
         format!("sep=;\n{}", CSV.replace(',', ";")),
         format!(";;;\n\n{}", CSV.replace('\n', "\n;;;\n \n").replace(',', ";")),
         CSV.replace('\n', "\r"),
+        format!("Buffers of the model\n\n# Exported: May 5, 2019\n{}", CSV.replace(',', ";")),
+        format!(",Lifetime,,Bytes\n{CSV}"),
+        CSV.replace("4096", "4.096000000000000000e+03").replace(",0,", ",0E+00,"),
+        CSV.replace(',', ";").replace("1024", "1,024E+03"),
         CSV.replace(',', "\t"),
         CSV.replace(',', " , ").trim_end().into(),
         CSV.replace('\n', ",,\n").replace("4096", "4096.00"),
@@ -100,6 +104,15 @@ fn a_csv_as_spreadsheets_save_it_gives_the_same_plan() {
     ] {
         assert_eq!(stdout(Job::new("in", &text).run(&["-o", "-"])), PLAN, "{text:?}");
     }
+}
+
+#[test]
+fn a_column_of_notes_is_passed_over_with_a_warning() {
+    let text =
+        "id,Remarks,lower,upper,size\nx,\"input, f32\",0,2,4096\ny,,1,3,1024\nz,ok,2,4,4096\n";
+    let output = Job::new("in", text).run(&["-o", "-"]);
+    assert!(output.stderr.starts_with(b"warning: in: column \"Remarks\" is taken for notes"));
+    assert_eq!(stdout(output), PLAN);
 }
 
 #[test]
@@ -119,6 +132,8 @@ fn a_bad_row_gets_its_line_and_cause() {
         ("w,0,1,1,024", "\"024\" is in column 5, which has no name"),
         ("w,0,1,1.000", "size is \"1.000\": write a whole number"),
         ("w,0,1,1.07E+09", "size is \"1.07E+09\": this form can drop digits"),
+        ("w,0,1,1.0245E+03", "size is \"1.0245E+03\""),
+        ("w,0,1,1.000E-03", "size is \"1.000E-03\""),
         ("w,-1,1,5", "lower is \"-1\": it cannot be negative"),
         ("w,1,1,5", "buffer \"w\": upper must be above lower"),
         ("x,0,1,5", "id \"x\" is already on line 2"),
@@ -151,6 +166,12 @@ fn a_bad_header_gets_its_line_and_cause() {
         (&b""[..], "line 1: no rows"),
         (b"\nid,lower,size\n", "line 2: no column upper"),
         (b"id,lower,upper,size,aligment\n", "line 1: unknown column \"aligment\""),
+        (
+            b"id,lower,upper,size,align\nx,0,1,8,\ny,0,1,8,64 B\n",
+            "line 1: unknown column \"align\"",
+        ),
+        // Sorting has put the header below a buffer.
+        (b"a,0,2,4096\nid,lower,upper,size\nx,0,2,8\n", "line 1: unknown column \"a\""),
         (b"id,lower,upper,size,SIZE\n", "line 1: two columns are \"SIZE\""),
         (b"x,0,2,4096\n", "line 1: unknown column \"x\": the first row must name id"),
         (b"\xff\xfei\0d\0,\0", "line 1: this is UTF-16"),

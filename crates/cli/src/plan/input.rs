@@ -30,7 +30,8 @@ pub fn read(path: &Path, device: Option<Device>) -> Result<Table> {
     Ok(table)
 }
 
-/// The first line that is not blank or a comment decides. If it is like neither, the name does.
+/// The first line that is not blank or a comment decides. If it is like neither, a header below it
+/// does, or the name.
 fn is_csv(path: &Path, head: &[u8]) -> bool {
     let head = String::from_utf8_lossy(head);
     let lines = head.trim_start_matches('\u{feff}').split(['\r', '\n']);
@@ -39,5 +40,5 @@ fn is_csv(path: &Path, head: &[u8]) -> bool {
     let is_event = matches!(line.split_whitespace().next(), Some("a" | "f" | "s" | "o" | "v"));
     let is_header = line.contains([',', ';', '\t']) && !line.contains('\u{fffd}');
     let is_named = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv"));
-    !is_event && (is_header || is_named)
+    !is_event && (is_header || is_named || lines.any(table::is_header))
 }

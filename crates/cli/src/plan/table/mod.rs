@@ -2,9 +2,11 @@
 //!
 //! The fuzzers include this module, so it uses nothing else of the command.
 
+mod columns;
 mod from_csv;
 mod from_trace;
 mod lifetimes;
+mod number;
 mod rows;
 
 use std::alloc::{GlobalAlloc, Layout};
@@ -16,6 +18,7 @@ use tensalloc::plan::{Buffer, Plan, PlanError, Problem};
 
 pub use from_csv::read_csv;
 pub use from_trace::read_trace;
+pub use rows::is_header;
 
 /// The memory that a first plan takes for a buffer, with a margin.
 const PLANNING_BYTES: usize = 300;

@@ -30,9 +30,7 @@ impl<'a> Rows<'a> {
             "line 1: this is UTF-16, a workbook or other binary data: save it as CSV in UTF-8"
         );
         let text = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&head).to_vec();
-        // No column's name has any of these in it.
-        let header = text.iter().skip_while(|byte| !byte.is_ascii_alphabetic());
-        let separator = header.copied().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+        let separator = separator(&text);
         let input: Box<dyn BufRead> = Box::new(io::Cursor::new(text).chain(input).chain(ENDING));
         let reader = ReaderBuilder::new()
             .delimiter(separator)
@@ -64,6 +62,20 @@ impl<'a> Rows<'a> {
             }
         }
     }
+}
+
+/// The first separator on the header's line. No column's name has one in it, but a title may.
+fn separator(head: &[u8]) -> u8 {
+    let head = String::from_utf8_lossy(head);
+    let header = head.split(['\r', '\n']).find(|line| is_header(line)).unwrap_or(&head);
+    let mut from_first_name = header.bytes().skip_while(|byte| !byte.is_ascii_alphabetic());
+    from_first_name.find(|byte| b",;\t".contains(byte)).unwrap_or(b',')
+}
+
+/// Whether `line` looks like the header, whatever its separator.
+pub fn is_header(line: &str) -> bool {
+    let line = line.to_ascii_lowercase();
+    ["id", "lower", "upper", "size"].iter().all(|name| line.contains(name))
 }
 
 /// Ends every line with a space and LF. The parser counts only LF, and passes over empty lines
