@@ -11,8 +11,8 @@
  * - A stream's host callback may not call the driver, and so may not use or free GPU memory here.
  * - A forked child may use host memory. If its parent had used a GPU, its frees there do nothing and
  *   its other calls there fail.
- * - Do not cancel a thread during a call that uses a GPU or runs a DLPack deleter. In the other
- *   calls, a deferred cancellation waits.
+ * - A deferred cancellation of the thread waits for the call, and for any deleter that it runs. The
+ *   PyTorch hooks are the exception: like PyTorch's own allocator, they must not be cancelled.
  * - Later releases only add: functions, statuses, flags, and fields at the end of a struct. A call
  *   that fills a struct takes its size, writes exactly that much, and zeroes fields that it lacks.
  */

@@ -6,14 +6,16 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr::{self, NonNull};
 
 use tensalloc::Tensalloc;
+use tensalloc::internal::global::uncancelled;
 use tensalloc_hooks::describe_panic;
 
 use crate::error::{Failure, Result, Status};
 use crate::heap;
 
-/// Runs `call`, and turns a panic into a failure.
+/// Runs `call`, and turns a panic into a failure. A request to cancel the thread waits meanwhile: the
+/// driver and deleters make calls at which it would unwind through half-done work.
 pub fn guard<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(call))
+    uncancelled(|| panic::catch_unwind(AssertUnwindSafe(call)))
         .unwrap_or_else(|panic| Err(Failure::new(Status::InternalError, describe_panic(&*panic))))
 }
 

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::slice;
+use std::sync::OnceLock;
 
 use tensalloc::Storage;
 use tensalloc::adapters::dlpack::Tensor;
@@ -12,7 +13,7 @@ use tensalloc::adapters::dlpack::dlpark::ffi::{
 use tensalloc::adapters::dlpack::dlpark::versioned::Dlpack;
 use tensalloc::storage::Stream;
 
-use crate::boundary::{Out, guard, required, returning};
+use crate::boundary::{Out, guard, required, returning, status};
 use crate::error::{Failure, Status};
 use crate::storage::returning_storage;
 
@@ -45,8 +46,26 @@ unsafe extern "C" fn tensalloc_storage_to_dlpack(
             true => unsafe { tensor.export_mut_unchecked() }?,
             false => tensor.export(),
         };
-        Ok(managed.into_raw())
+        let managed = managed.into_raw();
+        // SAFETY: the tensor is new, and nobody else has it yet.
+        if let Some(deleter) = unsafe { (*managed).deleter.replace(delete) } {
+            DELETER.get_or_init(|| deleter);
+        }
+        Ok(managed)
     })
+}
+
+/// The deleter that `Tensor` gives to every tensor that it exports.
+static DELETER: OnceLock<unsafe extern "C" fn(*mut DLManagedTensorVersioned)> = OnceLock::new();
+
+/// [`DELETER`], guarded as this library's other calls are: it may drop the last reference.
+unsafe extern "C" fn delete(tensor: *mut DLManagedTensorVersioned) {
+    status(|| {
+        let deleter = DELETER.get().expect("it is set before a tensor is handed out");
+        // SAFETY: by DLPack's rules, this is the tensor's one deletion.
+        unsafe { deleter(tensor) };
+        Ok(())
+    });
 }
 
 #[unsafe(no_mangle)]

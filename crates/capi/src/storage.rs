@@ -7,7 +7,6 @@ use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use tensalloc::Storage;
-use tensalloc::internal::global::uncancelled;
 use tensalloc::storage::{ALIGN, Access, Builder, Stream};
 
 use crate::boundary::{Handle, Out, fill, required, returning, status};
@@ -76,9 +75,8 @@ unsafe impl Sync for Owner {}
 impl Drop for Owner {
     fn drop(&mut self) {
         if let Some(release) = self.release.get() {
-            // It may well close a file, where a cancellation would unwind through a half-done drop.
             // SAFETY: this is the one call that the header promises.
-            uncancelled(|| unsafe { release(self.context) });
+            unsafe { release(self.context) };
         }
     }
 }

@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "check.h"
+#include "dlpack.h"
 
 enum { LITE_ATLAS = 3 };
 
@@ -15,22 +15,39 @@ enum { LITE_ATLAS = 3 };
 static void report(void) { tensalloc_lite_alloc(LITE_ATLAS, 0, 1, 0); }
 static void close_file(void *file) { *(int *)file = close(*(int *)file); }
 
-static void *be_cancelled(void *file) {
-    tensalloc_storage *storage;
-    OK(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, NULL, 0, 0, close_file, file, &storage));
+static void close_tensors_file(struct DLManagedTensorVersioned *tensor) { close_file(tensor->context); }
+
+/* Closes three files: as a storage's owner, as an imported tensor's, and behind an exported one. */
+static void *be_cancelled(void *context) {
+    int *files = context;
+    float element = 0;
+    struct DLManagedTensorVersioned tensors[2], *exported;
+    tensalloc_storage *owned, *imported[2];
+    OK(tensalloc_storage_foreign(TENSALLOC_HOST, NULL, NULL, 0, 0, close_file, &files[2], &owned));
+    for (int i = 0; i < 2; i++) {
+        tensors[i] = (struct DLManagedTensorVersioned){
+            .major = 1, .context = &files[i], .deleter = close_tensors_file, .data = &element,
+            .device_type = DL_CPU, .code = DL_FLOAT, .bits = 32, .lanes = 1};
+        OK(tensalloc_storage_from_dlpack(&tensors[i], NULL, &imported[i]));
+    }
+    OK(tensalloc_storage_to_dlpack(imported[1], DL_FLOAT, 32, 0, NULL, NULL, 0, &exported));
     pthread_cancel(pthread_self());
     report();
-    tensalloc_storage_release(storage);
+    tensalloc_storage_release(owned);
+    tensalloc_storage_release(imported[0]);
+    tensalloc_storage_release(imported[1]);
+    exported->deleter(exported);
     pthread_testcancel();
     return NULL;
 }
 
 static void a_cancellation_waits_for_the_call(void) {
-    int file = open("/dev/null", O_RDONLY);
+    int files[3];
     pthread_t thread;
     void *result;
-    CHECK(!pthread_create(&thread, NULL, be_cancelled, &file) && !pthread_join(thread, &result));
-    CHECK(result == PTHREAD_CANCELED && file == 0);
+    for (int i = 0; i < 3; i++) files[i] = open("/dev/null", O_RDONLY);
+    CHECK(!pthread_create(&thread, NULL, be_cancelled, files) && !pthread_join(thread, &result));
+    CHECK(result == PTHREAD_CANCELED && files[0] == 0 && files[1] == 0 && files[2] == 0);
 }
 
 static void *report_forever(void *unused) {
