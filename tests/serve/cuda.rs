@@ -340,6 +340,37 @@ fn a_graph_keeps_the_block_of_an_arena_that_it_has_captured() {
 }
 
 #[test]
+fn a_launch_leaves_the_storages_of_later_runs_alone() {
+    let gpu = Gpu::new();
+    let (mut arena, fill) = (gpu.arena(), |byte| gpu.on(0).filled(KIB, byte));
+    let replay = planned(&arena, |_| fill(0).map(drop));
+    arena.reserve(replay.size(), replay.align()).unwrap();
+    let captured = || arena.replay(&replay, |_| fill(1).map(drop))?;
+    let (graph, ()) = gpu.streams[0].capture(captured).unwrap();
+    let later = arena.replay(&replay, |_| fill(2)).unwrap().unwrap();
+    // SAFETY: all work is on this stream.
+    unsafe { graph.launch(&gpu.streams[0]) }.unwrap();
+    assert_eq!((read(&later), counts(&replay)), (vec![2; KIB], [2, 0, 0]));
+}
+
+#[test]
+fn a_launch_leaves_the_later_storages_of_its_own_run_alone() {
+    let gpu = Gpu::new();
+    let (mut arena, fill) = (gpu.arena(), |byte| gpu.on(0).filled(KIB, byte));
+    let replay = planned(&arena, |_| (0..3).try_for_each(|byte| fill(byte).map(drop)));
+    let step = |_: &Run| {
+        let captured = || fill(0).map(drop).and_then(|()| fill(1).map(drop));
+        let (graph, ()) = gpu.streams[0].capture(captured).unwrap();
+        let later = fill(2).unwrap();
+        // SAFETY: all work is on this stream.
+        unsafe { graph.launch(&gpu.streams[0]) }.unwrap();
+        later
+    };
+    let later = arena.replay(&replay, step).unwrap();
+    assert_eq!((read(&later), replay.stats().served, replay.stats().blocked), (vec![2; KIB], 2, 1));
+}
+
+#[test]
 fn a_storage_whose_stream_is_capturing_does_not_move() {
     let gpu = Gpu::new();
     let mut storages = gpu.checkerboard(4, KIB, &[0, 1]);
@@ -349,22 +380,26 @@ fn a_storage_whose_stream_is_capturing_does_not_move() {
 }
 
 #[test]
-fn a_capture_that_cudarc_began_is_seen_too() {
+fn a_capture_on_cudarcs_stream_or_a_raw_one_is_seen_too() {
     use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
     let gpu = Gpu::new();
     let theirs = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
-    let builder = gpu.streams[0].builder().stream(Stream::new(theirs.clone()));
-    let mut storages = [0, 1].map(|byte| builder.filled(KIB, byte).unwrap());
-    theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
-    let done = defragment(gpu.allocator(), &mut storages).unwrap();
-    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-    theirs.end_capture(flags).unwrap();
-    assert_eq!(
-        (done.unmovable, defragment(gpu.allocator(), &mut storages).unwrap().unmovable),
-        (2, 0)
-    );
-    assert_whole(&storages);
+    // SAFETY: `theirs` outlives the storages.
+    let raw = unsafe { Stream::from_raw(theirs.cu_stream().cast()) };
+    for stream in [Stream::new(theirs.clone()), raw] {
+        let builder = gpu.streams[0].builder().stream(stream);
+        let mut storages = [0, 1].map(|byte| builder.filled(KIB, byte).unwrap());
+        theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+        let done = defragment(gpu.allocator(), &mut storages).unwrap();
+        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        theirs.end_capture(flags).unwrap();
+        assert_eq!(
+            (done.unmovable, defragment(gpu.allocator(), &mut storages).unwrap().unmovable),
+            (2, 0)
+        );
+        assert_whole(&storages);
+    }
 }
 
 #[test]

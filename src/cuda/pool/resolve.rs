@@ -32,11 +32,12 @@ pub fn cudarc_stream(stream: &Stream) -> Option<driver::Result<&Arc<CudaStream>>
     stream.downcast_ref::<Own>()?.queue.cudarc()
 }
 
-/// Whether work on `stream` may be going into a graph. A raw handle is not asked.
+/// Whether work on `stream` may be going into a graph.
 pub fn is_capturing(context: Context, stream: &Stream) -> bool {
     if let Some(own) = stream.downcast_ref::<Own>() {
         return own.queue.is_capturing();
     }
-    let theirs = stream.downcast_ref::<CudaStream>().and_then(|it| of_cudarc(it, context).ok());
+    // The legacy stream cannot be captured, and answers with an error while another is.
+    let theirs = driver_stream(context, stream).ok().filter(|it| it.handle().addr() > 1);
     theirs.is_some_and(|theirs| theirs.is_capturing() != Ok(false))
 }

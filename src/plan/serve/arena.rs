@@ -64,18 +64,20 @@ impl Arena {
     }
 
     /// Makes the block at least `size` bytes, aligned to `align` and to [`ALIGN`]. A model that needs no
-    /// more than that never makes the arena call its allocator.
+    /// more than that never makes the arena call its allocator, unless a graph has captured the block:
+    /// the arena then leaves it to the graph, and takes another.
     ///
     /// Growing takes a new block. The old one is freed first, or with the last storage that is in it.
     /// After a failure the arena has its old capacity, unless another thread took that memory meanwhile.
     pub fn reserve(&mut self, size: usize, align: usize) -> Result<(), Error> {
         let (old, asked) = (self.region.layout(), block::layout(size, align)?);
         let new = block::layout(size.max(old.size()), asked.align().max(old.align()).max(ALIGN))?;
-        if new == old || new.size() == 0 {
+        let is_captured = self.region.is_captured();
+        if new == old && !is_captured || new.size() == 0 {
             return Ok(());
         }
         let (allocator, stream) = (self.region.allocator().clone(), self.region.home().clone());
-        if Arc::strong_count(&self.region) == 1 {
+        if is_captured || Arc::strong_count(&self.region) == 1 {
             self.region = Region::empty(allocator.clone(), stream.clone());
         }
         let mut take = |layout: Layout| {

@@ -21,7 +21,7 @@ pub enum Reports {
     /// Those that follow another stream's, or go into a graph. Streams that keep to their own slots
     /// never wait.
     HandOvers,
-    /// All, as if each slot were a block. That covers a capture on a raw stream too.
+    /// All, as if each slot were a block.
     EveryUse,
 }
 
@@ -53,6 +53,8 @@ struct State {
     /// The bytes on which each stream may have work queued. On a device every byte is under some
     /// stream, and the allocator has been told of each.
     users: Vec<(Stream, Ranges)>,
+    /// The bytes that a graph may use at any of its launches.
+    captured: Ranges,
 }
 
 impl State {
@@ -140,6 +142,20 @@ impl Region {
         (start < self.block.size()).then(|| start..start + block.size())
     }
 
+    /// Whether a graph has captured work on any slot.
+    pub fn is_captured(&self) -> bool {
+        self.state.with(|state| !state.captured.is_empty())
+    }
+
+    /// [`claim`](Self::claim), except that work outside a capture gets no bytes that a graph uses: a
+    /// launch would overwrite them.
+    pub fn claim_clear_of_graphs(&self, slot: &Slot, stream: &Stream) -> Result<bool, Error> {
+        let is_a_graphs = self.barrier == Barrier::StreamWaits
+            && self.state.with(|state| state.captured.overlaps(slot))
+            && !self.allocator.is_capturing(stream);
+        if is_a_graphs { Ok(false) } else { self.claim(slot, stream) }
+    }
+
     /// Takes `slot` for work on `stream`, behind the work of its earlier holders. Answers `false` if
     /// some of it is held.
     pub fn claim(&self, slot: &Slot, stream: &Stream) -> Result<bool, Error> {
@@ -186,13 +202,16 @@ impl Region {
 
     /// [`Allocator::record_use`] for a slot that the caller holds.
     pub fn record_use(&self, slot: &Slot, stream: &Stream) -> Result<(), Error> {
+        let is_captured =
+            self.barrier == Barrier::StreamWaits && self.allocator.is_capturing(stream);
         let is_news = match self.barrier {
             Barrier::None => return Ok(()),
             Barrier::HostWaits => true,
-            Barrier::StreamWaits => {
-                self.reports == Reports::EveryUse || self.allocator.is_capturing(stream)
-            }
+            Barrier::StreamWaits => self.reports == Reports::EveryUse || is_captured,
         };
+        if is_captured {
+            self.state.with(|state| state.captured.join(slot));
+        }
         let others = self.state.with(|state| state.users_of(slot, Some(stream)));
         if is_news || !others.is_empty() {
             self.order(&others, stream)?;

@@ -59,7 +59,8 @@ pub struct ReplayStats {
     pub served: u64,
     /// Requests that went to the allocator because the recording has none like them at that point.
     pub deviated: u64,
-    /// Requests that went to the allocator because a storage had outlived its slot, and was in theirs.
+    /// Requests that went to the allocator because a storage had outlived its slot, and was in theirs;
+    /// or because a graph that was captured earlier in the run uses it.
     pub blocked: u64,
 }
 

@@ -52,7 +52,9 @@ impl Server {
         };
         // A worker may come after the arena has let go of the region.
         let claimed = match self.region.upgrade() {
-            Some(region) if region.claim(&(offset..offset + layout.size()), stream)? => {
+            Some(region)
+                if region.claim_clear_of_graphs(&(offset..offset + layout.size()), stream)? =>
+            {
                 Some(region)
             }
             _ => None,
