@@ -1,13 +1,14 @@
+mod faults;
+
 use std::alloc::{self, Layout};
-use std::fs::{self, File};
 use std::hint::black_box;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::{env, ptr, thread};
+use std::{env, fs, ptr, thread};
 
 use tensalloc::profile::trace::Reader;
 use tensalloc::profile::{self, Action, start_recording, stop_recording};
@@ -256,6 +257,28 @@ fn a_forked_child_has_a_trace_of_its_own() {
     assert_eq!(messages, "");
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_child_made_without_fork_handlers_leaves_its_parents_trace_alone() {
+    let messages = alone(|| {
+        start_recording("trace").unwrap();
+        // SAFETY: the child only calls the heap, and ends without its parent's exit handlers.
+        unsafe {
+            let child = libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) as libc::pid_t;
+            if child == 0 {
+                (0..100).for_each(|_| drop(block(2)));
+                libc::_exit(0);
+            }
+            let mut status = -1;
+            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        }
+        drop(block(1));
+        assert_eq!(marks("trace"), "+1 -1");
+        stop_recording().unwrap();
+    });
+    assert_eq!(messages, "");
+}
+
 #[test]
 fn the_trace_is_whole_however_the_process_ends() {
     let (mut command, folder) = rerun(|| {
@@ -282,48 +305,6 @@ fn the_trace_is_whole_however_the_process_ends() {
         assert_eq!((status.signal(), status.success()), (signal, signal.is_none()), "{ending}");
         assert_eq!(marks(folder.path().join(ending)), "+1", "{ending}");
     }
-}
-
-#[test]
-fn running_out_of_room_is_one_message_and_an_error() {
-    let messages = alone(|| {
-        set_limit(libc::RLIMIT_FSIZE as _, 100_001);
-        start_recording("trace").unwrap();
-        let _first = block(1);
-        File::open("absent").unwrap_err();
-        churn(10_000);
-        assert_eq!(io::Error::last_os_error().kind(), ErrorKind::NotFound, "errno changed");
-        assert_eq!(stop_recording().unwrap_err().kind(), ErrorKind::FileTooLarge);
-        assert_eq!(marks("trace"), "+1");
-        start_recording("next").unwrap();
-        wait_for(start_trading(), 50_000);
-        stop_recording().unwrap_err();
-        assert!(Reader::open("next").unwrap().map(Result::unwrap).count() > 1000);
-        set_limit(libc::RLIMIT_FSIZE as _, 0);
-        assert_eq!(start_recording("last").unwrap_err().kind(), ErrorKind::FileTooLarge);
-        assert!(!Path::new("last").exists());
-    });
-    let expected = "tensalloc: the heap recording ends early: file too large";
-    assert!(messages.lines().all(|line| line.starts_with(expected)), "{messages}");
-    assert_eq!(messages.lines().count(), 2, "{messages}");
-}
-
-#[test]
-fn the_programs_own_files_are_never_written() {
-    let messages = alone(|| {
-        start_recording("trace").unwrap();
-        // SAFETY: nothing else in this process has a file open. Daemons do this.
-        (3..64).for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
-        let own = File::create("own").unwrap();
-        churn(10_000);
-        drop(block(1));
-        fs::rename("trace", "moved").unwrap();
-        fs::rename("own", "trace").unwrap();
-        churn(20_000);
-        assert_eq!(stop_recording().unwrap_err().kind(), ErrorKind::NotFound);
-        assert_eq!((own.metadata().unwrap().len(), &*marks("moved")), (0, "+1 -1"));
-    });
-    assert_eq!(messages.lines().count(), 1, "{messages}");
 }
 
 #[cfg(target_os = "linux")]

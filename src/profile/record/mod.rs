@@ -23,9 +23,9 @@ pub use platform::step;
 /// Starts writing every call to [`Tensalloc`](crate::Tensalloc) to a trace at `path`, replacing
 /// any file there. A forked child writes its own, to `path.PID`.
 ///
-/// The trace can be read however the process ends. If the disk fills, the recording ends with a
-/// message on standard error, and the program goes on. Setting `TENSALLOC_RECORD=path` records a
-/// program from its start.
+/// The trace can be read however the process ends. If the disk fills or the file is truncated, the
+/// recording ends with a message on standard error, and the program goes on. Setting
+/// `TENSALLOC_RECORD=path` records a program from its start.
 ///
 /// # Errors
 ///
@@ -56,7 +56,7 @@ pub fn start_recording(path: impl AsRef<Path>) -> io::Result<()> {
 ///
 /// # Errors
 ///
-/// Whatever ended the recording early, such as a full disk. The trace is good up to that point.
+/// Whatever ended the recording early, such as a full disk or a truncated file.
 pub fn stop_recording() -> io::Result<Option<PathBuf>> {
     platform::stop()
 }

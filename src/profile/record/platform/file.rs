@@ -1,22 +1,29 @@
 //! A file that many threads write through one shared mapping.
 //!
-//! A store to the mapping is in the page cache at once, so it outlives `_exit`, `exec` and a crash.
-//! The file is grown ahead of the stores by appending zeros: that needs no agreement between
-//! threads, and makes a full disk fail a system call where a hole would raise `SIGBUS`.
+//! What is copied to the mapping is in the page cache at once, so it outlives `_exit`, `exec` and a
+//! crash. The file is grown ahead of the lines by appending zeros, which needs no agreement between
+//! threads.
+//!
+//! Only the kernel touches the mapping. Anyone may truncate the file at any instant, and a disk may
+//! fill or fail: a store would then raise `SIGBUS`, where a system call returns an error.
 //!
 //! No descriptor stays open, since a program may close it and reuse the number for a file of its
 //! own.
 
+use std::ffi::c_int;
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::ptr;
 
-use super::name::Name;
-use crate::sync::{Acquire, AtomicU8, AtomicU64, Relaxed, Release};
+use super::name::{self, Name};
+use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
 use tensalloc_heap::os::process::uncancelled;
+
+/// The kind of error that says that the file no longer holds what was written to it.
+pub const TRUNCATED: io::ErrorKind = io::ErrorKind::UnexpectedEof;
 
 /// The longest recording, at some eight billion calls. It is address space, not memory.
 const MAX_BYTES: u64 = 256 << 30;
@@ -28,12 +35,17 @@ const ADDRESS_SPACE_SHARE: u64 = 8;
 /// system calls. A multiple of every page size.
 const GROWTH: usize = 256 << 10;
 
-static ZEROS: [u8; 4096] = [0; 4096];
+/// The smallest size of a page. A write that is cut short by a fatal signal ends at such a boundary.
+const PAGE: usize = 4096;
+
+static ZEROS: [u8; PAGE] = [0; PAGE];
 
 pub struct MappedFile {
     pub name: Name,
     /// The device and inode, to notice that the name has come to mean another file.
     identity: (u64, u64),
+    /// The process that the header names.
+    pub process: u32,
     start: *mut u8,
     capacity: usize,
     /// The file has at least this many bytes on disk.
@@ -43,47 +55,54 @@ pub struct MappedFile {
 }
 
 impl MappedFile {
-    /// Writes `header` to the new, empty `file` and maps it, or else removes it.
-    pub fn new(name: Name, mut file: File, header: &[u8]) -> io::Result<Self> {
-        let (metadata, (start, capacity)) = without_file_size_signal(|| file.write_all(header))
-            .and_then(|()| Ok((file.metadata()?, map(&file)?)))
-            .inspect_err(|_| name.remove())?;
+    /// Writes the header of `process` to the new, empty `file` and maps it, or else removes it.
+    pub fn new(name: Name, mut file: File, process: u32) -> io::Result<Self> {
+        let header = name::header(process);
+        let (metadata, (start, capacity)) =
+            without_file_size_signal(|| file.write_all(header.as_bytes()))
+                .and_then(|()| Ok((file.metadata()?, map(&file)?)))
+                .inspect_err(|_| name.remove())?;
         let identity = (metadata.dev(), metadata.ino());
         let (backed, evicted) = (AtomicU64::new(0), AtomicU64::new(0));
-        Ok(Self { name, identity, start, capacity, backed, evicted })
+        Ok(Self { name, identity, process, start, capacity, backed, evicted })
     }
 
-    /// Writes a line break and then `line`, at `offset`.
+    /// Writes `line`, which starts with a line break and is shorter than a page, at `offset`.
     ///
-    /// The break goes first and the line's first byte last. So if the process dies partway, what
-    /// is left is NULs after the line before, or a line that starts with a NUL, and the reader
-    /// skips both.
-    ///
-    /// # Safety
-    ///
-    /// No other call writes these `1 + line.len()` bytes.
-    pub unsafe fn write_line(&self, offset: u64, line: &[u8]) -> io::Result<()> {
-        let end = offset + 1 + line.len() as u64;
+    /// A part that lies in the next page goes first. So if the process dies partway, that part
+    /// follows a NUL, and the reader skips it.
+    pub fn write_line(&self, offset: u64, line: &[u8]) -> io::Result<()> {
+        let end = offset + line.len() as u64;
         // Unmodelled Acquire: it pairs with `grow`, so that a page fault sees the file's new length.
         if end > self.backed.load(Acquire) {
             uncancelled(|| self.grow(end))?;
         }
-        // SAFETY: `backed` never passes `capacity`, so the bytes are mapped and in the file.
-        let place = unsafe { self.start.add(offset as usize) };
-        // SAFETY: as above, and the bytes are this call's alone.
-        // Unmodelled Release: each store stays after those before it, wherever the thread is killed.
-        let store =
-            |index, byte| unsafe { AtomicU8::from_ptr(place.add(index)) }.store(byte, Release);
-        store(0, b'\n');
-        for (index, &byte) in line.iter().enumerate().rev() {
-            store(1 + index, byte);
+        let (head, tail) = line.split_at(line.len().min(PAGE - offset as usize % PAGE));
+        if !tail.is_empty() {
+            self.write_at(offset + head.len() as u64, tail)?;
         }
-        Ok(())
+        self.write_at(offset, head)
     }
 
     /// Cuts off the zeros after `length`. Nothing may be written past it afterwards.
-    pub fn truncate(&self, length: u64) -> io::Result<()> {
-        self.reopen()?.set_len(length)
+    pub fn trim(&self, length: u64) -> io::Result<()> {
+        let file = self.reopen(0, length)?;
+        without_file_size_signal(|| file.set_len(length))?;
+        self.check(&file, length).map(drop)
+    }
+
+    /// Writes within the part of the file that is backed.
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        // SAFETY: `backed` never passes `capacity`, so the place is in the mapping, to which no
+        // reference points.
+        if unsafe { try_copy(bytes, self.start.add(offset as usize)) } {
+            return Ok(());
+        }
+        // A descriptor tells what is wrong with the file, or writes it if nothing is.
+        uncancelled(|| {
+            let file = self.reopen(0, offset + bytes.len() as u64)?;
+            without_file_size_signal(|| file.write_all_at(bytes, offset))
+        })
     }
 
     #[cold]
@@ -91,15 +110,21 @@ impl MappedFile {
         if needed > self.capacity as u64 {
             return Err(io::Error::from_raw_os_error(libc::EFBIG));
         }
-        let mut file = self.reopen()?;
-        let zeros = [IoSlice::new(&ZEROS); GROWTH / ZEROS.len()];
+        // No check asks for more than `needed`: another thread may have trimmed the file to that.
+        // Unmodelled Acquire: it pairs with the Release below.
+        let written = needed.min(self.backed.load(Acquire));
+        let mut file = self.reopen(libc::O_APPEND, written)?;
+        let zeros = [IoSlice::new(&ZEROS); GROWTH / PAGE];
         let mut length = file.metadata()?.len();
         while length < needed {
-            let count = (length as usize / ZEROS.len()).clamp(1, zeros.len());
+            let count = (length as usize / PAGE).clamp(1, zeros.len());
             match without_file_size_signal(|| file.write_vectored(&zeros[..count])) {
                 Ok(0) => return Err(io::Error::from_raw_os_error(libc::ENOSPC)),
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-                _ => length = file.metadata()?.len(),
+                appended => {
+                    let grown = length + appended.unwrap_or(0) as u64;
+                    length = self.check(&file, needed.min(grown))?;
+                }
             }
         }
         // Unmodelled Release: it publishes the file's length, which is inside the kernel.
@@ -123,13 +148,24 @@ impl MappedFile {
         }
     }
 
-    fn reopen(&self) -> io::Result<File> {
-        let file = self.name.reopen()?;
+    /// Opens the file with `flags`, and checks that it still has its first `length` bytes.
+    fn reopen(&self, flags: c_int, length: u64) -> io::Result<File> {
+        let file = self.name.open(flags)?;
+        self.check(&file, length)?;
+        Ok(file)
+    }
+
+    /// The length of `file`, if it is this recording and has at least `length` bytes. The header
+    /// shows a truncation that something has since filled in.
+    fn check(&self, file: &File, length: u64) -> io::Result<u64> {
         let metadata = file.metadata()?;
         if (metadata.dev(), metadata.ino()) != self.identity {
             return Err(io::Error::from_raw_os_error(libc::ENOENT));
         }
-        Ok(file)
+        if metadata.len() < length || name::writer(file) != Some(self.process) {
+            return Err(TRUNCATED.into());
+        }
+        Ok(metadata.len())
     }
 }
 
@@ -138,6 +174,31 @@ impl Drop for MappedFile {
         // SAFETY: the mapping is this value's, and nothing points into it between calls.
         unsafe { libc::munmap(self.start.cast(), self.capacity) };
     }
+}
+
+/// Has the kernel copy `bytes` to `place`, and says whether it did. It does not if the page is gone,
+/// or if a sandbox or an emulator lacks the call.
+///
+/// # Safety
+///
+/// `place` is mapped for that many bytes, which no reference covers.
+#[cfg(target_os = "linux")]
+unsafe fn try_copy(bytes: &[u8], place: *mut u8) -> bool {
+    let from = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let to = libc::iovec { iov_base: place.cast(), iov_len: bytes.len() };
+    // SAFETY: the call reads `bytes` and writes `place`. It names this thread, since the process's
+    // id names no memory once the main thread has ended.
+    let copied = unsafe {
+        let thread = libc::syscall(libc::SYS_gettid) as libc::pid_t;
+        libc::process_vm_readv(thread, &to, 1, &from, 1, 0)
+    };
+    copied == bytes.len() as isize
+}
+
+/// Other systems write every line through a descriptor.
+#[cfg(not(target_os = "linux"))]
+unsafe fn try_copy(_bytes: &[u8], _place: *mut u8) -> bool {
+    false
 }
 
 /// Maps as much as the file may ever hold, so that the mapping never has to move.

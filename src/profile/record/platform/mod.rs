@@ -1,6 +1,7 @@
 //! Follows the process through its start, its forks and its exit.
 
 mod file;
+mod fork_mark;
 mod name;
 mod recorder;
 mod remote;
@@ -39,7 +40,7 @@ fn start_own(path: &Path) -> io::Result<()> {
     register_handlers()?;
     RECORDER.start(|| {
         let name = Name::new(path)?;
-        // Not truncated in place: a process that still has it mapped would get SIGBUS.
+        // Not truncated in place: that would end the recording of a process that still writes it.
         match fs::remove_file(name.as_path()) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => name.create().map(|file| (name, file)),
@@ -76,7 +77,7 @@ fn start_without_replacing(path: &Path) -> io::Result<()> {
         let name = Name::new(path)?;
         match name.create() {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                let writer = name.writer();
+                let writer = name.open(0).ok().and_then(|file| name::writer(&file));
                 let (own, file) = name.create_for_this_process()?;
                 // After an `exec`, the program is what the user wants to see, not its launcher.
                 if writer == Some(process::id()) && name.exchange(&own) {

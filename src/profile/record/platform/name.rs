@@ -1,17 +1,31 @@
 //! The path of a recording, and the names that other processes derive from it.
 
-use std::ffi::{CStr, OsStr, c_int};
+use std::ffi::{OsStr, c_int};
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::FromRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{self, Path};
 use std::{fs, process};
 
 use super::text::Text;
 
 /// How every recording starts. The id of its process follows.
-pub const HEADER: &str = "v 2 heap\n# process ";
+const HEADER: &str = "v 2 heap\n# process ";
+
+/// The start of a recording of `process`.
+pub fn header(process: u32) -> Text<64> {
+    Text::format(format_args!("{HEADER}{process}"))
+}
+
+/// The process whose recording `file` is, if it is one.
+pub fn writer(file: &File) -> Option<u32> {
+    let mut start = [0; HEADER.len() + 16];
+    let len = file.read_at(&mut start, 0).ok()?;
+    let rest = start[..len].strip_prefix(HEADER.as_bytes())?;
+    str::from_utf8(rest.split(|byte| !byte.is_ascii_digit()).next()?).ok()?.parse().ok()
+}
 
 /// An absolute path, so that it survives a change of directory.
 #[derive(Clone)]
@@ -38,7 +52,7 @@ impl Name {
 
     /// Creates the file, which must not exist.
     pub fn create(&self) -> io::Result<File> {
-        open(self.path.as_c_str(), libc::O_CREAT | libc::O_EXCL)
+        self.open(libc::O_CREAT | libc::O_EXCL)
     }
 
     /// Removes the file, if it can.
@@ -47,17 +61,15 @@ impl Name {
         unsafe { libc::unlink(self.path.as_c_str().as_ptr()) };
     }
 
-    /// Opens the file again.
-    pub fn reopen(&self) -> io::Result<File> {
-        open(self.path.as_c_str(), 0)
-    }
-
-    /// The process whose recording the file is, if it is one.
-    pub fn writer(&self) -> Option<u32> {
-        let mut start = [0; HEADER.len() + 16];
-        let len = self.reopen().ok()?.read(&mut start).ok()?;
-        let rest = start[..len].strip_prefix(HEADER.as_bytes())?;
-        str::from_utf8(rest.split(|byte| !byte.is_ascii_digit()).next()?).ok()?.parse().ok()
+    /// Opens for reading and writing, and with `flags`. `File::open` would allocate for a long path.
+    pub fn open(&self, flags: c_int) -> io::Result<File> {
+        let flags = flags | libc::O_RDWR | libc::O_CLOEXEC;
+        // SAFETY: the path is a C string.
+        match unsafe { libc::open(self.path.as_c_str().as_ptr(), flags, 0o666) } {
+            -1 => Err(io::Error::last_os_error()),
+            // SAFETY: the descriptor is new, so nothing else owns it.
+            descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
+        }
     }
 
     /// Swaps the names of two files in one step, where the file system can.
@@ -99,16 +111,5 @@ impl Name {
             return Err(io::ErrorKind::InvalidFilename.into());
         }
         Ok(Self { path, stem: stem.len() })
-    }
-}
-
-/// Opens for appending and mapping. `File::open` would allocate for a long path.
-fn open(path: &CStr, flags: c_int) -> io::Result<File> {
-    let flags = flags | libc::O_RDWR | libc::O_APPEND | libc::O_CLOEXEC;
-    // SAFETY: `path` is a C string.
-    match unsafe { libc::open(path.as_ptr(), flags, 0o666) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
     }
 }

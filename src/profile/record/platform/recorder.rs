@@ -5,8 +5,9 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::{fmt, io, process, thread};
 
-use super::file::MappedFile;
-use super::name::{HEADER, Name};
+use super::file::{MappedFile, TRUNCATED};
+use super::fork_mark::ForkMark;
+use super::name::{self, Name};
 use super::text::{Reason, Text};
 use crate::profile::record::cursor::{Cursor, Reservation};
 use crate::sync::{AtomicU32, AtomicU64, AtomicUsize, Relaxed};
@@ -16,8 +17,12 @@ use tensalloc_heap::os::{self, warn};
 /// An allocation this large also notes the bytes reserved, which costs too much to do for all.
 const NOTE_RESERVED_FROM: usize = 256 << 10;
 
-/// Holds a letter, two keys and four 20-digit numbers.
+/// Holds a line break, a letter, two keys and four 20-digit numbers.
 const LINE_BYTES: usize = 128;
+
+/// In place of an `errno`, of which none says that a file was truncated.
+const WAS_TRUNCATED: u32 = u32::MAX;
+const WHY_TRUNCATED: &str = "the file was truncated";
 
 pub static RECORDER: Recorder = Recorder {
     cursor: Cursor::new(),
@@ -43,15 +48,15 @@ unsafe impl Sync for Recorder {}
 
 struct Recording {
     file: MappedFile,
-    process: u32,
-    /// The `errno` that ended the recording early, or 0.
+    mark: ForkMark,
+    /// The `errno` that ended the recording early, [`WAS_TRUNCATED`], or 0.
     failure: AtomicU32,
 }
 
 impl Recording {
     /// Whether this is a forked child's copy of its parent's recording.
     fn is_inherited(&self) -> bool {
-        self.process != process::id()
+        self.mark.is_copy() || self.file.process != process::id()
     }
 }
 
@@ -63,16 +68,16 @@ impl Recorder {
             return Err(io::Error::new(io::ErrorKind::ResourceBusy, message));
         }
         let process = process::id();
-        let header = Text::<64>::format(format_args!("{HEADER}{process}"));
-        let file = create()
-            .and_then(|(name, file)| MappedFile::new(name, file, header.as_bytes()))
-            .inspect_err(|_| self.cursor.release())?;
-        let recording = Recording { file, process, failure: 0.into() };
+        let make = || {
+            let (mark, (name, file)) = (ForkMark::new()?, create()?);
+            Ok(Recording { file: MappedFile::new(name, file, process)?, mark, failure: 0.into() })
+        };
+        let recording = make().inspect_err(|_: &io::Error| self.cursor.release())?;
         // SAFETY: this thread owns the cursor. Whatever a fork left here half-made is not dropped.
         unsafe { self.recording.get().write(Some(recording)) };
         self.started.store(now(), Relaxed);
         global::observe(Some(&OBSERVER));
-        self.cursor.open(header.as_bytes().len() as u32);
+        self.cursor.open(name::header(process).as_bytes().len() as u32);
         Ok(())
     }
 
@@ -92,6 +97,7 @@ impl Recorder {
         };
         match failure.into_inner() {
             0 => Ok(Some(file.name.as_path().to_owned())),
+            WAS_TRUNCATED => Err(io::Error::new(TRUNCATED, WHY_TRUNCATED)),
             code => Err(io::Error::from_raw_os_error(code as i32)),
         }
     }
@@ -102,9 +108,8 @@ impl Recorder {
             return;
         };
         if let Some(recording) = self.recording(&last).filter(|it| !it.is_inherited()) {
-            // SAFETY: the reservation is of the one byte that an empty line takes.
-            let ended = unsafe { recording.file.write_line(last.offset, b"") };
-            if let Err(error) = ended.and_then(|()| recording.file.truncate(last.offset + 1)) {
+            let ended = recording.file.write_line(last.offset, b"\n");
+            if let Err(error) = ended.and_then(|()| recording.file.trim(last.offset + 1)) {
                 self.fail(recording, &error);
             }
         }
@@ -120,22 +125,21 @@ impl Recorder {
 
     fn append(&self, event: fmt::Arguments<'_>) {
         let time = now().saturating_sub(self.started.load(Relaxed));
-        let text = Text::<LINE_BYTES>::format(format_args!("{event} t={time}"));
+        let text = Text::<LINE_BYTES>::format(format_args!("\n{event} t={time}"));
         let line = text.as_bytes();
-        let Some(place) = self.cursor.reserve(1 + line.len() as u8) else {
+        let Some(place) = self.cursor.reserve(line.len() as u8) else {
             return;
         };
         let Some(recording) = self.recording(&place) else {
             return;
         };
         // Other libraries' fork handlers can allocate before `after_fork_in_child` runs.
-        if self.forks.load(Relaxed) > 0 && recording.is_inherited() {
+        if recording.mark.is_copy() || self.forks.load(Relaxed) > 0 && recording.is_inherited() {
             return;
         }
         // C's `free` must leave `errno` alone, and so should a `malloc` that succeeds.
         os::process::keeping_errno(|| {
-            // SAFETY: the reservation is of these bytes.
-            if let Err(error) = unsafe { recording.file.write_line(place.offset, line) } {
+            if let Err(error) = recording.file.write_line(place.offset, line) {
                 self.fail(recording, &error);
             }
         });
@@ -150,9 +154,12 @@ impl Recorder {
     #[cold]
     fn fail(&self, recording: &Recording, error: &io::Error) {
         self.cursor.close(0);
-        let code = error.raw_os_error().unwrap_or(libc::EIO) as u32;
+        let (code, reason): (_, &dyn fmt::Display) = match error.kind() {
+            TRUNCATED => (WAS_TRUNCATED, &WHY_TRUNCATED),
+            _ => (error.raw_os_error().unwrap_or(libc::EIO) as u32, &Reason(error)),
+        };
         if recording.failure.compare_exchange(0, code, Relaxed, Relaxed).is_ok() {
-            let (path, reason) = (recording.file.name.as_path().display(), Reason(error));
+            let path = recording.file.name.as_path().display();
             warn(format_args!("the heap recording ends early: {reason}: cannot write {path}"));
         }
     }
