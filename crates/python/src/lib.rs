@@ -28,6 +28,12 @@ mod _native {
     #[pymodule_export]
     use crate::record::{Recording, step};
     #[pymodule_export]
+    use crate::storage::hold::torch::{hold_torch_cpu, hold_torch_gpu, knows_torch};
+    #[pymodule_export]
+    use crate::storage::hold::{
+        ctypes::hold_ctypes, extent, holding, numpy::hold_array, shared::map_again,
+    };
+    #[pymodule_export]
     use crate::storage::{Storage, buffer::from_buffer, dlpack::from_capsule, owners::close};
 
     #[pymodule_export]

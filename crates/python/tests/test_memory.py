@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ def test_trim_gives_back_what_stats_calls_cached():
 
 @isolated(env={"TENSALLOC_LIMIT": "8M"})
 def test_the_limit_comes_from_the_environment_until_it_is_set():
+    tensalloc.install(torch=False)
     with pytest.raises(MemoryError, match="asked for 16777216 bytes"):
         tensalloc.Storage(16 * MIB)
     tensalloc.set_limit(1 << 100)
@@ -55,7 +58,42 @@ def test_a_recording_holds_its_block_and_ends_with_it():
 
 
 @isolated
+def test_a_limit_and_a_recording_say_when_they_see_only_storages():
+    tensalloc.set_limit(None)
+    with pytest.warns(tensalloc.InstallWarning, match="sees only storages") as caught:
+        tensalloc.set_limit(8 * MIB)
+    assert caught[0].filename == __file__
+    with pytest.raises(MemoryError):
+        tensalloc.Storage(16 * MIB)
+    with pytest.warns(tensalloc.InstallWarning) as caught, tensalloc.record("run.trace"):
+        tensalloc.Storage(MIB)
+    assert caught[0].filename == __file__
+    assert MIB in allocation_sizes("run.trace")
+    tensalloc.install(torch=False)
+    tensalloc.set_limit(8 * MIB)
+    with pytest.warns(tensalloc.InstallWarning, match="cuda"), tensalloc.record("gpu", cuda=True):
+        pass
+
+
+@pytest.mark.parametrize("launcher", [[], [COMMAND, "run", "--"]], ids=["installed", "preloaded"])
+def test_truncating_a_recording_ends_it_and_not_the_program(launcher, tmp_path):
+    code = """if True:
+        import numpy, tensalloc
+        tensalloc.install(torch=False)
+        with tensalloc.record("run.trace"):
+            open("run.trace", "w").close()
+            print(sum(numpy.ones(1000).size for _ in range(1000)))
+    """
+    done = subprocess.run(
+        [*launcher, sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "1000000\n"), done.stderr
+    assert "the recording to run.trace is incomplete: the file was truncated" in done.stderr
+
+
+@isolated
 def test_a_recording_that_cannot_start_leaves_the_other_running():
+    tensalloc.install(torch=False)
     with pytest.raises(FileNotFoundError, match="missing"), tensalloc.record("missing/run.trace"):
         pass
     with tensalloc.record("outer.trace"):

@@ -13,6 +13,7 @@ import pytest
 import tensalloc
 from support import MIB, eventually, isolated, live_mib, python
 from tensalloc import Storage
+from test_cuda import simulator
 
 GRID = np.arange(24.0).reshape(4, 6)
 LAYOUTS = {
@@ -122,6 +123,27 @@ def test_what_cannot_be_shared_is_refused():
         tensalloc.from_dlpack([1, 2])
     with pytest.raises(ValueError, match="negative"):
         Storage(-1)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_numpy_refuses_a_type_that_it_lacks(dtype):
+    storage = Storage(4).view(dtype)
+    for convert in (np.asarray, np.array, np.sum, lambda storage: np.array([storage, storage])):
+        with pytest.raises(TypeError, match=dtype):
+            convert(storage)
+
+
+@isolated
+def test_numpy_refuses_memory_on_a_gpu():
+    with simulator(), pytest.raises(TypeError, match="GPU"):
+        np.asarray(Storage(8, "cuda:0"))
+
+
+def test_the_array_method_shares_unless_it_is_asked_to_copy():
+    storage = Storage(8).view("int32")
+    assert storage.__array__().ctypes.data == storage.data_ptr()
+    assert storage.__array__(copy=True).ctypes.data != storage.data_ptr()
+    assert storage.__array__(np.float64).tolist() == [0.0, 0.0]
 
 
 def test_a_producer_of_the_old_abi_is_taken():
@@ -245,6 +267,8 @@ def test_owners_do_not_pile_up_while_the_main_thread_is_blocked():
 
 @isolated
 def test_a_waiting_owner_makes_room_for_a_new_storage():
+    tensalloc.install(torch=False)
+
     def work():
         tensalloc.set_limit(24 * MIB)
         deleter, tensor = consume(tensalloc.from_buffer(Storage(16 * MIB)))

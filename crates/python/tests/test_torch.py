@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import io
-import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -180,70 +179,6 @@ def share_storages():
 
 def test_storages_go_both_ways_and_may_outlive_python():
     assert python("import test_torch; kept = test_torch.share_storages(); print('ok')") == "ok\n"
-
-
-@isolated
-def test_a_borrowed_tensor_keeps_its_memory_and_its_values():
-    import numpy as np
-    import torch
-
-    tensalloc.install()
-    tensor = megabytes(1)
-    storage = tensalloc.from_dlpack(tensor[1:])
-    with pytest.raises(RuntimeError, match="not resizable"):
-        tensor.resize_(16 * MIB)
-    torch.zeros(MIB, dtype=torch.uint8)
-    assert np.asarray(storage).all()
-
-    negated = torch.tensor([1 + 2j]).conj().imag
-    with pytest.raises(BufferError, match="resolve_neg"):
-        tensalloc.from_dlpack(negated)
-    assert np.asarray(tensalloc.from_dlpack(negated.resolve_neg())).tolist() == [-2]
-
-
-@isolated
-def test_a_borrowed_tensor_that_takes_other_memory_leaves_the_old_to_its_storage():
-    import numpy as np
-    import torch
-
-    tensalloc.install()
-    for move in [
-        lambda tensor: tensor.share_memory_(),
-        lambda tensor: tensor.set_(torch.zeros_like(tensor[:1])),
-        lambda tensor: setattr(tensor, "data", torch.zeros_like(tensor[:1])),
-    ]:
-        tensor = megabytes(4)
-        storage = tensalloc.from_dlpack(tensor)
-        tensor[0] = 7
-        move(tensor)
-        assert live_mib() == 4
-        torch.zeros(4 * MIB, dtype=torch.uint8)
-        assert np.asarray(storage)[:2].tolist() == [7, 1]
-        del storage
-        assert eventually(lambda: live_mib() == 0)
-
-
-@isolated
-def test_a_tensor_may_be_borrowed_again_and_again_and_is_none_the_worse():
-    import numpy as np
-    import torch
-
-    tensalloc.install()
-    tensor = torch.arange(MIB, dtype=torch.float32).view(1024, 1024)
-    address, part = tensor.data_ptr(), tensor.T[3:, ::2]
-    assert np.array_equal(np.asarray(tensalloc.from_dlpack(part)), part.numpy())
-    owner = tensor.untyped_storage()._tensalloc_owner()
-    assert tensalloc.from_dlpack(tensor).data_ptr() == tensor.data_ptr() == address
-    assert tensor.untyped_storage()._tensalloc_owner() is owner
-    assert copy.deepcopy(tensor).equal(pickle.loads(pickle.dumps(tensor)))
-    del tensor, part, owner
-    assert eventually(lambda: live_mib() == 0)
-
-    shared = torch.ones(4).share_memory_()
-    assert tensalloc.from_dlpack(shared).data_ptr() == shared.data_ptr()
-    assert shared.is_shared()
-    with pytest.raises(BufferError, match="detach"):
-        tensalloc.from_dlpack(torch.ones(4, requires_grad=True))
 
 
 @isolated(launcher=[COMMAND, "run", "--"])

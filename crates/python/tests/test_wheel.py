@@ -51,7 +51,8 @@ def test_a_c_program_builds_against_the_header_and_the_library(tmp_path):
 
 
 def test_the_command_draws_what_python_recorded(tmp_path):
-    python("import tensalloc as t\nwith t.record('run.trace'): t.Storage(1 << 20)", cwd=tmp_path)
+    code = "import tensalloc as t; t.install()\nwith t.record('run.trace'): t.Storage(1 << 20)"
+    python(code, cwd=tmp_path)
     assert run(COMMAND, "report", "run.trace", cwd=tmp_path).returncode == 0
     assert len(list(tmp_path.glob("*.html"))) == 1
 

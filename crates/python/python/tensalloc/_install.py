@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 from . import _cuda, _host, _native
 
+_ON_GPU = {"torch.cuda", "cupy"}
+_ever_taken: set[str] = set()
+
 
 class InstallWarning(RuntimeWarning):
-    """A framework was found, but left with its own allocator."""
+    """A framework's memory does not come from tensalloc, though the program may expect it to."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,11 +67,19 @@ def install(*, torch: bool = True, numpy: bool = True, cuda: bool = False) -> In
         except Exception as error:
             skipped[name] = str(error)
             refused.append(name)
+    _ever_taken.update(taken)
     # Last, since a filter may turn a warning into an exception.
     for name in refused:
         message = f"tensalloc left {name} alone, as {skipped[name]}"
         warnings.warn(message, InstallWarning, stacklevel=2)
     return Installation(taken=taken, skipped=skipped, preloaded=_native.is_preloaded())
+
+
+def serves_only_storages(*, cuda: bool) -> bool:
+    """Whether nothing else allocates from the GPUs' pools, or from the heap."""
+    if cuda:
+        return not _ever_taken & _ON_GPU
+    return not _ever_taken - _ON_GPU and not _native.is_preloaded()
 
 
 def _is_installed(package: str) -> bool:

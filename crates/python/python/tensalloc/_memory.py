@@ -3,11 +3,13 @@
 import operator
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from . import _native
+from ._install import InstallWarning, serves_only_storages
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,12 +40,14 @@ def trim(device: str = "cpu") -> int:
 def set_limit(nbytes: int | None, device: str = "cpu") -> None:
     """Cap `Stats.resident` on `device`. None lifts the cap.
 
-    A request that would pass it raises MemoryError, or RuntimeError in PyTorch.
+    A request that would pass it raises MemoryError, or RuntimeError in PyTorch. If nothing is
+    installed, the cap covers only storages, and an `InstallWarning` says so.
     """
     if nbytes is not None:
         nbytes = min(operator.index(nbytes), sys.maxsize)
         if nbytes < 0:
             raise ValueError(f"the limit is negative: {nbytes}")
+        _warn_if_blind("set_limit", cuda=device.startswith("cuda"), stacklevel=3)
     _native.set_limit(nbytes, device)
 
 
@@ -53,11 +57,30 @@ def record(path: str | os.PathLike[str], *, cuda: bool = False) -> Iterator[None
 
     With `cuda`, write those of the GPUs' pools instead. Any file at `path` is replaced.
 
+    If nothing is installed, the trace has only storages, and an `InstallWarning` says so. A trace
+    that ends early, as when the disk fills or the file is truncated, gives a `RuntimeWarning`.
+
     Raises:
-        OSError: if the file cannot be written, or such a recording is already under way.
+        OSError: if the file cannot be made, or such a recording is already under way.
     """
+    _warn_if_blind("record", cuda=cuda, stacklevel=4)
     recording = _native.Recording(os.fspath(path), cuda)
     try:
         yield
     finally:
-        recording.stop()
+        try:
+            recording.stop()
+        # An exception would end the program that was only being watched, and lose its work.
+        except OSError as error:
+            message = f"the recording to {os.fspath(path)} is incomplete: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _warn_if_blind(call: str, *, cuda: bool, stacklevel: int) -> None:
+    if serves_only_storages(cuda=cuda):
+        remedy = "call install(cuda=True)" if cuda else "use `tensalloc run`, or call install()"
+        message = (
+            f"tensalloc.{call} sees only storages, and no tensors or arrays, as nothing is "
+            f"installed: {remedy} first"
+        )
+        warnings.warn(message, InstallWarning, stacklevel=stacklevel)

@@ -1,10 +1,9 @@
 """Making storages of other objects' memory."""
 
 import atexit
-import sys
 from typing import TYPE_CHECKING, Any, Protocol
 
-from . import _native, _torch_tensor
+from . import _holds, _native, _torch_holds
 from ._native import Storage
 
 if TYPE_CHECKING:
@@ -26,15 +25,28 @@ def from_dlpack(tensor: _Producer, /) -> Storage:
     """Return a storage that shares the memory of a tensor or array, and keeps it alive.
 
     As after `Tensor.numpy`, a PyTorch tensor on the CPU can no longer grow in place.
+
+    Raises:
+        BufferError: if the memory cannot be shared, or cannot be kept from being freed.
     """
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"{type(tensor).__name__} has no __dlpack__; try from_buffer")
+    try:
+        return _borrow(tensor)
+    except _torch_holds.MovedError:  # A queue's thread has just moved it to shared memory.
+        return _borrow(tensor)
+
+
+def _borrow(tensor: Any) -> Storage:
     # First of the tensor itself, so that its producer refuses what it would.
     capsule = _export(tensor)
-    torch = sys.modules.get("torch")
-    if isinstance(tensor, getattr(torch, "Tensor", ())):
-        capsule = _export(_torch_tensor.lasting_alias(torch, tensor))
-    return _native.from_capsule(capsule)
+    if _holds.is_instance(tensor, "torch", "Tensor"):
+        if tensor.is_neg():
+            raise BufferError("the tensor's memory holds its values negated: call resolve_neg()")
+        # A reference to the tensor itself would keep `swap_tensors` from working.
+        tensor = tensor.detach()
+        capsule = _export(tensor)
+    return _holds.secure(_native.from_capsule(capsule), tensor)
 
 
 def _export(tensor: _Producer) -> object:
@@ -51,4 +63,5 @@ def from_buffer(buffer: "Buffer", /) -> Storage:
 
     Items that are not plain numbers, such as records, become a row of bytes.
     """
-    return _native.from_buffer(memoryview(buffer))
+    view = memoryview(buffer)
+    return _holds.secure(_native.from_buffer(view), view.obj)

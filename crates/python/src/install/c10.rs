@@ -8,9 +8,9 @@ use core::slice;
 /// `c10::DataPtr`.
 #[repr(C)]
 pub struct DataPtr {
-    data: *mut c_void,
-    deleter: *const c_void,
-    context: *mut c_void,
+    pub data: *mut c_void,
+    pub deleter: *const c_void,
+    pub context: *mut c_void,
     device: [i8; 2],
 }
 

@@ -1,7 +1,7 @@
 //! Taking over the frameworks' allocators. An installer that cannot verify what it finds raises
 //! `RuntimeError`, and has changed nothing.
 
-mod c10;
+pub mod c10;
 pub mod cuda;
 pub mod numpy;
 pub mod torch;

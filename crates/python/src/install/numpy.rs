@@ -28,7 +28,7 @@ mod slot {
 const KNOWN_ABIS: [c_uint; 2] = [0x0100_0009, 0x0200_0000];
 /// The feature version of NumPy 1.22, which added handlers.
 const HAS_HANDLERS: c_uint = 0xf;
-const CAPSULE_NAME: &CStr = c"mem_handler";
+pub const CAPSULE_NAME: &CStr = c"mem_handler";
 const HANDLER_NAME: &CStr = c"tensalloc";
 
 /// From this size, aligning to a cache line wastes at most a quarter of a block.
@@ -40,15 +40,15 @@ const DETACH_FROM: usize = 1 << 20;
 
 /// `PyDataMem_Handler`, version 1.
 #[repr(C)]
-struct Handler {
-    name: [u8; 127],
-    version: u8,
+pub struct Handler {
+    pub name: [u8; 127],
+    pub version: u8,
     /// Given to each function. In this module's handler, it is the handler that was there before.
-    context: *mut c_void,
-    malloc: unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void,
-    calloc: unsafe extern "C" fn(*mut c_void, usize, usize) -> *mut c_void,
-    realloc: unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> *mut c_void,
-    free: unsafe extern "C" fn(*mut c_void, *mut c_void, usize),
+    pub context: *mut c_void,
+    pub malloc: unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void,
+    pub calloc: unsafe extern "C" fn(*mut c_void, usize, usize) -> *mut c_void,
+    pub realloc: unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> *mut c_void,
+    pub free: unsafe extern "C" fn(*mut c_void, *mut c_void, usize),
 }
 
 /// Takes NumPy's `_ARRAY_API`.

@@ -5,15 +5,16 @@ mod capsule;
 pub mod dlpack;
 mod dtype;
 mod gil;
+pub mod hold;
 pub mod owners;
 
 use core::ffi::c_int;
 
 use dlpark::ffi::DLDataType;
-use pyo3::exceptions::{PyBufferError, PyValueError};
+use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyMemoryView, PyTuple};
 use tensalloc::adapters::dlpack::Tensor;
 
 use crate::{error, memory};
@@ -182,6 +183,23 @@ impl Storage {
 
     fn __dlpack_device__(&self) -> (u32, i32) {
         dlpack::device(&self.tensor)
+    }
+
+    /// NumPy calls this when it is refused a buffer. It would otherwise make an array of objects.
+    #[pyo3(signature = (dtype = None, *, copy = None))]
+    fn __array__<'py>(
+        this: &Bound<'py, Self>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = this.py();
+        let buffer = PyMemoryView::from(this).map_err(|refusal| {
+            PyTypeError::new_err(format!("NumPy cannot take this storage: {}", refusal.value(py)))
+        })?;
+        // Only NumPy 2 passes `copy`, and only its `asarray` takes it.
+        let options = PyDict::new(py);
+        copy.map(|copy| options.set_item("copy", copy)).transpose()?;
+        py.import("numpy")?.call_method("asarray", (buffer, dtype), Some(&options))
     }
 
     unsafe fn __getbuffer__(
