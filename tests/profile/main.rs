@@ -3,7 +3,10 @@
 #[cfg(unix)]
 mod process;
 mod profiler;
-#[cfg(has_heap)]
+#[cfg(all(
+    any(target_os = "linux", target_os = "macos"),
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
 mod record;
 mod trace;
 
