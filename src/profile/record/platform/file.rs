@@ -94,8 +94,8 @@ impl MappedFile {
     /// Writes within the part of the file that is backed.
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         // SAFETY: `backed` never passes `capacity`, so the place is in the mapping, to which no
-        // reference points.
-        if unsafe { try_copy(bytes, self.start.add(offset as usize)) } {
+        // reference points. The recorder keeps forked children away.
+        if unsafe { try_copy(self.process, bytes, self.start.add(offset as usize)) } {
             return Ok(());
         }
         // A descriptor tells what is wrong with the file, or writes it if nothing is.
@@ -177,27 +177,24 @@ impl Drop for MappedFile {
 }
 
 /// Has the kernel copy `bytes` to `place`, and says whether it did. It does not if the page is gone,
-/// or if a sandbox or an emulator lacks the call.
+/// if the main thread has ended, or if a sandbox or an emulator lacks the call.
 ///
 /// # Safety
 ///
-/// `place` is mapped for that many bytes, which no reference covers.
+/// This memory is that of `process`. `place` is mapped for that many bytes, which no reference
+/// covers.
 #[cfg(target_os = "linux")]
-unsafe fn try_copy(bytes: &[u8], place: *mut u8) -> bool {
+unsafe fn try_copy(process: u32, bytes: &[u8], place: *mut u8) -> bool {
     let from = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
     let to = libc::iovec { iov_base: place.cast(), iov_len: bytes.len() };
-    // SAFETY: the call reads `bytes` and writes `place`. It names this thread, since the process's
-    // id names no memory once the main thread has ended.
-    let copied = unsafe {
-        let thread = libc::syscall(libc::SYS_gettid) as libc::pid_t;
-        libc::process_vm_readv(thread, &to, 1, &from, 1, 0)
-    };
+    // SAFETY: the call reads `bytes` and writes `place`.
+    let copied = unsafe { libc::process_vm_readv(process.cast_signed(), &to, 1, &from, 1, 0) };
     copied == bytes.len() as isize
 }
 
 /// Other systems write every line through a descriptor.
 #[cfg(not(target_os = "linux"))]
-unsafe fn try_copy(_bytes: &[u8], _place: *mut u8) -> bool {
+unsafe fn try_copy(_process: u32, _bytes: &[u8], _place: *mut u8) -> bool {
     false
 }
 
