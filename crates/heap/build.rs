@@ -1,4 +1,4 @@
-//! Names the one condition that decides whether the heap is built, or `System` stands in for it.
+//! Decides whether the heap is built or `System` stands in for it, and which back end it gets.
 
 use std::env;
 
@@ -11,8 +11,11 @@ fn main() {
         && is("TARGET_POINTER_WIDTH", &["64"])
         && env::var_os("CARGO_CFG_MIRI").is_none();
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-check-cfg=cfg(has_heap)");
+    println!("cargo::rustc-check-cfg=cfg(has_heap, linux_back_end)");
     if ported {
         println!("cargo::rustc-cfg=has_heap");
+    }
+    if ported && is("TARGET_OS", &["linux"]) && env::var_os("CARGO_FEATURE_POSIX_ONLY").is_none() {
+        println!("cargo::rustc-cfg=linux_back_end");
     }
 }

@@ -7,6 +7,7 @@
 //! ```text
 //! cargo test --test hazards -- fork                       # those whose name holds "fork"
 //! HAZARD=threads::frozen_thread_stalls_no_other BINARY    # one, in this process, for a debugger
+//! cargo test --test hazards --features tensalloc-heap/posix-only   # on the back end of macOS
 //! ```
 //!
 //! `HAZARDS_EMULATOR` names a program, such as `qemu-aarch64`, that starts each process. Scenarios

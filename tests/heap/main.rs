@@ -1,6 +1,6 @@
 //! Private heaps on a fake operating system, with a fake clock.
 
-#![cfg(has_heap)]
+#![cfg(any(target_os = "linux", target_os = "macos"))]
 
 mod limits;
 mod model;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tensalloc::internal::heap::{Clocks, Heap, Os, PAGE, Room, Watch};
+use tensalloc::internal::heap::{Clocks, Heap, Os, PAGE, Room};
 
 use crate::model::caller::Caller;
 use crate::model::fake::{FakeOs, GIB, KIB, MIB, Machine};
@@ -14,7 +14,6 @@ const TIGHT: Room = Room { limit: GIB, left: MIB };
 /// The reclaimer thread, on a clock that the test turns.
 struct Reclaimer<'a> {
     heap: &'a Heap<FakeOs>,
-    watch: Watch,
     clocks: Clocks,
     /// When it next wakes, unless it has exited.
     wakes: Option<Duration>,
@@ -24,7 +23,7 @@ impl<'a> Reclaimer<'a> {
     fn start(heap: &'a Heap<FakeOs>) -> Self {
         assert!(heap.reclaimer.take_start(), "a large heap asked for no reclaimer");
         let clocks = Clocks { now: Duration::ZERO, cpu: Duration::ZERO };
-        Self { heap, watch: heap.watch(clocks), clocks, wakes: Some(clocks.now) }
+        Self { heap, clocks, wakes: Some(clocks.now) }
     }
 
     /// Lets time pass in which the program makes no calls, and computes if it is `busy`.
@@ -35,7 +34,7 @@ impl<'a> Reclaimer<'a> {
             self.clocks.cpu += (next - self.clocks.now) * u32::from(busy);
             self.clocks.now = next;
             if self.wakes == Some(next) {
-                self.wakes = self.heap.tick(&mut self.watch, self.clocks).map(|pause| next + pause);
+                self.wakes = self.heap.tick(self.clocks, true).map(|pause| next + pause);
             }
         }
     }

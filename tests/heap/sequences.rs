@@ -47,6 +47,7 @@ fn random_sequences_reach_the_rare_paths() {
     println!("{seen:#?}");
     for event in [
         "a block grown in place",
+        "a block mapped apart",
         "a dense verdict",
         "a hollowed span",
         "a lost range",

@@ -40,8 +40,9 @@ pub mod internal {
     pub mod heap {
         pub use crate::global::observer_slot::ObserverSlot;
         pub use crate::heap::geometry::{FRAME, PAGE, SMALL_MAX};
-        pub use crate::heap::{Cache, Clocks, Heap, HugePages, Local, Watch};
+        pub use crate::heap::{Cache, Clocks, Heap, HugePages, Local};
         pub use crate::os::{Backing, Blank, Extent, Kernel, MoveError, Os, Room, pointer};
+        pub use crate::os::{Errno, IS_POSIX_ONLY, intercept};
     }
     #[cfg(tensalloc_count)]
     pub use crate::sync::counted::counts;

@@ -13,7 +13,8 @@ macro_rules! constructor {
             extern "C" fn run() {
                 // C promises `main` an `errno` of zero.
                 let before = $crate::on_load::errno();
-                $function();
+                let function: fn() = $function;
+                function();
                 $crate::on_load::set_errno(before);
             }
 

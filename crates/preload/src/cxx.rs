@@ -9,6 +9,8 @@ use core::mem;
 
 use tensalloc::internal::global::warn;
 
+use tensalloc_heap::on_load::on_load;
+
 use crate::malloc::ALIGN;
 use crate::runtime::Symbol;
 use crate::{Heap, runtime};
@@ -192,14 +194,9 @@ macro_rules! nothrow {
             }
 
             // A program that has replaced the throwing operator needs the runtime's at every call.
-            extern "C" fn at_load() {
-                if !is_ours() {
-                    THEIRS.bind();
-                }
-            }
-            #[used]
-            #[unsafe(link_section = ".init_array")]
-            static AT_LOAD: extern "C" fn() = at_load;
+            on_load!(|| if !is_ours() {
+                THEIRS.bind();
+            });
 
             new_nothrow(($size, ALIGN $(.max($align))?), is_ours(), &THEIRS, |operator| {
                 type Operator = unsafe extern "C" fn($size: usize, $($align: usize,)? Nothrow) -> *mut u8;

@@ -2,7 +2,7 @@
 
 use core::ffi::c_int;
 
-use tensalloc::internal::global::uncancelled;
+use tensalloc::internal::global::{set_malloc_option, uncancelled};
 
 use crate::malloc::export;
 
@@ -38,8 +38,8 @@ export! {
         info(|bytes| c_int::try_from(bytes).unwrap_or(c_int::MAX))
     }
 
-    // Every parameter tunes a mechanism that this heap does not have.
-    fn [mallopt, __libc_mallopt](_parameter: c_int, _value: c_int) -> c_int {
+    fn [mallopt, __libc_mallopt](parameter: c_int, value: c_int) -> c_int {
+        set_malloc_option(parameter, value as isize);
         1
     }
 

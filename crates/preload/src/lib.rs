@@ -15,9 +15,11 @@
 ))]
 
 mod cxx;
+mod deep_bind;
+mod guards;
 mod info;
 mod malloc;
-mod namespaces;
+mod mmap;
 mod runtime;
 mod slot;
 

@@ -37,6 +37,7 @@ fn allocate(size: usize, align: usize) -> *mut u8 {
     /// Apart, so that the fast path needs no stack frame.
     #[inline(never)]
     extern "C" fn slowly(size: usize, align: usize) -> *mut u8 {
+        crate::deep_bind::redirect_once();
         or_no_memory(Heap::allocate_slowly(size, align, false))
     }
     Heap::try_allocate(size, align).unwrap_or_else(|| slowly(size, align))
@@ -66,7 +67,7 @@ unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
     }
 }
 
-fn page_size() -> usize {
+pub fn page_size() -> usize {
     // SAFETY: no preconditions.
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
 }

@@ -51,7 +51,7 @@ pub fn find(name: &CStr) -> Option<NonNull<c_void>> {
     found
 }
 
-/// A function of the C++ runtime that may be needed often. [`find`] takes the loader's lock, and
+/// A function of another library that may be needed often. [`find`] takes the loader's lock, and
 /// clears the error that the program has yet to read.
 pub struct Symbol {
     name: &'static CStr,
@@ -66,17 +66,20 @@ impl Symbol {
 
     /// Looks among the libraries that the program starts with, which are never unloaded.
     pub fn bind(&self) {
-        // SAFETY: the name is terminated, and `errno` is this thread's. C promises `main` a zero.
+        // SAFETY: the name is terminated.
         unsafe {
-            let errno = libc::__errno_location().read();
             self.bound.store(libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()), Relaxed);
             libc::dlerror();
-            libc::__errno_location().write(errno);
         }
     }
 
+    /// What [`bind`](Self::bind) found.
+    pub fn bound(&self) -> Option<NonNull<c_void>> {
+        NonNull::new(self.bound.load(Relaxed))
+    }
+
     pub fn find(&self) -> Option<NonNull<c_void>> {
-        NonNull::new(self.bound.load(Relaxed)).or_else(|| find(self.name))
+        self.bound().or_else(|| find(self.name))
     }
 }
 

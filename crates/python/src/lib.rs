@@ -7,6 +7,7 @@
 mod error;
 mod install;
 mod memory;
+mod reclaimer;
 mod record;
 mod storage;
 
@@ -25,6 +26,8 @@ mod _native {
     use crate::install::{is_preloaded, numpy::install_numpy, torch::install_torch};
     #[pymodule_export]
     use crate::memory::{set_limit, stats, trim};
+    #[pymodule_export]
+    use crate::reclaimer::NoReclaimer;
     #[pymodule_export]
     use crate::record::{Recording, step};
     #[pymodule_export]

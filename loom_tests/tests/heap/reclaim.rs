@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tensalloc::internal::heap::{Clocks, Watch};
+use tensalloc::internal::heap::Clocks;
 use tensalloc_loom::heap::{DEEP, Fault, MIDDLING, WHOLE, World, model, pages};
 
 const START: Clocks = Clocks { now: Duration::ZERO, cpu: Duration::ZERO };
@@ -34,19 +34,18 @@ fn decay_against_reuse() {
 }
 
 /// Starts the reclaimer, and leaves the heap small enough for it to stop.
-fn about_to_stop(world: &World) -> Watch {
+fn about_to_stop(world: &World) {
     world.uncached().cycle(pages(2));
     assert!(world.heap.reclaimer.take_start());
     world.heap.trim(None);
-    world.heap.watch(START)
 }
 
 #[test]
 fn growth_against_the_reclaimers_exit_leaves_it_running_or_due() {
     model(DEEP, |world| {
-        let mut watch = about_to_stop(world);
+        about_to_stop(world);
         let (next_tick, _) =
-            world.race(|| world.heap.tick(&mut watch, START), || world.uncached().alloc(pages(2)));
+            world.race(|| world.heap.tick(START, true), || world.uncached().alloc(pages(2)));
         assert_ne!(next_tick.is_some(), world.heap.reclaimer.is_due());
     });
 }
@@ -56,9 +55,8 @@ fn a_hollow_span_that_fills_against_the_reclaimers_exit_leaves_it_running_or_due
     model(DEEP, |world| {
         let user = world.uncached();
         user.alloc(WHOLE);
-        let mut watch = about_to_stop(world);
-        let (next_tick, _) =
-            world.race(|| world.heap.tick(&mut watch, START), || user.alloc(WHOLE));
+        about_to_stop(world);
+        let (next_tick, _) = world.race(|| world.heap.tick(START, true), || user.alloc(WHOLE));
         assert_ne!(next_tick.is_some(), world.heap.reclaimer.is_due());
     });
 }

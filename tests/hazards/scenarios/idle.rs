@@ -6,10 +6,9 @@ use std::{fs, hint, iter};
 use crate::support::block::{self, Block, LARGE_HEAP};
 use crate::support::chain::Chain;
 use crate::support::churn::mixed_size;
-use crate::support::kernel::{self, Call};
 use crate::support::process::idle_until;
 use crate::support::runner::{Scenario, scenario};
-use crate::support::{GIB, MIB, assert_at_least, assert_under, measure};
+use crate::support::{GIB, MIB, assert_at_least, assert_shrinks_to, assert_under, measure};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(reclaimer_exits_when_nothing_is_left_and_starts_again),
@@ -19,12 +18,6 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(memory_freed_after_a_long_pause_returns),
     scenario!(reclaimer_blocks_every_signal),
 ];
-
-#[track_caller]
-fn assert_shrinks_to(bound: usize) {
-    idle_until(10, || measure::resident() < bound);
-    assert_under("resident after ten idle seconds", measure::resident(), bound);
-}
 
 fn freed_memory_returns_without_another_call() {
     let mut rng = fastrand::Rng::with_seed(1);
@@ -51,13 +44,10 @@ fn survivors_do_not_pin_their_spans() {
     drop(Chain::fill(64 * MIB, 64));
 }
 
-/// `free` cannot start a thread, so the reclaimer must stay while much memory is live.
 fn memory_freed_after_a_long_pause_returns() {
     let blocks = block::large_heap();
     idle_until(11, || measure::threads() == 1);
-    let started = kernel::count(Call::StartThread);
     drop(blocks);
-    assert_eq!(kernel::count(Call::StartThread), started, "`free` started a thread");
     assert_shrinks_to(32 * MIB);
 }
 

@@ -1,14 +1,20 @@
 //! The scenarios, a module for each kind of hazard.
 
+mod addresses;
+mod cgroup;
 mod failures;
 mod footprint;
 mod fork;
+mod hooks;
 mod idle;
 mod layouts;
 mod limits;
 mod placement;
 mod platforms;
+mod privileges;
+mod reclaimer;
 mod reuse;
+mod sandbox;
 mod settings;
 mod stats;
 mod threads;
@@ -18,11 +24,17 @@ use crate::support::runner::Scenario;
 /// Those that wait come first, so that the others run meanwhile.
 pub const GROUPS: &[&[Scenario]] = &[
     idle::SCENARIOS,
+    reclaimer::SCENARIOS,
+    privileges::SCENARIOS,
+    sandbox::SCENARIOS,
+    hooks::SCENARIOS,
     fork::SCENARIOS,
     threads::SCENARIOS,
     layouts::SCENARIOS,
     platforms::SCENARIOS,
     failures::SCENARIOS,
+    addresses::SCENARIOS,
+    cgroup::SCENARIOS,
     footprint::SCENARIOS,
     reuse::SCENARIOS,
     placement::SCENARIOS,

@@ -1,31 +1,31 @@
 //! Stands between the heap and the kernel, to count calls and to make them fail.
 //!
-//! The linker prefers this binary's `mmap` and its kin to libc's, so the heap's calls arrive here.
-//! libc's own calls do not. No value here publishes other data, so every access is relaxed.
+//! The heap puts each call to [`intercept`] first, on the reclaimer too. No value here publishes other
+//! data, so every access is relaxed.
 
-use std::ffi::{c_int, c_long, c_void};
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::{mem, ptr};
 
-use libc::{MAP_FAILED, pthread_attr_t, pthread_t, syscall};
+use tensalloc::internal::heap::intercept::{self, Call as Intercepted};
+use tensalloc::internal::heap::{Errno, Extent, pointer};
 
 /// A call that passes through here.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Call {
     Map,
     Unmap,
-    Protect,
     Advise,
     Move,
-    Residency,
+    Open,
     StartThread,
 }
 
 /// Decides whether a call fails, and with which `errno`.
 pub type Saboteur = fn(Call) -> Option<c_int>;
 
-static COUNTS: [AtomicUsize; 7] = [const { AtomicUsize::new(0) }; 7];
+static COUNTS: [AtomicUsize; 6] = [const { AtomicUsize::new(0) }; 6];
 static SABOTEUR: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 static HUGE_BY_DEFAULT: AtomicBool = AtomicBool::new(false);
 static SQUATTING: AtomicBool = AtomicBool::new(false);
@@ -72,97 +72,44 @@ pub fn map(at: *mut c_void, len: usize, protection: c_int, flags: c_int) -> Opti
     assert_eq!(flags & libc::MAP_FIXED, 0);
     let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: a new mapping disturbs nothing.
-    let start = unsafe { real_mmap(at, len, protection, flags, -1, 0) };
-    (start != MAP_FAILED).then_some(start)
+    let start = unsafe { libc::mmap(at, len, protection, flags, -1, 0) };
+    (start != libc::MAP_FAILED).then_some(start)
 }
 
-/// Counts a call and says whether it is to fail, in which case `errno` is set.
-fn fails(call: Call) -> bool {
+/// Has the heap's calls pass through here from now on.
+pub fn stand_between() {
+    intercept::set(intercept);
+}
+
+fn intercept(intercepted: Intercepted) -> Result<(), Errno> {
+    let call = match intercepted {
+        Intercepted::Mapped(Extent { addr, len }) => {
+            if HUGE_BY_DEFAULT.load(Relaxed) {
+                // SAFETY: the advice changes no contents.
+                unsafe { libc::madvise(pointer(addr).cast(), len, libc::MADV_HUGEPAGE) };
+            }
+            return Ok(());
+        }
+        Intercepted::Map => Call::Map,
+        Intercepted::Unmap => Call::Unmap,
+        Intercepted::Advise => Call::Advise,
+        Intercepted::Move(_) => Call::Move,
+        Intercepted::Open => Call::Open,
+        Intercepted::StartThread => Call::StartThread,
+    };
     COUNTS[call as usize].fetch_add(1, Relaxed);
     // SAFETY: the pointer is null or came from a `Saboteur`.
     let saboteur = unsafe { mem::transmute::<*mut (), Option<Saboteur>>(SABOTEUR.load(Relaxed)) };
     let Some(errno) = saboteur.and_then(|saboteur| saboteur(call)) else {
-        return false;
+        return Ok(());
     };
-    // SAFETY: the address of this thread's `errno` is always valid.
-    unsafe { *libc::__errno_location() = errno };
-    true
-}
-
-unsafe fn real_mmap(
-    at: *mut c_void,
-    len: usize,
-    protection: c_int,
-    flags: c_int,
-    file: c_int,
-    offset: libc::off_t,
-) -> *mut c_void {
-    let [protection, flags, file] = [protection, flags, file].map(c_long::from);
-    // SAFETY: the caller's contract.
-    unsafe { syscall(libc::SYS_mmap, at, len, protection, flags, file, offset) as *mut c_void }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mmap(
-    at: *mut c_void,
-    len: usize,
-    protection: c_int,
-    flags: c_int,
-    file: c_int,
-    offset: libc::off_t,
-) -> *mut c_void {
-    if fails(Call::Map) {
-        return MAP_FAILED;
+    if let Intercepted::Move(Some(destination)) = intercepted
+        && SQUATTING.load(Relaxed)
+    {
+        // SAFETY: the heap gave up what the destination held.
+        unsafe { squat(pointer(destination.addr).cast(), destination.len) };
     }
-    // SAFETY: the caller's contract. The advice changes no contents.
-    unsafe {
-        let start = real_mmap(at, len, protection, flags, file, offset);
-        if start != MAP_FAILED && HUGE_BY_DEFAULT.load(Relaxed) {
-            syscall(libc::SYS_madvise, start, len, c_long::from(libc::MADV_HUGEPAGE));
-        }
-        start
-    }
-}
-
-/// Defines a call on a range of pages that returns zero or -1.
-macro_rules! interpose {
-    ($call:ident, $number:ident, $name:ident($($extra:ident: $type:ty)?)) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(start: *mut c_void, len: usize $(, $extra: $type)?) -> c_int {
-            if fails(Call::$call) {
-                return -1;
-            }
-            // SAFETY: the caller's contract.
-            unsafe { syscall(libc::$number, start, len $(, $extra as c_long)?) as c_int }
-        }
-    };
-}
-
-interpose!(Unmap, SYS_munmap, munmap());
-interpose!(Protect, SYS_mprotect, mprotect(protection: c_int));
-interpose!(Advise, SYS_madvise, madvise(advice: c_int));
-interpose!(Residency, SYS_mincore, mincore(states: *mut u8));
-
-/// libc's is variadic, which on Linux passes these arguments in the same registers.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mremap(
-    from: *mut c_void,
-    len: usize,
-    new_len: usize,
-    flags: c_int,
-    to: *mut c_void,
-) -> *mut c_void {
-    let fixed = flags & libc::MREMAP_FIXED != 0;
-    if fails(Call::Move) {
-        if fixed && SQUATTING.load(Relaxed) {
-            // SAFETY: the caller gave up what the destination held.
-            unsafe { squat(to, new_len) };
-        }
-        return MAP_FAILED;
-    }
-    let to = if fixed { to } else { ptr::null_mut() };
-    // SAFETY: the caller's contract.
-    unsafe { syscall(libc::SYS_mremap, from, len, new_len, c_long::from(flags), to) as *mut c_void }
+    Err(Errno(errno))
 }
 
 /// Replaces a range with a marked, read-only mapping, so that a write to it crashes.
@@ -176,29 +123,8 @@ unsafe fn squat(start: *mut c_void, len: usize) {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
     // SAFETY: the caller gives the range up.
     unsafe {
-        assert_eq!(real_mmap(start, len, libc::PROT_WRITE, flags, -1, 0), start);
+        assert_eq!(libc::mmap(start, len, libc::PROT_WRITE, flags, -1, 0), start);
         start.cast::<u64>().write_volatile(SQUATTER_MARK);
-        syscall(libc::SYS_mprotect, start, len, c_long::from(libc::PROT_READ));
-    }
-}
-
-type Start = extern "C" fn(*mut c_void) -> *mut c_void;
-type Create =
-    unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Start, *mut c_void) -> c_int;
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn pthread_create(
-    thread: *mut pthread_t,
-    attributes: *const pthread_attr_t,
-    start: Start,
-    argument: *mut c_void,
-) -> c_int {
-    if fails(Call::StartThread) {
-        return libc::EAGAIN;
-    }
-    // SAFETY: the caller's contract. The next definition is libc's, which has this type.
-    unsafe {
-        let real = libc::dlsym(libc::RTLD_NEXT, c"pthread_create".as_ptr());
-        mem::transmute::<*mut c_void, Create>(real)(thread, attributes, start, argument)
+        libc::mprotect(start, len, libc::PROT_READ);
     }
 }

@@ -45,6 +45,11 @@ pub fn machine_memory() -> usize {
     (field("/proc/meminfo", "MemTotal:") + field("/proc/meminfo", "SwapTotal:")) * KIB
 }
 
+/// Bytes of address space that are mapped.
+pub fn addresses() -> usize {
+    field("/proc/self/status", "VmSize:") * KIB
+}
+
 pub fn threads() -> usize {
     field("/proc/self/status", "Threads:")
 }

@@ -34,6 +34,13 @@ pub fn assert_near(what: &str, bytes: usize, expected: usize, slack: usize) {
     assert_under(what, bytes, expected + slack);
 }
 
+/// Asserts that the process, making no further call, is under `bound` within ten seconds.
+#[track_caller]
+pub fn assert_shrinks_to(bound: usize) {
+    process::idle_until(10, || measure::resident() < bound);
+    assert_under("resident after ten idle seconds", measure::resident(), bound);
+}
+
 fn mib(bytes: usize) -> f64 {
     bytes as f64 / MIB as f64
 }

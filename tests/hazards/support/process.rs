@@ -47,6 +47,35 @@ pub fn idle_until(seconds: u32, mut condition: impl FnMut() -> bool) -> bool {
     condition()
 }
 
+/// The ids of the process's threads, but for the caller's.
+pub fn other_threads() -> Vec<libc::pid_t> {
+    let id = |task: io::Result<std::fs::DirEntry>| task.ok()?.file_name().to_str()?.parse().ok();
+    let all = std::fs::read_dir("/proc/self/task").unwrap().filter_map(id);
+    // SAFETY: no preconditions.
+    all.filter(|&id| id != unsafe { libc::gettid() }).collect()
+}
+
+/// Whether this process runs as root. If not, it says on stderr that the scenario is left out.
+pub fn is_root() -> bool {
+    // SAFETY: no preconditions.
+    let is_root = unsafe { libc::geteuid() } == 0;
+    if !is_root {
+        eprintln!("left out: the scenario needs root");
+    }
+    is_root
+}
+
+/// Maps and writes `len` bytes past the heap, as a runtime with an allocator of its own does.
+pub fn map_and_fill(len: usize, mut after_each_mib: impl FnMut()) {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let start = super::kernel::map(ptr::null_mut(), len, access, 0).expect("mmap failed");
+    for offset in (0..len).step_by(super::MIB) {
+        // SAFETY: the bytes lie in the new mapping.
+        unsafe { start.byte_add(offset).cast::<u8>().write_bytes(1, super::MIB.min(len - offset)) };
+        after_each_mib();
+    }
+}
+
 /// Puts this thread to sleep until the process ends.
 pub fn sleep_for_good() -> ! {
     loop {

@@ -8,8 +8,9 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
+use tensalloc::internal::heap::IS_POSIX_ONLY;
 
-use super::{GIB, MIB, process};
+use super::{GIB, MIB, kernel, process};
 
 /// Tells a process which scenario it is to run.
 const SCENARIO: &CStr = c"HAZARD";
@@ -29,6 +30,7 @@ pub struct Scenario {
     body: fn(),
     memory: usize,
     portable: bool,
+    linux_only: bool,
     variable: Option<(&'static str, &'static str)>,
     warns: bool,
     address_space: Option<usize>,
@@ -52,6 +54,7 @@ impl Scenario {
             body,
             memory: 384 * MIB,
             portable: false,
+            linux_only: false,
             variable: None,
             warns: false,
             address_space: None,
@@ -66,6 +69,11 @@ impl Scenario {
     /// It also runs under an emulator.
     pub const fn portable(self) -> Self {
         Self { portable: true, ..self }
+    }
+
+    /// It tests what only the Linux back end does, and is left out with the POSIX one.
+    pub const fn linux_only(self) -> Self {
+        Self { linux_only: true, ..self }
     }
 
     /// It starts with this environment variable.
@@ -175,12 +183,14 @@ pub fn run(groups: &'static [&'static [Scenario]]) {
     if let Some(name) = variable(SCENARIO) {
         let scenario = scenarios.find(|scenario| scenario.name() == name);
         process::end_on_panic_or_with_parent();
+        kernel::stand_between();
         return (scenario.unwrap_or_else(|| panic!("no scenario is named {name}")).body)();
     }
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(PARALLEL_SCENARIOS);
     let trials = scenarios
         .filter(|scenario| scenario.portable || !emulated())
+        .filter(|scenario| !(scenario.linux_only && IS_POSIX_ONLY))
         .map(|scenario| Trial::test(scenario.name(), || scenario.run_in_child()));
     libtest_mimic::run(&arguments, trials.collect()).exit();
 }

@@ -190,17 +190,17 @@ impl<'a> Model<'a> {
     /// Plays the reclaimer thread.
     fn tick(&mut self, seconds: u8, busy: u8) {
         if self.heap.reclaimer.take_start() {
-            assert!(self.watch.is_none(), "a second reclaimer was asked for");
+            assert!(!self.has_reclaimer, "a second reclaimer was asked for");
             if self.faults && busy % 8 == 7 {
                 return self.heap.note_failed_start();
             }
-            self.watch = Some(self.heap.watch(self.clocks));
+            self.has_reclaimer = true;
         }
         for _ in 0..2 {
             let pause = Duration::from_secs(seconds.into()) / 2;
             self.clocks.now += pause;
             self.clocks.cpu += pause * u32::from(busy % 2);
-            self.watch.take_if(|watch| self.heap.tick(watch, self.clocks).is_none());
+            self.has_reclaimer = self.has_reclaimer && self.heap.tick(self.clocks, true).is_some();
         }
     }
 
@@ -259,7 +259,7 @@ impl<'a> Model<'a> {
         self.threads[thread].0 = self.last_name;
         name_thread(self.last_name);
         self.heap.after_fork(self.threads[thread].1.local);
-        self.watch = None;
+        self.has_reclaimer = false;
         others.for_each(|other| self.start_thread(other));
     }
 }

@@ -145,7 +145,7 @@ pub unsafe fn check(heap: &Heap<FakeOs>, live: &[Block]) -> Vec<Extent> {
     }
     assert_eq!(
         usage.resident + cold.iter().map(|extent| extent.len).sum::<usize>(),
-        state.ledger.mapped_bytes(),
+        state.ledger.mapped_bytes() - state.padding.values().sum::<usize>(),
         "the heap and the kernel disagree about what is mapped"
     );
     cold

@@ -9,7 +9,7 @@ pub mod fake;
 
 use std::time::Duration;
 
-use tensalloc::internal::heap::{Cache, Clocks, Extent, Heap, HugePages, Room, Watch};
+use tensalloc::internal::heap::{Cache, Clocks, Extent, Heap, HugePages, Room};
 
 use self::caller::{Block, Caller};
 use self::fake::{Counts, FRAME_BYTES, FakeOs, GIB, KIB, MIB, Machine};
@@ -35,7 +35,7 @@ struct Model<'a> {
     limit: Option<usize>,
     huge_pages: HugePages,
     clocks: Clocks,
-    watch: Option<Watch>,
+    has_reclaimer: bool,
     faults: bool,
     /// Something rare that happened, each time that it did.
     seen: Vec<&'static str>,
@@ -56,7 +56,7 @@ pub fn run(steps: &[Step], faults: bool) -> Vec<&'static str> {
         limit: None,
         huge_pages: HugePages::Auto,
         clocks: Clocks { now: Duration::ZERO, cpu: Duration::ZERO },
-        watch: None,
+        has_reclaimer: false,
         faults,
         seen: Vec::new(),
     };
@@ -80,6 +80,7 @@ fn machine([kernel, space, program, failures]: Step, faults: bool) -> FakeOs {
         },
         mappings: if space / 16 < 12 { 30_000 } else { 100 },
         written: [8, 8, 8, 8, 8, 5, 2, 0][usize::from(program % 8)],
+        tells: program / 8 % 8 != 7,
         failures: if faults { 2 << (failures % 6) } else { 0 },
         ..Machine::default()
     };
@@ -143,6 +144,8 @@ impl Model<'_> {
         // Only in a span does a cold page have a block.
         let hollow = cold.iter().any(|extent| self.heap.usable_size(extent.addr).is_some());
         self.note("a hollowed span", hollow);
+        let has_apart = !self.heap.os().state().padding.is_empty();
+        self.note("a block mapped apart", has_apart);
 
         // One touch would make all of a huge frame resident, with its cold pages uncounted.
         let state = self.heap.os().state();

@@ -130,8 +130,8 @@ unsafe impl Os for Imaginary {
         Ok(())
     }
 
-    fn is_resident(&self, _: usize) -> bool {
-        true
+    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool> {
+        |_| Some(true)
     }
 
     fn spare_mappings(&self) -> usize {

@@ -32,6 +32,11 @@ impl Headcount {
         self.ended.store(0, Relaxed);
     }
 
+    /// Whether a thread is counted.
+    pub fn has_thread(&self) -> bool {
+        !self.counts.load(Relaxed).is_multiple_of(HOLD)
+    }
+
     /// Calls `spawn` if the thread is due and there is no hold. It says whether it started one.
     pub fn start(&self, heap: &Heap<impl Os>, spawn: impl FnOnce() -> bool) {
         if self.counts.load(Relaxed) >= HOLD || !heap.reclaimer.take_start() {
@@ -47,16 +52,18 @@ impl Headcount {
         self.counts.fetch_sub(THREAD, Relaxed);
     }
 
-    /// Between two ticks: says whether the thread may go on, and if so calls `sleep` with the word
-    /// that a hold changes and its value.
+    /// Between two ticks: calls `sleep` with the word that a hold changes and its value, unless there
+    /// is a hold already. Says whether the thread may go on.
     pub fn rest(&self, heap: &Heap<impl Os>, sleep: impl FnOnce(&AtomicU32, u32)) -> bool {
         let counts = self.counts.load(Relaxed);
-        if counts >= HOLD {
-            heap.note_interruption();
-        } else {
+        if counts < HOLD {
             sleep(&self.counts, counts);
         }
-        counts < HOLD
+        let is_held = self.counts.load(Relaxed) >= HOLD;
+        if is_held {
+            heap.note_interruption();
+        }
+        !is_held
     }
 
     /// The last call of the reclaimer `thread`. It outlives the one before, so that a hold has only
@@ -70,15 +77,18 @@ impl Headcount {
         self.counts.fetch_sub(THREAD, Release);
     }
 
-    /// Returns once no reclaimer is left, and lets none start until [`release`](Self::release).
+    /// Returns once no reclaimer is left, and lets none start until [`release`](Self::release). Says
+    /// whether there was one.
     pub fn hold(
         &self,
         wake: impl FnOnce(&AtomicU32),
         pause: impl Fn(),
         await_exit: impl FnOnce(u64),
-    ) {
-        self.counts.fetch_add(HOLD, Relaxed);
-        wake(&self.counts);
+    ) -> bool {
+        let was_running = !self.counts.fetch_add(HOLD, Relaxed).is_multiple_of(HOLD);
+        if was_running {
+            wake(&self.counts);
+        }
         // Acquire pairs with the Release in `end`.
         while !self.counts.load(Acquire).is_multiple_of(HOLD) {
             pause();
@@ -88,6 +98,7 @@ impl Headcount {
             await_exit(ended);
             let _ = self.ended.compare_exchange(ended, 0, Relaxed, Relaxed);
         }
+        was_running
     }
 
     /// Ends a hold.

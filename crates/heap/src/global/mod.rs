@@ -16,19 +16,31 @@ pub use backend::preloaded;
 /// What the libraries for C and Python need.
 #[cfg(has_heap)]
 pub mod internal {
+    #[cfg(all(
+        linux_back_end,
+        target_env = "gnu",
+        not(any(target_feature = "crt-static", tensalloc_loom))
+    ))]
+    pub use super::backend::guards;
     #[cfg(not(tensalloc_loom))]
     pub use super::backend::{
         by_pointer::{ByPointer, allocate, allocate_zeroed, free, reallocate},
         preloaded::{Table, is_preloaded},
-        reclaimer::without_reclaimer,
+        reclaimer::Absence,
         records::Records,
+        settings::set_malloc_option,
         thread::{NOT_YET, Slot},
-        trim_own, usable_size,
+        trim_own, usable_size, yield_addresses, yield_memory,
     };
     #[cfg(tensalloc_loom)]
     pub use super::headcount::Headcount;
+    #[cfg(target_os = "linux")]
+    pub use crate::os::module::Module;
     #[cfg(not(tensalloc_loom))]
-    pub use crate::os::{process::uncancelled, warn};
+    pub use crate::os::{
+        process::{keeping_errno, uncancelled},
+        warn,
+    };
 }
 
 /// The tensalloc heap, as a global allocator.
@@ -49,6 +61,19 @@ pub mod internal {
 pub struct Tensalloc;
 
 impl Tensalloc {
+    /// Whether every call goes to [`System`](std::alloc::System), because the heap is not ported to
+    /// this target. Then [`set_limit`] and [`trim`] do nothing, and [`stats`] is zeros.
+    ///
+    /// ```
+    /// # use tensalloc_heap as tensalloc;
+    /// tensalloc::set_limit(Some(4 << 30));
+    /// if tensalloc::Tensalloc::IS_SYSTEM {
+    ///     eprintln!("the memory limit is not enforced on this platform");
+    /// }
+    /// # assert!(cfg!(miri) || !cfg!(target_os = "linux") || !tensalloc::Tensalloc::IS_SYSTEM);
+    /// ```
+    pub const IS_SYSTEM: bool = !cfg!(has_heap);
+
     /// How many bytes the live block that starts at `block` can hold, or `None` if the address is
     /// not the heap's. For an address in the heap that is no live block, the answer means nothing.
     ///
@@ -148,7 +173,7 @@ pub fn trim() -> usize {
 /// A request that would pass the cap first makes the heap give up what it has cached, and then gets
 /// null. So may one that comes while another thread is in the middle of giving up the last cached
 /// pages, since no thread waits for another. A cap below what is live takes nothing away; memory
-/// goes back as it is freed.
+/// goes back as it is freed. Where [`Tensalloc::IS_SYSTEM`], there is never a cap.
 ///
 /// ```
 /// # use tensalloc_heap as tensalloc;

@@ -104,7 +104,7 @@ impl<O: Os> Heap<O> {
     pub fn usable_size(&self, addr: usize) -> Option<usize> {
         let page = Page::containing(addr);
         match self.pool.map.entry(page) {
-            Entry::None => None,
+            Entry::None => self.pool.apart.find(addr).map(|run| run.len() * PAGE),
             Entry::Large { pages, .. } => Some(pages * PAGE - addr % PAGE),
             Entry::Span(_) => self.pool.map.tag(page).small_block(addr).map(Class::size),
         }
@@ -117,11 +117,15 @@ impl<O: Os> Heap<O> {
         if tag == Tag::of_large(addr) {
             return None;
         }
-        Some(tag.small_block(addr).unwrap_or_else(|| self.refuse(addr, tag)))
+        tag.small_block(addr).or_else(|| self.expect_apart(addr, tag))
     }
 
+    /// The class of a block that is mapped apart, which has none.
     #[cold]
-    fn refuse(&self, addr: usize, tag: Tag) -> ! {
+    fn expect_apart(&self, addr: usize, tag: Tag) -> Option<Class> {
+        if self.pool.apart.find(addr).is_some() {
+            return None;
+        }
         let page = Page::containing(addr);
         let what = if tag != Tag::NONE {
             "invalid pointer: it is not the start of a block"

@@ -42,8 +42,12 @@ pub struct Tally {
     pub live: AtomicUsize,
     /// Roughly, calls made.
     pub calls: AtomicUsize,
+    /// The most that `live` has been since the thread last gave way to a limit.
+    pub high: AtomicUsize,
+    /// Bytes that have passed through the slow paths while the reclaimer was due.
+    pub overdue: AtomicUsize,
 }
-blank!(Tally { live, calls });
+blank!(Tally { live, calls, high, overdue });
 
 /// The cells are its owner's, who reaches them through a [`Local`]. The atomics are anyone's.
 #[repr(C, align(64))]

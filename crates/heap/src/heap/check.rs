@@ -22,7 +22,7 @@ impl<O: Os> Heap<O> {
     /// No other thread uses the heap or any of its caches during the call.
     pub unsafe fn check(&self, live: impl IntoIterator<Item = (usize, Layout)>) -> Vec<Extent> {
         let (mut small, mut owned, mut parked) = (Vec::new(), Vec::new(), HashSet::new());
-        let mut live_bytes = 0;
+        let mut live_bytes = self.pages_apart() * PAGE;
         for (addr, layout) in live {
             assert!(
                 self.usable_size(addr) >= Some(layout.size()),
@@ -30,6 +30,7 @@ impl<O: Os> Heap<O> {
             );
             match Class::of(layout) {
                 Some(class) => small.push((addr, class)),
+                None if self.pool.apart.find(addr).is_some() => {}
                 None => {
                     let run = self.large_run(Page::containing(addr));
                     live_bytes += run.len() * PAGE;
@@ -62,6 +63,10 @@ impl<O: Os> Heap<O> {
         owned.extend(self.check_spans(&small, &parked));
         self.check_summaries();
         self.check_pages(owned)
+    }
+
+    fn pages_apart(&self) -> usize {
+        self.pool.apart.blocks().map(Run::len).sum()
     }
 
     fn large_run(&self, start: Page) -> Run {
@@ -174,7 +179,7 @@ impl<O: Os> Heap<O> {
     /// Checks that each mapped page is either free or in one of `owned`. Returns the cold ones.
     fn check_pages(&self, mut owned: Vec<Run>) -> Vec<Extent> {
         let map = &self.pool.map;
-        let (mut mapped, mut cold, mut warm) = (Vec::new(), Vec::new(), 0);
+        let (mut mapped, mut cold, mut warm) = (Vec::new(), Vec::new(), self.pages_apart());
         for (_, used) in map.regions() {
             mapped.extend(
                 used.cut(super::geometry::FRAME).filter(|frame| map.frame(frame.start).is_mapped()),

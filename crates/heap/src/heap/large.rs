@@ -32,6 +32,12 @@ fn staggered_start(run: Run, layout: Layout) -> usize {
     run.start.addr() + (offset & !(layout.align().max(STAGGER_STEP) - 1))
 }
 
+/// Where a new large block is.
+enum Placed {
+    InPool(Run),
+    Apart(Run),
+}
+
 impl<O: Os> Heap<O> {
     /// Whether stashed pages cost no memory, because the program does not touch its blocks.
     #[inline]
@@ -60,7 +66,13 @@ impl<O: Os> Heap<O> {
         });
         let (run, is_filled) = match stashed {
             Some(claim) => (claim.into_run(), !zeroed),
-            None => (self.take_large(local, pages, layout.align().div_ceil(PAGE), fill)?, true),
+            None => match self.take_large(local, pages, layout.align().div_ceil(PAGE), fill)? {
+                Placed::InPool(run) => (run, true),
+                Placed::Apart(run) => {
+                    self.tally(local, run.len() * PAGE, LARGE_CALL_WEIGHT);
+                    return Some(run.start.addr());
+                }
+            },
         };
         self.tally(local, run.len() * PAGE, LARGE_CALL_WEIGHT);
         let addr = staggered_start(run, layout);
@@ -79,7 +91,7 @@ impl<O: Os> Heap<O> {
         pages: usize,
         align: usize,
         fill: Fill,
-    ) -> Option<Run> {
+    ) -> Option<Placed> {
         if align > Entry::MAX_PAGES || pages > Entry::MAX_PAGES {
             return None;
         }
@@ -89,21 +101,40 @@ impl<O: Os> Heap<O> {
             notes.map(|notes| notes.pace.note_miss(notes.seeker.is_crowded(), || self.os().now()));
         let want = Want::exactly(pages, align, Zone::Large).by(notes.map(|notes| &notes.seeker));
         let fill = if zeroed && self.pool.may_be_sparse(pages) { Fill::SparseZeros } else { fill };
-        let claim = match self.pool.take_warm(want, fill) {
+        let warm = || self.pool.take_warm(want, fill);
+        let claim = match (!self.pool.belongs_apart(pages, align)).then(warm).flatten() {
             Some(claim) => claim,
             None if !self.pool.could_grant(pages) => return None,
-            None => self
-                .take_unstashed(local, want, fill)
-                .or_else(|| self.take_any(want, fill))
-                .or_else(|| {
-                    self.give_up_caches(local);
-                    self.take_any(want, fill)
-                })?,
+            None => {
+                if let Some(run) = self.take_apart(pages, align) {
+                    return Some(Placed::Apart(run));
+                }
+                self.take_unstashed(local, want, fill)
+                    .or_else(|| self.take_any(want, fill))
+                    .or_else(|| {
+                        self.give_up_caches(local);
+                        self.take_any(want, fill)
+                    })?
+            }
         };
         if let Some(nth) = misses.filter(|_| pages < HUGE_BLOCK && !zeroed) {
             self.pool.note_miss(claim.run(), nth);
         }
-        Some(self.enter(claim, zeroed && pages > ZEROED_DENSE_MAX))
+        Some(Placed::InPool(self.enter(claim, zeroed && pages > ZEROED_DENSE_MAX)))
+    }
+
+    /// Gives a block a mapping of its own, if addresses are so limited that it should have one.
+    fn take_apart(&self, pages: usize, align: usize) -> Option<Run> {
+        if pages >= FRAME {
+            self.pool.look_at_addresses();
+        }
+        if !self.pool.belongs_apart(pages, align) {
+            return None;
+        }
+        // The heap's idle pages cannot serve this block, and must not add to its peak.
+        self.yield_memory(pages * PAGE);
+        let map = || self.pool.map_apart(pages);
+        map().or_else(|| self.yield_addresses().then(map)?).inspect(|_| self.note_growth())
     }
 
     fn enter(&self, claim: Claim, watched: bool) -> Run {
@@ -112,19 +143,24 @@ impl<O: Os> Heap<O> {
         run
     }
 
-    /// The pages of the large block at `addr`, and whether it is watched.
+    /// The pages of the large block at `addr` and whether it is watched, unless it is mapped apart.
     ///
     /// # Safety
     ///
     /// The block is live and the caller's.
     #[inline]
-    unsafe fn claim_of(&self, addr: usize) -> (Claim, bool) {
+    unsafe fn claim_of(&self, addr: usize) -> Option<(Claim, bool)> {
         let start = Page::containing(addr);
-        let Entry::Large { pages, watched } = self.pool.map.entry(start) else {
-            fatal("a block was freed that is not live, or not with its own size", addr)
-        };
+        let Entry::Large { pages, watched } = self.pool.map.entry(start) else { return None };
         // SAFETY: the caller's contract.
-        (unsafe { Claim::assume(Run::new(start, pages)) }, watched)
+        Some((unsafe { Claim::assume(Run::new(start, pages)) }, watched))
+    }
+
+    /// The pages of a large block that is not in the page map.
+    #[cold]
+    fn run_apart(&self, addr: usize) -> Run {
+        let what = "a block was freed that is not live, or not with its own size";
+        self.pool.apart.find(addr).unwrap_or_else(|| fatal(what, addr))
     }
 
     /// # Safety
@@ -133,8 +169,14 @@ impl<O: Os> Heap<O> {
     #[inline]
     pub(super) unsafe fn free_large(&self, local: Option<Local<'_>>, addr: usize) {
         // SAFETY: the caller's contract.
-        let (claim, watched) = unsafe { self.claim_of(addr) };
-        self.tally(local, (claim.run().len() * PAGE).wrapping_neg(), LARGE_CALL_WEIGHT);
+        let Some((claim, watched)) = (unsafe { self.claim_of(addr) }) else {
+            let run = self.run_apart(addr);
+            self.tally(local, (run.len() * PAGE).wrapping_neg(), LARGE_CALL_WEIGHT);
+            // SAFETY: as above.
+            return unsafe { self.pool.unmap_apart(run) };
+        };
+        let bytes = claim.run().len() * PAGE;
+        self.tally(local, bytes.wrapping_neg(), LARGE_CALL_WEIGHT);
         match local {
             Some(local) if !watched && !self.pool.budget.is_exceeded() => {
                 let budget =
@@ -148,6 +190,7 @@ impl<O: Os> Heap<O> {
                 self.release_large(claim);
             }
         }
+        self.after_free(local, bytes);
     }
 
     /// Gives a large block's pages to the pool.
@@ -170,10 +213,14 @@ impl<O: Os> Heap<O> {
         align: usize,
         size: usize,
     ) -> Option<usize> {
-        // SAFETY: the caller's contract. Wherever this fails, the claim lapses back into the block.
-        let (block, _) = unsafe { self.claim_of(data.addr) };
-        let (old, offset) = (block.run(), data.addr % PAGE);
+        let offset = data.addr % PAGE;
         let pages = (offset + size).div_ceil(PAGE).max(1);
+        // SAFETY: the caller's contract. Wherever this fails, the claim lapses back into the block.
+        let Some((block, _)) = (unsafe { self.claim_of(data.addr) }) else {
+            // SAFETY: as above.
+            return unsafe { self.resize_apart(local, self.run_apart(data.addr), align, pages) };
+        };
+        let old = block.run();
         let block = if pages > old.len() {
             // SAFETY: the caller's contract.
             unsafe { self.grow_large(local, block, data, align.div_ceil(PAGE), pages) }?
@@ -186,7 +233,29 @@ impl<O: Os> Heap<O> {
         };
         let new = self.enter(block, false);
         self.tally(local, new.len().wrapping_sub(old.len()).wrapping_mul(PAGE), LARGE_CALL_WEIGHT);
+        self.after_free(local, old.len().saturating_sub(new.len()) * PAGE);
         Some(new.start.addr() + offset)
+    }
+
+    /// # Safety
+    ///
+    /// `old` was mapped apart, and is the caller's.
+    #[cold]
+    unsafe fn resize_apart(
+        &self,
+        local: Option<Local<'_>>,
+        old: Run,
+        align: usize,
+        pages: usize,
+    ) -> Option<usize> {
+        if align > self.os().page_size() || !self.pool.could_grant(pages) {
+            return None;
+        }
+        // SAFETY: the caller's contract.
+        let resize = || unsafe { self.pool.resize_apart(old, pages) };
+        let new = resize().or_else(|| self.yield_addresses().then(resize)?)?;
+        self.tally(local, new.len().wrapping_sub(old.len()).wrapping_mul(PAGE), LARGE_CALL_WEIGHT);
+        Some(new.start.addr())
     }
 
     /// Extends `block` to `pages` where it is, or else moves its frames to where it has room.
@@ -202,11 +271,17 @@ impl<O: Os> Heap<O> {
         align: usize,
         pages: usize,
     ) -> Option<Claim> {
-        if !self.pool.could_grant(pages) {
+        // A block that outgrows the pool leaves it while the copy is still small.
+        let leaves = self.pool.belongs_apart(pages, align)
+            && !self.pool.belongs_apart(block.run().len(), align);
+        if leaves || !self.pool.could_grant(pages) {
             return None;
         }
         let behind = Run::new(block.run().start, pages).skip(block.run().len());
-        if self.pool.make_available(behind) {
+        let is_available = || self.pool.make_available(behind);
+        if is_available()
+            || self.pool.crowds_addresses() && self.yield_addresses() && is_available()
+        {
             let grows = self.pool.map.count(behind, |word| word.cold()) > 0;
             if grows {
                 self.prepare_to_grow(local, behind.len(), Zone::Large);
@@ -219,7 +294,7 @@ impl<O: Os> Heap<O> {
             }
         }
         let frames = Pool::<O>::movable(data).len();
-        if frames < REALLOC_MOVE_FRAMES * FRAME || !self.pool.moves.are_enabled() {
+        if frames < REALLOC_MOVE_FRAMES * FRAME || !self.pool.can_move() {
             return None;
         }
         self.prepare_to_grow(local, behind.len(), Zone::Large);

@@ -20,6 +20,7 @@ mod large;
 mod mark;
 mod pace;
 mod pages;
+mod pressure;
 mod reclaim;
 mod slab;
 mod small;
@@ -34,7 +35,7 @@ use core::alloc::Layout;
 
 pub use cache::{Cache, Local};
 pub use pages::HugePages;
-pub use reclaim::{Clocks, Watch};
+pub use reclaim::Clocks;
 
 use self::cache::Tally;
 use self::class::Class;
@@ -175,6 +176,15 @@ impl<O: Os> Heap<O> {
     /// Never moves pages from now on.
     pub fn disable_moves(&self) {
         self.pool.moves.disable();
+    }
+
+    /// While `pinned`, no page is purged, moved or unmapped, so that a device can keep using it.
+    pub fn set_pinned(&self, pinned: bool) {
+        self.pool.set_pinned(pinned);
+    }
+
+    fn tally_of<'a>(&'a self, local: Option<Local<'a>>) -> &'a Tally {
+        local.map_or(&self.uncached, |local| &local.cache().tally)
     }
 
     fn tallies(&self) -> impl Iterator<Item = &Tally> {

@@ -4,24 +4,25 @@ use core::time::Duration;
 
 use super::Heap;
 use super::cache::Local;
-use super::geometry::PAGE;
-use super::pages::{Claim, Page, Run, coalesce};
+use super::geometry::{PAGE, SMALL_MAX};
+use super::pages::{Claim, Headroom, Page, Run, coalesce};
 use super::slab::Id;
 use super::span::Span;
 use super::tuning::{
-    DECAY_PERIOD, DECAY_SPAN_ONE_IN, IDLE_AFTER, IDLE_CALLS, IDLE_CPU, RECLAIM_FROM, TICK,
-    TICK_IN_CGROUP,
+    DECAY_PERIOD, DECAY_SPAN_ONE_IN, FASTEST_GROWTH, IDLE_AFTER, IDLE_CALLS, IDLE_CPU,
+    RECLAIM_FROM, SHORTEST_TICK, START_AFTER, TICK,
 };
 use crate::os::{Os, blank};
-use crate::sync::{Acquire, AtomicU8, AtomicUsize, Relaxed, Release};
+use crate::sync::{Acquire, AtomicU8, AtomicU64, AtomicUsize, Relaxed, Release};
 
 /// Sees to it that a large heap has one reclaimer thread, and a small one none.
 pub struct Reclaimer {
     state: AtomicU8,
     /// After a failed start, the size in pages that the heap must reach before the next try.
     retry_from: AtomicUsize,
+    watch: Watch,
 }
-blank!(Reclaimer { state, retry_from });
+blank!(Reclaimer { state, retry_from, watch });
 
 impl Reclaimer {
     /// The heap has grown while large, since the thread last looked.
@@ -71,17 +72,53 @@ pub struct Clocks {
     pub cpu: Duration,
 }
 
-/// What the reclaimer thread remembers between ticks.
-pub struct Watch {
-    /// The clocks and the count of calls when the program was last seen busy, or last trimmed.
-    quiet_since: Clocks,
-    calls_then: usize,
-    /// The count of calls at the last trim.
-    trimmed_at: Option<usize>,
-    last_decay: Duration,
-    /// Whether the thread may open the cgroup's files.
-    pub sees_cgroup: bool,
+/// A reading of a clock.
+struct Instant {
+    nanos: AtomicU64,
 }
+blank!(Instant { nanos });
+
+impl Instant {
+    fn set(&self, time: Duration) {
+        self.nanos.store(time.as_nanos() as u64, Relaxed);
+    }
+
+    fn elapsed(&self, now: Duration) -> Duration {
+        now.saturating_sub(Duration::from_nanos(self.nanos.load(Relaxed)))
+    }
+
+    /// Whether `period` has passed, in which case the next one starts now. One caller is told so.
+    fn take_period(&self, now: Duration, period: Duration) -> bool {
+        let (now, period) = (now.as_nanos() as u64, period.as_nanos() as u64);
+        let restart = |then| (now.saturating_sub(then) >= period).then_some(now);
+        self.nanos.fetch_update(Relaxed, Relaxed, restart).is_ok()
+    }
+}
+
+/// What is remembered between ticks. It outlasts the thread, which every fork ends. It only decides
+/// when pages go back, so it is Relaxed.
+struct Watch {
+    /// The clocks and the count of calls when the program was last seen busy, or last trimmed.
+    quiet_since: Instant,
+    cpu_then: Instant,
+    calls_then: AtomicUsize,
+    /// The count of calls at the last trim.
+    trimmed_at: AtomicUsize,
+    last_decay: Instant,
+    /// When a cgroup's limit last forced a trim.
+    last_squeeze: Instant,
+    /// When one of the program's threads last did the reclaimer's work.
+    last_stand_in: Instant,
+}
+blank!(Watch {
+    quiet_since,
+    cpu_then,
+    calls_then,
+    trimmed_at,
+    last_decay,
+    last_squeeze,
+    last_stand_in
+});
 
 impl<O: Os> Heap<O> {
     /// Records that the thread could not be started. It is asked for again once the heap has grown
@@ -98,44 +135,60 @@ impl<O: Os> Heap<O> {
         self.note_growth();
     }
 
-    /// Starts watching the program.
-    pub fn watch(&self, clocks: Clocks) -> Watch {
-        self.reclaimer.retry_from.store(0, Relaxed);
-        Watch {
-            quiet_since: clocks,
-            calls_then: self.calls(),
-            trimmed_at: None,
-            last_decay: clocks.now,
-            sees_cgroup: true,
-        }
+    /// Counts a slow call for `bytes` that has found the reclaimer due, and says whether there have
+    /// been enough of those for the caller to start it.
+    pub fn is_reclaimer_overdue(&self, local: Option<Local<'_>>, bytes: usize) -> bool {
+        let overdue = &self.tally_of(local).overdue;
+        let total = overdue.load(Relaxed).saturating_add(bytes.max(SMALL_MAX));
+        overdue.store(if total < START_AFTER { total } else { 0 }, Relaxed);
+        total >= START_AFTER
+    }
+
+    /// Makes the caller's count start again.
+    pub fn postpone_reclaimer(&self, local: Option<Local<'_>>) {
+        self.tally_of(local).overdue.store(0, Relaxed);
     }
 
     /// One tick of the reclaimer. Returns the time to the next, or `None` if the thread is to exit.
-    pub fn tick(&self, watch: &mut Watch, clocks: Clocks) -> Option<Duration> {
-        let calls = self.calls();
-        let busy = calls.wrapping_sub(watch.calls_then) > IDLE_CALLS
-            || clocks.cpu.saturating_sub(watch.quiet_since.cpu) > IDLE_CPU;
-        let idle = !busy && clocks.now.saturating_sub(watch.quiet_since.now) >= IDLE_AFTER;
+    pub fn tick(&self, clocks: Clocks, may_open_files: bool) -> Option<Duration> {
+        self.reclaimer.retry_from.store(0, Relaxed);
+        let pause = self.tend(clocks, may_open_files);
+        let is_small = || self.pool.budget.resident() < RECLAIM_FROM;
+        (!self.reclaimer.should_stop(is_small)).then_some(pause)
+    }
+
+    /// Does a tick's work on one of the program's threads, if none has lately.
+    pub fn stand_in_for_reclaimer(&self, now: Duration, cpu: impl FnOnce() -> Duration) {
+        if self.reclaimer.watch.last_stand_in.take_period(now, TICK) {
+            self.tend(Clocks { now, cpu: cpu() }, true);
+        }
+    }
+
+    /// Gives back what is due, and says when to look again.
+    fn tend(&self, Clocks { now, cpu }: Clocks, may_open_files: bool) -> Duration {
+        let (watch, calls) = (&self.reclaimer.watch, self.calls());
+        let busy = calls.wrapping_sub(watch.calls_then.load(Relaxed)) > IDLE_CALLS
+            || watch.cpu_then.elapsed(cpu) > IDLE_CPU;
+        let idle = !busy && watch.quiet_since.elapsed(now) >= IDLE_AFTER;
         if busy || idle {
-            (watch.quiet_since, watch.calls_then) = (clocks, calls);
+            watch.quiet_since.set(now);
+            watch.cpu_then.set(cpu);
+            watch.calls_then.store(calls, Relaxed);
         }
-        let shortfall = if watch.sees_cgroup { self.pool.cgroup_shortfall(0) } else { 0 };
-        let tight = self.pool.purge_idle(shortfall) < shortfall;
-        if (idle || tight) && watch.trimmed_at != Some(calls) {
+        let headroom = may_open_files.then(|| self.yield_to_cgroup()).flatten();
+        let is_critical = || {
+            headroom.is_some_and(Headroom::is_critical) && watch.last_squeeze.take_period(now, TICK)
+        };
+        if watch.trimmed_at.load(Relaxed) != calls && (idle || is_critical()) {
             self.trim(None);
-            watch.trimmed_at = Some(calls);
+            watch.trimmed_at.store(calls, Relaxed);
         }
-        if clocks.now.saturating_sub(watch.last_decay) >= DECAY_PERIOD {
+        if watch.last_decay.take_period(now, DECAY_PERIOD) {
             self.decay();
-            watch.last_decay = clocks.now;
         }
-        if self.reclaimer.should_stop(|| self.pool.budget.resident() < RECLAIM_FROM) {
-            return None;
-        }
-        Some(if watch.sees_cgroup && self.pool.cgroup.is_confined() {
-            TICK_IN_CGROUP
-        } else {
-            TICK
+        let seconds = |headroom: Headroom| headroom.safe_growth() as f64 / FASTEST_GROWTH as f64;
+        headroom.map_or(TICK, |headroom| {
+            Duration::from_secs_f64(seconds(headroom)).clamp(SHORTEST_TICK, TICK)
         })
     }
 
@@ -144,6 +197,9 @@ impl<O: Os> Heap<O> {
         let before = self.pool.budget.resident();
         self.empty_caches(local);
         self.hollow_spans(|_| true);
+        if self.pool.look_at_addresses().is_some() {
+            self.pool.surrender(usize::MAX);
+        }
         self.pool.purge_idle(usize::MAX);
         self.pool.mend();
         self.free_list.collect_retired();

@@ -42,7 +42,13 @@ impl<O: Os> Heap<O> {
         found.then(|| one[0].get())
     }
 
+    #[inline]
     pub(super) fn free_small(&self, local: Option<Local<'_>>, class: Class, block: usize) {
+        self.put_small(local, class, block);
+        self.after_free(local, 0);
+    }
+
+    fn put_small(&self, local: Option<Local<'_>>, class: Class, block: usize) {
         if let Some(local) = local {
             if local.is_check_due() {
                 self.tally(Some(local), 0, FREES_PER_CHECK as usize);

@@ -117,13 +117,11 @@ impl<O: Os> Heap<O> {
             Owner::set(local.cache(), Some(self.pool.os.current_thread()));
         }
         self.pool.moves.forget_movers();
+        self.pool.restore_after_fork();
         // Until the child lets go of these pages, each write to them by the parent makes a copy,
         // in small pages.
         self.pool.purge_idle(usize::MAX);
         self.note_interruption();
-        // With empty bins, the child's very next allocation takes a slow path and starts its reclaimer.
-        if let Some(local) = local.filter(|_| self.reclaimer.is_due()) {
-            self.flush_bins(local);
-        }
+        self.postpone_reclaimer(local);
     }
 }

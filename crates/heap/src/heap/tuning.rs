@@ -165,9 +165,15 @@ pub const HUGE_BLOCK: usize = pages(4 * MIB);
 
 /// The reclaimer runs while the heap holds this many pages. Less is not worth a thread.
 pub const RECLAIM_FROM: usize = scaled(pages(8 * MIB), 2);
-/// How often it looks, and how often inside a cgroup that has a limit.
+/// How often it looks.
 pub const TICK: Duration = Duration::from_secs(1);
-pub const TICK_IN_CGROUP: Duration = Duration::from_millis(200);
+/// In a cgroup it looks again before a program that writes this many pages a second could have used
+/// up the room, but no sooner than the shortest tick.
+pub const FASTEST_GROWTH: usize = pages(16 << 30);
+pub const SHORTEST_TICK: Duration = Duration::from_millis(5);
+/// A thread starts the reclaimer once this many bytes have passed through its slow paths while it was
+/// due. So a process stays without it for the few calls between a fork and a count of its threads.
+pub const START_AFTER: usize = MIB;
 /// A program is idle after this long, which leaves a tick and the purge itself inside 10 seconds.
 pub const IDLE_AFTER: Duration = Duration::from_secs(5);
 /// CPU time and calls within [`IDLE_AFTER`] that still count as none: a heartbeat or a log line.
@@ -181,10 +187,14 @@ pub const DECAY_PERIOD: Duration = Duration::from_secs(90);
 /// A busy program's span gives up its free pages if this share of it is free. Less would not repay
 /// breaking up the huge page around it.
 pub const DECAY_SPAN_ONE_IN: usize = 4;
-/// Idle pages are given up to keep this share of a cgroup's limit free, up to as many pages as a
-/// program can write between two ticks.
-pub const CGROUP_MARGIN_ONE_IN: usize = 8;
+/// Idle pages are given up to keep half of a cgroup's limit free, or this much if that is less. It
+/// is the time that the reclaimer has to see the program grow by other means.
 pub const CGROUP_MARGIN_MAX: usize = pages(512 * MIB);
+/// Under a limit of the system's, this share of it may stay idle regardless, so that a loop whose
+/// blocks are small beside the limit stays warm.
+pub const CONFINED_IDLE_ONE_IN: usize = 16;
+/// Under a limit on addresses, a block of this share of it gets a mapping of its own.
+pub const APART_ONE_IN: usize = 32;
 /// The least growth between two looks at the cgroup.
 pub const CGROUP_STEP: usize = pages(4 * MIB);
 /// The growth after a look that found no limit, which may only have failed to open a file.

@@ -36,3 +36,12 @@ pub fn uncancelled<T>(call: impl FnOnce() -> T) -> T {
 pub fn last_error() -> libc::c_int {
     errno::errno().0
 }
+
+/// Reads a clock through libc. A failure reads as zero.
+#[cfg(not(tensalloc_loom))]
+pub fn clock(id: libc::clockid_t) -> core::time::Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is writable.
+    unsafe { libc::clock_gettime(id, &mut time) };
+    core::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

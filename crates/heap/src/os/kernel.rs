@@ -1,78 +1,21 @@
-//! The real operating system: the calls that are the same on Linux and macOS.
+//! The real operating system: what is the same on every back end.
 
 use core::ptr::NonNull;
 use core::time::Duration;
 
-use super::caller::keeping_errno;
+use super::intercept::{self, Call};
+use super::mapping::{self, Mapping, page_size};
 use super::{Backing, Blank, Extent, MoveError, Os, Room, native, pointer};
 
 /// The running kernel.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Kernel;
 
-/// Anonymous memory that the heuristic overcommit check leaves alone. Otherwise the heap's mappings
-/// could merge into one that is larger than the machine, and `fork` would refuse to copy it.
-const UNRESERVED: libc::c_int = libc::MAP_NORESERVE;
-
 /// A new area is tried at one of this many places, which lie a 256th of the address space apart,
 /// below where the kernel puts other mappings.
 const PLACES: usize = 61;
 /// Places tried before an area goes wherever the kernel likes.
 const PLACE_ATTEMPTS: usize = 4;
-
-pub(super) fn page_size() -> usize {
-    // SAFETY: no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-/// # Safety
-///
-/// With `MAP_FIXED`, the caller owns the range.
-unsafe fn mmap(addr: usize, len: usize, flags: libc::c_int) -> Option<Extent> {
-    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-    let access = libc::PROT_READ | libc::PROT_WRITE;
-    // SAFETY: the caller's contract.
-    let mapped =
-        keeping_errno(|| unsafe { libc::mmap(pointer(addr).cast(), len, access, flags, -1, 0) });
-    (mapped != libc::MAP_FAILED).then(|| Extent { addr: mapped.expose_provenance(), len })
-}
-
-/// A mapping that is unmapped again unless it is kept.
-pub(super) struct Mapping(pub Extent);
-
-impl Mapping {
-    pub fn new(len: usize) -> Option<Self> {
-        Self::near(0, len, UNRESERVED)
-    }
-
-    fn near(hint: usize, len: usize, flags: libc::c_int) -> Option<Self> {
-        // SAFETY: a hint replaces nothing.
-        unsafe { mmap(hint, len, flags) }.map(Self)
-    }
-
-    pub fn keep(self) -> usize {
-        core::mem::ManuallyDrop::new(self).0.addr
-    }
-
-    /// Keeps the first `len` bytes that start at a multiple of `align`.
-    fn keep_aligned(self, len: usize, align: usize) -> usize {
-        let end = self.0.addr + self.0.len;
-        let start = self.keep();
-        let addr = start.next_multiple_of(align);
-        drop(Self(Extent { addr: start, len: addr - start }));
-        drop(Self(Extent { addr: addr + len, len: end - (addr + len) }));
-        addr
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        if self.0.len > 0 {
-            // SAFETY: `self` owns the range.
-            unsafe { Kernel.unmap(self.0) }
-        }
-    }
-}
 
 // SAFETY: each method keeps its promise by the manual page of the call that it makes.
 unsafe impl Os for Kernel {
@@ -93,13 +36,12 @@ unsafe impl Os for Kernel {
     }
 
     unsafe fn destroy<T>(&self, metadata: NonNull<T>) {
-        // SAFETY: the caller's contract.
-        unsafe { self.unmap(Extent { addr: metadata.addr().get(), len: size_of::<T>() }) }
+        drop(Mapping(Extent { addr: metadata.addr().get(), len: size_of::<T>() }));
     }
 
     fn grants(&self, bytes: usize) -> bool {
         // Past the machine's size, ask the way glibc would.
-        bytes <= keeping_errno(native::machine_memory) || Mapping::near(0, bytes, 0).is_some()
+        bytes <= native::machine_memory() || Mapping::reserved(bytes).is_some()
     }
 
     fn map(&self, len: usize, align: usize) -> Option<usize> {
@@ -117,51 +59,62 @@ unsafe impl Os for Kernel {
     }
 
     fn map_at(&self, extent: Extent) -> bool {
-        Mapping::near(extent.addr, extent.len, UNRESERVED)
-            .filter(|mapping| mapping.0 == extent)
-            .map(Mapping::keep)
-            .is_some()
+        Mapping::at(extent).map(Mapping::keep).is_some()
+    }
+
+    fn map_apart(&self, len: usize) -> Option<usize> {
+        Mapping::reserved(len).map(Mapping::keep)
+    }
+
+    unsafe fn resize(&self, extent: Extent, len: usize) -> Option<usize> {
+        // SAFETY: the caller's contract.
+        unsafe { native::resize(extent, len) }
     }
 
     unsafe fn unmap(&self, extent: Extent) {
-        // SAFETY: the caller's contract. A failure only leaves untouched addresses mapped.
-        keeping_errno(|| unsafe { libc::munmap(pointer(extent.addr).cast(), extent.len) });
+        if intercept::before(Call::Unmap).is_ok() {
+            // SAFETY: the caller's contract. A failure only leaves the addresses mapped.
+            unsafe { native::unmap(extent) }
+        }
     }
 
     unsafe fn purge(&self, extent: Extent) -> bool {
         // SAFETY: the caller's contract.
-        keeping_errno(|| unsafe { native::purge(extent) })
+        unsafe { native::purge(extent) }
     }
 
     unsafe fn remap(&self, extent: Extent) -> bool {
         // SAFETY: the caller's contract.
-        unsafe { mmap(extent.addr, extent.len, UNRESERVED | libc::MAP_FIXED) }.is_some()
+        unsafe { mapping::replace(extent) }
     }
 
     fn advise(&self, extent: Extent, backing: Backing) -> bool {
-        keeping_errno(|| native::advise(extent, backing))
+        native::advise(extent, backing)
     }
 
     unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError> {
         // SAFETY: the caller's contract.
-        keeping_errno(|| unsafe { native::move_pages(from, to) })
+        unsafe { native::move_pages(from, to) }
     }
 
-    fn is_resident(&self, addr: usize) -> bool {
-        let page = pointer(addr & !(page_size() - 1));
-        let mut state = 0u8;
-        // SAFETY: one page is asked about, and there is one byte for the answer.
-        let status =
-            keeping_errno(|| unsafe { libc::mincore(page.cast(), 1, (&raw mut state).cast()) });
-        status == 0 && state & 1 != 0
+    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool> {
+        native::written_pages()
+    }
+
+    fn is_mapped(&self, extent: Extent) -> bool {
+        native::is_mapped(extent)
+    }
+
+    fn address_limit(&self) -> Option<usize> {
+        native::address_limit()
     }
 
     fn spare_mappings(&self) -> usize {
-        keeping_errno(native::spare_mappings)
+        native::spare_mappings()
     }
 
     fn room(&self) -> Option<Room> {
-        keeping_errno(native::room)
+        native::room()
     }
 
     fn now(&self) -> Duration {
@@ -195,7 +148,7 @@ unsafe impl Os for Kernel {
     }
 
     fn has_exited(&self, thread: u64) -> bool {
-        keeping_errno(|| native::has_exited(thread))
+        native::has_exited(thread)
     }
 }
 
@@ -230,7 +183,7 @@ mod tests {
                 ("remap", &|| _ = Kernel.remap(unaligned)),
                 ("advise", &|| _ = Kernel.advise(unaligned, Backing::Small)),
                 ("move_pages", &|| _ = Kernel.move_pages(from.0, to.0.addr)),
-                ("is_resident", &|| _ = Kernel.is_resident(0)),
+                ("written_pages", &|| _ = Kernel.written_pages()(usize::MAX)),
                 ("room", &|| _ = Kernel.room()),
                 ("has_exited", &|| _ = Kernel.has_exited(no_thread)),
             ]

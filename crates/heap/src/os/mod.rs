@@ -6,11 +6,15 @@
 
 mod blank;
 mod caller;
+pub mod intercept;
 mod kernel;
-#[cfg(target_os = "linux")]
+#[cfg(linux_back_end)]
 mod linux;
-#[cfg(target_os = "macos")]
-mod macos;
+mod mapping;
+#[cfg(target_os = "linux")]
+pub mod module;
+#[cfg(not(linux_back_end))]
+mod posix;
 #[cfg(not(tensalloc_loom))]
 pub mod process;
 mod report;
@@ -20,14 +24,20 @@ use core::time::Duration;
 
 pub use blank::Blank;
 pub(crate) use blank::blank;
+pub use errno::Errno;
 pub use kernel::Kernel;
-#[cfg(target_os = "linux")]
+#[cfg(linux_back_end)]
 use linux as native;
-#[cfg(target_os = "macos")]
-use macos as native;
+#[cfg(not(tensalloc_loom))]
+pub use native::{hooks, thread};
+#[cfg(not(linux_back_end))]
+use posix as native;
 pub use report::fatal;
 #[cfg(not(tensalloc_loom))]
 pub use report::warn;
+
+/// Whether the back end makes only POSIX calls, as on macOS.
+pub const IS_POSIX_ONLY: bool = !cfg!(linux_back_end);
 
 /// A range of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,8 +161,34 @@ pub unsafe trait Os: Sync {
     /// The caller owns both ranges, which are disjoint, and needs none of the bytes at `to`.
     unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError>;
 
-    /// Whether the kernel page that holds `addr` is in memory.
-    fn is_resident(&self, addr: usize) -> bool;
+    /// A function that says whether the kernel page that holds an address has been written since it
+    /// was mapped or purged, or `None` if the kernel will not tell.
+    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool>;
+
+    /// Whether all of `extent` is mapped, as far as can be told.
+    fn is_mapped(&self, _extent: Extent) -> bool {
+        true
+    }
+
+    /// The bytes of address space that the process may map, if they are limited.
+    fn address_limit(&self) -> Option<usize> {
+        None
+    }
+
+    /// Maps `len` zero bytes wherever the kernel likes, as a mapping that can be resized.
+    fn map_apart(&self, _len: usize) -> Option<usize> {
+        None
+    }
+
+    /// Gives a mapping the length `len`, with no need of addresses for both lengths at once, and says
+    /// where it now starts. After `None` it is as it was.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `extent`, which came from [`map_apart`](Self::map_apart) or from this call.
+    unsafe fn resize(&self, _extent: Extent, _len: usize) -> Option<usize> {
+        None
+    }
 
     /// How many more mappings the process can make and stay far from the kernel's limit.
     fn spare_mappings(&self) -> usize;

@@ -1,75 +1,14 @@
-//! Threads, clocks and the loader: what ties the process's one heap into libc.
+//! The environment, the loader and the handlers: what ties the process's one heap into libc.
 
 use core::ffi::{CStr, c_void};
 use core::mem::MaybeUninit;
-use core::ptr;
 use core::time::Duration;
 
 pub use super::caller::{keeping_errno, uncancelled};
-pub use super::native::{
-    is_main_thread, leave_descriptor_table, name_thread, sleep_unless_woken, wake,
-};
-use crate::sync::{AtomicU32, AtomicUsize, Relaxed};
 
-/// The stacks to try for a thread. The program's thread-locals come out of it, and may need the second.
-const STACKS: [usize; 2] = [8 << 20, 1 << 30];
-
-/// Starts a detached thread with every signal blocked, so that none meant for the program runs there.
-///
-/// It takes nothing from the default attributes. The program may have put a signal mask in them, and
-/// glibc calls `malloc` while it holds their lock.
-pub fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    let attributes = attributes.as_mut_ptr();
-    // SAFETY: each value is initialised by the call that first takes it.
-    keeping_errno(|| unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        if libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr()) != 0 {
-            return false;
-        }
-        libc::pthread_attr_init(attributes);
-        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
-        let mut statuses = STACKS.into_iter().map(|stack| {
-            libc::pthread_attr_setstacksize(attributes, stack);
-            libc::pthread_create(thread.as_mut_ptr(), attributes, main, ptr::null_mut())
-        });
-        let started = statuses.find(|&status| status != libc::EINVAL) == Some(0);
-        libc::pthread_attr_destroy(attributes);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        started
-    })
-}
-
-/// Takes the calling thread out of a real-time class, which a new one inherits from its creator.
-/// That needs no privilege.
-pub fn leave_real_time() {
-    // SAFETY: `sched_param` is plain integers, and the calls concern only this thread.
-    unsafe {
-        let (thread, mut policy, mut parameters) = (libc::pthread_self(), 0, core::mem::zeroed());
-        libc::pthread_getschedparam(thread, &mut policy, &mut parameters);
-        if matches!(policy, libc::SCHED_FIFO | libc::SCHED_RR) {
-            parameters.sched_priority = libc::sched_get_priority_min(libc::SCHED_OTHER);
-            libc::pthread_setschedparam(thread, libc::SCHED_OTHER, &parameters);
-        }
-    }
-}
-
-fn clock(id: libc::clockid_t) -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is writable, and stays zero if the call fails.
-    unsafe { libc::clock_gettime(id, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
-/// The monotonic clock.
+/// The monotonic clock, through libc. It is faster than a system call, and not for the reclaimer.
 pub fn now() -> Duration {
-    clock(libc::CLOCK_MONOTONIC)
-}
-
-/// The CPU time that the process has used, less the calling thread's.
-pub fn cpu_time_of_others() -> Duration {
-    clock(libc::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(clock(libc::CLOCK_THREAD_CPUTIME_ID))
+    super::caller::clock(libc::CLOCK_MONOTONIC)
 }
 
 /// Passes the value of the environment variable `name`, if it is set, to `read`.
@@ -114,6 +53,11 @@ pub fn find_symbol(name: &CStr) -> *mut c_void {
     find_symbol_in(libc::RTLD_DEFAULT, name)
 }
 
+/// The same among the modules that the loader searches after the one that holds this code.
+pub fn find_next_symbol(name: &CStr) -> *mut c_void {
+    find_symbol_in(libc::RTLD_NEXT, name)
+}
+
 fn find_symbol_in(scope: *mut c_void, name: &CStr) -> *mut c_void {
     // SAFETY: `name` is terminated, and each scope is one of libc's constants.
     unsafe {
@@ -126,32 +70,10 @@ fn find_symbol_in(scope: *mut c_void, name: &CStr) -> *mut c_void {
     }
 }
 
-/// The start of `struct r_debug`, in which the loader tells debuggers what it is doing.
-#[repr(C)]
-pub struct Loader {
-    version: libc::c_int,
-    modules: AtomicUsize,
-    breakpoint: usize,
-    state: AtomicU32,
-}
-
-impl Loader {
-    /// The loader's own, or null. The program may have a copy, which is never brought up to date.
-    pub fn find() -> *mut Self {
-        find_symbol_in(libc::RTLD_NEXT, c"_r_debug").cast()
-    }
-
-    /// Whether some thread is mapping or unmapping libraries.
-    pub fn is_busy(&self) -> bool {
-        const CONSISTENT: u32 = 0;
-        self.state.load(Relaxed) != CONSISTENT
-    }
-}
-
-/// Runs `handler` in the child of every `fork`.
-pub fn on_fork_in_child(handler: extern "C" fn()) {
-    // SAFETY: `handler` is safe to call, and `pin_module` keeps it mapped.
-    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+/// Runs the first handler before every `fork`, and the others after it in the parent and the child.
+pub fn on_fork(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) {
+    // SAFETY: the handlers are safe to call, and `pin_module` keeps them mapped.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
 
 /// A destructor that runs when a thread that armed it exits.

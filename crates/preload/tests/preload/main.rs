@@ -70,6 +70,41 @@ cases! {
 }
 
 cases! {
+    guest = Program::new("guest.c").loading("deep_bound.c");
+    as_glibc:
+        a_deep_bound_plugin_shares_the_heap,
+        libcs_own_handle_leads_to_the_heap,
+        mallopt_keeps_every_page,
+        free_memory_yields_to_mmap,
+        mmap_gets_the_addresses_of_free_memory,
+        no_thread_keeps_root,
+        a_huge_block_grows_under_an_address_limit;
+}
+
+cases! {
+    wrappers = Program::new("wrappers.c");
+    alone: no_wrapper_runs_on_the_reclaimer;
+}
+
+#[test]
+fn a_hook_that_allocates_sees_every_purge() {
+    let mut command =
+        std::process::Command::new(compile_as("hooks", "wrappers.c", ["-DHOOKS".into()]));
+    stdout(preloaded(command.arg("a_hook_that_allocates_sees_every_purge")));
+}
+
+#[test]
+fn glibcs_variables_keep_every_page() {
+    let tunables = "glibc.malloc.trim_threshold=0xffffffffffffffff:glibc.malloc.mmap_max=0";
+    let variables = [("MALLOC_TRIM_THRESHOLD_", "-1"), ("MALLOC_MMAP_MAX_", "0")];
+    for settings in [&variables[..], &[("GLIBC_TUNABLES", tunables)]] {
+        let mut command = guest::PROGRAM.case("every_page_is_kept");
+        stdout(command.envs(settings.iter().copied()));
+        stdout(preloaded(&mut command));
+    }
+}
+
+cases! {
     new = Program::new("new.cpp");
     as_glibc:
         every_operator,

@@ -7,6 +7,7 @@ print(tensalloc.install())
 print(tensalloc.stats())
 """
 
+from ._guards import guard_os_calls as _guard_os_calls
 from ._install import Installation, InstallWarning, install
 from ._memory import Stats, record, set_limit, stats, trim
 from ._native import VERSION as _VERSION
@@ -15,6 +16,8 @@ from ._paths import get_include, get_library_dir
 from ._storage import from_buffer, from_dlpack
 
 __version__ = _VERSION
+
+_guard_os_calls()
 
 __all__ = [
     "InstallWarning",

@@ -4,6 +4,7 @@ from typing import Any, Self, final
 
 __all__ = [
     "VERSION",
+    "NoReclaimer",
     "Recording",
     "Storage",
     "close",
@@ -63,6 +64,11 @@ class Storage:
     def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> Any: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __release_buffer__(self, buffer: memoryview, /) -> None: ...
+
+@final
+class NoReclaimer:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_exception: object) -> None: ...
 
 @final
 class Recording:

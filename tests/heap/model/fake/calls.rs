@@ -8,7 +8,7 @@ use tensalloc::internal::heap::{
 };
 
 use super::ledger::Frame;
-use super::{Call, FakeOs, GIB, State, THREAD};
+use super::{Call, FRAME_BYTES, FakeOs, GIB, State, THREAD};
 
 /// The pretended machine's memory.
 const MEMORY: usize = 4 * GIB;
@@ -16,6 +16,11 @@ const MEMORY: usize = 4 * GIB;
 unsafe fn destroy<T>(addr: usize) {
     // SAFETY: the caller passes what `Kernel::create` made as a `T`, once.
     unsafe { Kernel.destroy(NonNull::new(pointer(addr).cast::<T>()).unwrap()) }
+}
+
+/// The ledger counts in frames, so that is what a block that is mapped apart gets.
+fn whole_frames(extent: Extent) -> Extent {
+    Extent { len: extent.len.next_multiple_of(FRAME_BYTES), ..extent }
 }
 
 impl FakeOs {
@@ -107,7 +112,8 @@ unsafe impl Os for FakeOs {
         let mut state = self.enter();
         // What a failure leaves mapped is nobody's.
         let left = if state.fails(Call::Unmap) { Frame::Lost } else { Frame::Unmapped };
-        self.replace(&mut state, extent, left);
+        let is_apart = state.padding.remove(&extent.addr).is_some();
+        self.replace(&mut state, if is_apart { whole_frames(extent) } else { extent }, left);
     }
 
     unsafe fn purge(&self, extent: Extent) -> bool {
@@ -178,8 +184,37 @@ unsafe impl Os for FakeOs {
         Ok(())
     }
 
-    fn is_resident(&self, addr: usize) -> bool {
-        self.seems_written(addr)
+    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool> {
+        |addr| self.machine().tells.then(|| self.seems_written(addr))
+    }
+
+    fn address_limit(&self) -> Option<usize> {
+        Some(self.machine().address_space).filter(|&limit| limit != usize::MAX)
+    }
+
+    fn map_apart(&self, len: usize) -> Option<usize> {
+        let whole = len.next_multiple_of(FRAME_BYTES);
+        self.map(whole, FRAME_BYTES)
+            .inspect(|&addr| _ = self.state().padding.insert(addr, whole - len))
+    }
+
+    unsafe fn resize(&self, extent: Extent, len: usize) -> Option<usize> {
+        let (old, whole) = (whole_frames(extent), len.next_multiple_of(FRAME_BYTES));
+        let state = &mut *self.enter();
+        state.ledger.assert_unused(old);
+        let place = (!state.fails(Call::Move)
+            && state.has_addresses(whole.saturating_sub(old.len)))
+        .then(|| state.ledger.place(whole, FRAME_BYTES, true, &mut state.rng))
+        .flatten();
+        state.counts.denied += usize::from(place.is_none());
+        let addr = place?;
+        state.ledger.frames(Extent { addr, len: whole }).fill(Frame::FRESH);
+        // SAFETY: the caller's contract, and the new range has just been mapped.
+        unsafe { self.memory.copy(Extent { len: extent.len.min(len), ..extent }, addr) };
+        self.replace(state, old, Frame::Unmapped);
+        state.padding.remove(&extent.addr).expect("the block was not mapped apart");
+        state.padding.insert(addr, whole - len);
+        place
     }
 
     fn spare_mappings(&self) -> usize {

@@ -7,7 +7,7 @@ mod ledger;
 mod memory;
 
 use std::cell::Cell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ pub struct Machine {
     pub room: Option<Room>,
     /// Of every eight pages, how many the program seems to have written.
     pub written: u8,
+    /// Whether the kernel says which those are.
+    pub tells: bool,
     /// Of every 256 calls, how many fail.
     pub failures: u8,
     /// Which calls may: a bit for each [`Call`].
@@ -59,6 +61,7 @@ impl Default for Machine {
             mappings: 30_000,
             room: None,
             written: 8,
+            tells: true,
             failures: 0,
             failing: u8::MAX,
             failing_move: None,
@@ -108,6 +111,8 @@ pub struct State {
     pub counts: Counts,
     pub ledger: Ledger,
     pub dead_threads: HashSet<u64>,
+    /// For each block that is mapped apart, by its address: what rounding to frames has added.
+    pub padding: HashMap<usize, usize>,
     /// Each piece of metadata, with the function that destroys it.
     metadata: Vec<(Extent, unsafe fn(usize))>,
     now: Duration,
@@ -154,6 +159,7 @@ impl FakeOs {
             counts: Counts::default(),
             ledger: Ledger::new(memory.start),
             dead_threads: HashSet::new(),
+            padding: HashMap::new(),
             metadata: Vec::new(),
             now: Duration::ZERO,
             rng: Rng::with_seed(seed),

@@ -134,7 +134,7 @@ impl<S: Slot> ByPointer<S> {
         };
         keeping_errno(|| match route::<S>(ptr::null()) {
             Route::Own(local) => {
-                allocated(HEAP.alloc_by_pointer(local, layout, zeroed), layout.size())
+                allocated(local, HEAP.alloc_by_pointer(local, layout, zeroed), layout.size())
             }
             Route::Preloaded(table) => table.allocate(layout, zeroed),
         })
@@ -144,9 +144,8 @@ impl<S: Slot> ByPointer<S> {
     unsafe extern "C" fn free_slowly(block: *mut u8) {
         keeping_errno(|| match route::<S>(block) {
             Route::Own(local) => {
-                freeing(block);
                 // SAFETY: the contract of `free`.
-                unsafe { HEAP.free_by_pointer(local, block.addr()) }
+                freeing(local, block, || unsafe { HEAP.free_by_pointer(local, block.addr()) });
             }
             // SAFETY: as above.
             Route::Preloaded(table) => unsafe { (table.free)(block) },
@@ -163,7 +162,7 @@ impl<S: Slot> ByPointer<S> {
                 let old_size = || HEAP.usable_size(block.addr()).unwrap_or(0);
                 // SAFETY: the contract of `reallocate`.
                 let resize = || unsafe { HEAP.realloc_by_pointer(local, block.addr(), layout) };
-                resizing(block, old_size, layout.size(), resize)
+                resizing(local, block, old_size, layout.size(), resize)
             }
             // SAFETY: as above.
             Route::Preloaded(table) => unsafe { (table.reallocate)(block, size, align) },

@@ -1,12 +1,14 @@
 //! The process's heap: the fast paths inline, and everything else behind one call each.
 
 pub mod by_pointer;
+#[cfg(all(linux_back_end, target_env = "gnu", not(target_feature = "crt-static")))]
+pub mod guards;
 mod hooks;
 mod observe;
 pub mod preloaded;
 pub mod reclaimer;
 pub mod records;
-mod settings;
+pub mod settings;
 pub mod thread;
 
 use core::alloc::{GlobalAlloc, Layout};
@@ -19,7 +21,7 @@ use self::thread::{Slot, ThreadLocal};
 use super::Stats;
 use crate::heap::{Heap, Local};
 use crate::os::process::keeping_errno;
-use crate::os::{Kernel, pointer, unlikely};
+use crate::os::{self, Kernel, pointer, unlikely};
 
 // SAFETY: a new heap is blank but for its `Os`, and `Kernel` has no bytes.
 static HEAP: Heap<Kernel> = unsafe { core::mem::zeroed() };
@@ -103,28 +105,32 @@ fn route<S: Slot>(block: *const u8) -> Route {
 
 /// Ends a call that has allocated `size` bytes at `block`, or failed to.
 #[inline]
-fn allocated(block: Option<usize>, size: usize) -> *mut u8 {
+fn allocated(local: Option<Local<'_>>, block: Option<usize>, size: usize) -> *mut u8 {
     let block = block.map_or(ptr::null_mut(), pointer);
     if let Some(observer) = observe::current() {
         (observer.allocated)(block, size);
     }
-    reclaimer::start_if_due();
+    reclaimer::start_if_due(local, || size);
     block
 }
 
-/// Begins a call that frees `block`.
+/// Runs `free`, which frees `block`, as observed.
 #[inline]
-fn freeing(block: *mut u8) {
+fn freeing(local: Option<Local<'_>>, block: *mut u8, free: impl FnOnce()) {
     if let Some(observer) = observe::current() {
         (observer.freeing)(block);
     }
+    // First, while the block still has a size.
+    reclaimer::start_if_due(local, || HEAP.usable_size(block.addr()).unwrap_or(0));
+    free();
 }
 
 /// Runs `resize`, which gives the block `old` of `old_size` bytes the new `size`, as observed.
 #[inline]
 fn resizing(
+    local: Option<Local<'_>>,
     old: *mut u8,
-    old_size: impl FnOnce() -> usize,
+    old_size: impl Fn() -> usize,
     size: usize,
     resize: impl FnOnce() -> Option<usize>,
 ) -> *mut u8 {
@@ -132,6 +138,7 @@ fn resizing(
     if let Some(observer) = observer {
         (observer.freeing)(old);
     }
+    let weight = HEAP.reclaimer.is_due().then(|| size.max(old_size()));
     let new = resize().map_or(ptr::null_mut(), pointer);
     if let Some(observer) = observer {
         (observer.allocated)(new, size);
@@ -139,7 +146,7 @@ fn resizing(
             (observer.allocated)(old, old_size());
         }
     }
-    reclaimer::start_if_due();
+    reclaimer::start_if_due(local, || weight.unwrap_or(size));
     new
 }
 
@@ -149,7 +156,7 @@ fn resizing(
 #[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
 extern "C" fn alloc_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
     match route::<ThreadLocal>(ptr::null()) {
-        Route::Own(local) => allocated(HEAP.alloc(local, layout, zeroed), layout.size()),
+        Route::Own(local) => allocated(local, HEAP.alloc(local, layout, zeroed), layout.size()),
         Route::Preloaded(table) => table.allocate(layout, zeroed),
     }
 }
@@ -163,9 +170,8 @@ unsafe extern "C" fn free_slowly(block: *mut u8, layout: Layout) {
     // As libc's `free` does: a temporary is often dropped between a failed call and the look at why.
     keeping_errno(|| match route::<ThreadLocal>(block) {
         Route::Own(local) => {
-            freeing(block);
             // SAFETY: the caller's contract.
-            unsafe { HEAP.free(local, block.addr(), layout) }
+            freeing(local, block, || unsafe { HEAP.free(local, block.addr(), layout) });
         }
         // SAFETY: as above.
         Route::Preloaded(table) => unsafe { (table.free)(block) },
@@ -182,7 +188,7 @@ unsafe extern "C" fn realloc_slowly(block: *mut u8, layout: Layout, size: usize)
         Route::Own(local) => {
             // SAFETY: the caller's contract.
             let resize = || unsafe { HEAP.realloc(local, block.addr(), layout, size) };
-            resizing(block, || layout.size(), size, resize)
+            resizing(local, block, || layout.size(), size, resize)
         }
         // SAFETY: as above.
         Route::Preloaded(table) => unsafe { (table.reallocate)(block, size, layout.align()) },
@@ -216,6 +222,21 @@ pub fn set_limit(bytes: Option<usize>) {
 /// [`trim`](crate::trim), for this copy's own heap.
 pub extern "C" fn trim_own<S: Slot>() -> usize {
     keeping_errno(|| HEAP.trim(thread::existing::<S>()))
+}
+
+/// Gives back about `bytes` of idle pages, because the program has mapped as much for itself.
+///
+/// Not where purges are hooked: the hook's own library may be the one that maps, with its lock held.
+pub fn yield_memory(bytes: usize) {
+    if !os::hooks::are_present() {
+        HEAP.yield_memory(bytes);
+    }
+}
+
+/// Unmaps the heap's free frames, because the kernel has refused the program a mapping. Says whether
+/// there were any. As for [`yield_memory`], not where that is hooked.
+pub fn yield_addresses() -> bool {
+    !os::hooks::are_present() && HEAP.yield_addresses()
 }
 
 /// [`set_limit`](crate::set_limit), for this copy's own heap. `usize::MAX` is no limit.

@@ -10,7 +10,7 @@ use core::ptr;
 
 use super::by_pointer::ByPointer;
 use super::thread::Slot;
-use super::{HEAP, hooks, limit_own, reclaimer, trim_own};
+use super::{HEAP, hooks, limit_own, trim_own};
 use crate::heap::Usage;
 use crate::os::process;
 use crate::sync::{AtomicPtr, Relaxed};
@@ -96,21 +96,30 @@ extern "C" fn own_heap() -> usize {
     (&raw const HEAP).addr()
 }
 
-/// Looks for the preloaded library, and says whether it is there. If this is that library's own
-/// copy, starts its heap.
-pub(super) fn connect() -> bool {
+/// How this copy of the crate stands to the preloaded library.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// There is none.
+    Alone,
+    /// This is that library's own copy.
+    Provider,
+    Client,
+}
+
+/// Looks for the preloaded library. If this is that library's own copy, starts its heap.
+pub(super) fn connect() -> Role {
     let symbol = process::find_symbol(SYMBOL).cast::<Table>();
     // SAFETY: the name stands for this layout, and the library is never unloaded.
     let Some(table) = (unsafe { symbol.as_ref() }) else {
-        return false;
+        return Role::Alone;
     };
     if (table.heap)() == own_heap() {
-        reclaimer::mind_loader();
         (table.start)();
+        Role::Provider
     } else {
         TABLE.store(symbol, Relaxed);
+        Role::Client
     }
-    true
 }
 
 /// The table that this copy's calls go to, if they do not go to its own heap.

@@ -1,113 +1,178 @@
 //! The reclaimer thread: starting it, and keeping it away while the program must be without it.
+//!
+//! When the thread has to end early and no other can start at once, the heap is trimmed, since the
+//! program may never make the call that starts the next one.
 
-use core::ffi::c_void;
-use core::ptr;
 use core::time::Duration;
-use std::thread::sleep;
 
 use super::{HEAP, settings};
 use crate::global::headcount::Headcount;
-use crate::heap::Clocks;
-use crate::os::process::Loader;
-use crate::os::{Kernel, Os, process};
-use crate::sync::{AtomicPtr, AtomicU32, Relaxed};
+use crate::heap::{Clocks, Local};
+use crate::os::thread::{self, Thread, sleep};
+use crate::os::{Kernel, Os, hooks, process};
+use crate::sync::{AtomicBool, AtomicUsize, Relaxed};
 
 /// The process that the heap was started or forked in. Zero before the constructor.
-static PROCESS: AtomicU32 = AtomicU32::new(0);
+static PROCESS: AtomicUsize = AtomicUsize::new(0);
 
 static HEADCOUNT: Headcount = Headcount::none();
 
-/// The loader, if this heap is its `malloc`. Relaxed: it is libc's, and older than any of our code.
-static LOADER: AtomicPtr<Loader> = AtomicPtr::new(ptr::null_mut());
+/// Whether a fork that is under way has ended the thread.
+static ENDED_FOR_FORK: AtomicBool = AtomicBool::new(false);
 
 /// How often a hold looks whether the thread has gone.
-const POLL: Duration = Duration::from_micros(100);
+const POLL: Duration = Duration::from_micros(20);
 /// Looks at a thread that has ended. A debugger can keep it listed, or its id may be another's by now.
 const EXIT_POLLS: usize = 10_000;
 
 /// Lets this process, which has no reclaimer yet, start one.
 pub fn allow() {
     HEADCOUNT.clear();
-    PROCESS.store(std::process::id(), Relaxed);
+    ENDED_FOR_FORK.store(false, Relaxed);
+    PROCESS.store(thread::process_id(), Relaxed);
 }
 
-/// From now on, starts no thread while libraries are being loaded. The loader allocates with its
-/// table of thread-local storage half extended, and `pthread_create` aborts if it finds it so.
-pub fn mind_loader() {
-    LOADER.store(Loader::find(), Relaxed);
-}
-
-/// Before the constructor, libc may not be ready and the settings are unread. In the child of a
-/// `vfork`, a thread would die at `exec` and the parent would never know.
+/// Before the constructor the settings are unread. In the child of a `vfork`, a thread would die at
+/// `exec` and the parent would never know.
 fn is_allowed() -> bool {
-    PROCESS.load(Relaxed) == std::process::id()
+    PROCESS.load(Relaxed) == thread::process_id()
 }
 
-/// Only allocation calls this: libc frees while it holds locks that `pthread_create` needs.
+/// For a slow call that allocates or frees `bytes`, at a point where its cache is in order.
 #[inline]
-pub fn start_if_due() {
-    if HEAP.reclaimer.is_due() {
+pub fn start_if_due(local: Option<Local<'_>>, bytes: impl FnOnce() -> usize) {
+    if HEAP.reclaimer.is_due() && HEAP.is_reclaimer_overdue(local, bytes()) {
         start();
     }
 }
 
 #[cold]
 fn start() {
-    // SAFETY: it is null or what `Loader::find` returned.
-    let is_loading = unsafe { LOADER.load(Relaxed).as_ref() }.is_some_and(Loader::is_busy);
-    if is_loading || !is_allowed() {
-        return;
-    }
-    if settings::may_reclaim() {
-        HEADCOUNT.start(&HEAP, || process::spawn(reclaim));
-    } else {
+    if !settings::may_reclaim() {
         // So that it is not due again.
         HEAP.reclaimer.take_start();
+    } else if hooks::are_present() {
+        HEAP.stand_in_for_reclaimer(process::now(), || {
+            thread::clock(libc::CLOCK_PROCESS_CPUTIME_ID)
+        });
+    } else if is_allowed() {
+        // A handler that forked here would wait for a thread that is counted and not yet started.
+        thread::without_signals(|| HEADCOUNT.start(&HEAP, || thread::spawn(reclaim)));
     }
 }
 
-extern "C" fn reclaim(_: *mut c_void) -> *mut c_void {
-    process::name_thread(c"tensalloc");
-    // A long purge must not keep the program's own threads from their CPU.
-    process::leave_real_time();
-    let clocks = || Clocks { now: process::now(), cpu: process::cpu_time_of_others() };
-    let mut watch = HEAP.watch(clocks());
-    // A program may close or replace any descriptor, trusting that no other thread opens one.
-    watch.sees_cgroup = process::leave_descriptor_table();
-    while let Some(pause) = HEAP.tick(&mut watch, clocks())
-        && HEADCOUNT.rest(&HEAP, |word, seen| process::sleep_unless_woken(word, seen, pause))
-    {}
+fn clocks() -> Clocks {
+    let all_threads = thread::clock(libc::CLOCK_PROCESS_CPUTIME_ID);
+    Clocks {
+        now: thread::clock(libc::CLOCK_MONOTONIC),
+        cpu: all_threads.saturating_sub(thread::clock(libc::CLOCK_THREAD_CPUTIME_ID)),
+    }
+}
+
+fn reclaim(this: &Thread) {
+    loop {
+        if hooks::are_present() {
+            break HEAP.note_interruption();
+        }
+        if this.is_outdated() {
+            HEAP.trim(None);
+            break HEAP.note_interruption();
+        }
+        let Some(pause) = HEAP.tick(clocks(), this.may_open_files()) else { break };
+        let pause = pause.min(this.longest_pause());
+        if !HEADCOUNT.rest(&HEAP, |word, seen| thread::sleep_unless_woken(word, seen, pause)) {
+            break;
+        }
+    }
     HEADCOUNT.end(Kernel.current_thread(), await_exit);
-    ptr::null_mut()
 }
 
 fn await_exit(thread: u64) {
-    (0..EXIT_POLLS).take_while(|_| !Kernel.has_exited(thread)).for_each(|_| sleep(POLL));
+    // POSIX has no way to ask about a thread that may be gone.
+    let polls = if thread::IS_PTHREAD { 0 } else { EXIT_POLLS };
+    (0..polls).take_while(|_| !Kernel.has_exited(thread)).for_each(|_| sleep(POLL));
 }
 
-/// Returns once the kernel no longer counts a reclaimer among the process's threads.
-fn hold() {
-    process::uncancelled(|| HEADCOUNT.hold(process::wake, || sleep(POLL), await_exit));
+/// Returns once the kernel no longer counts a reclaimer among the process's threads, and says
+/// whether one was running.
+fn hold() -> bool {
+    process::uncancelled(|| HEADCOUNT.hold(thread::wake, || sleep(POLL), await_exit))
 }
 
-/// Runs `call` while the process has no thread of the heap's. Only `call` changes `errno`.
-pub fn without_reclaimer<T>(call: impl FnOnce() -> T) -> T {
-    if !is_allowed() {
-        return call();
+/// While one of these exists, the process has no thread of the heap's. It leaves `errno` alone.
+pub struct Absence {
+    /// Whether the thread is to be started again at the end, or `None` if nothing is held.
+    comes_back: Option<bool>,
+}
+
+impl Absence {
+    pub fn begin() -> Self {
+        let comes_back = is_allowed().then(|| {
+            let was_running = process::keeping_errno(hold);
+            let comes_back = was_running && thread::count() > 1;
+            if was_running && !comes_back {
+                HEAP.trim(None);
+            }
+            comes_back
+        });
+        Self { comes_back }
     }
-    process::keeping_errno(hold);
-    let result = call();
+}
+
+impl Drop for Absence {
+    fn drop(&mut self) {
+        if let Some(comes_back) = self.comes_back {
+            HEADCOUNT.release();
+            if comes_back {
+                start();
+            }
+        }
+    }
+}
+
+/// Runs `call` while the process has no thread of the heap's.
+pub fn without_reclaimer<T>(call: impl FnOnce() -> T) -> T {
+    let _absence = Absence::begin();
+    call()
+}
+
+/// The same for a `call` that restricts only the calling thread. If the program has others, they keep
+/// the privilege, and the reclaimer may keep it for as long as they do.
+pub fn restricting_one_thread<T>(call: impl FnOnce() -> T) -> T {
+    if HEADCOUNT.has_thread() && thread::count() <= 2 { without_reclaimer(call) } else { call() }
+}
+
+/// Ends the thread, so that a program with none of its own has one thread on both sides of the fork.
+pub fn before_fork() {
+    if !thread::IS_PTHREAD && is_allowed() && hold() {
+        ENDED_FOR_FORK.store(true, Relaxed);
+    }
+}
+
+/// In the parent. The thread comes back at once if the program has others among which to miss it.
+pub fn after_fork(local: Option<Local<'_>>) {
+    if thread::IS_PTHREAD || !is_allowed() {
+        return;
+    }
     HEADCOUNT.release();
-    process::keeping_errno(start_if_due);
-    result
+    HEAP.postpone_reclaimer(local);
+    if !ENDED_FOR_FORK.swap(false, Relaxed) {
+        return;
+    }
+    if thread::count() > 1 {
+        start();
+    }
+    if HEAP.reclaimer.is_due() {
+        HEAP.trim(None);
+    }
 }
 
 /// Called by each exiting thread that has a cache.
 ///
-/// Once the main thread has left by `pthread_exit`, the process ends with its last thread. That must
-/// not be the reclaimer, which may never end, and has no descriptors for `exit` to flush streams to.
+/// Once the main thread has left by `pthread_exit`, the process ends with its last pthread. That must
+/// not be the reclaimer, which may never end.
 pub fn on_thread_exit() {
-    if process::is_main_thread() && is_allowed() {
+    if thread::IS_PTHREAD && thread::is_main() && is_allowed() {
         hold();
     }
 }

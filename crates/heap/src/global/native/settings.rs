@@ -1,16 +1,58 @@
-//! The `TENSALLOC_*` variables, read once when the library is loaded.
+//! The `TENSALLOC_*` variables, read once when the library is loaded, and the two settings of glibc's
+//! that programs rely on for more than speed.
 
-use core::ffi::CStr;
+use core::ffi::{CStr, c_int};
 
 use super::HEAP;
 use crate::heap::HugePages;
 use crate::os::{process, warn};
-use crate::sync::{AtomicBool, Relaxed};
+use crate::sync::{AtomicBool, AtomicU8, Relaxed};
+
+const M_TRIM_THRESHOLD: c_int = -1;
+const M_MMAP_MAX: c_int = -4;
 
 static RECLAIM: AtomicBool = AtomicBool::new(true);
 
 pub fn may_reclaim() -> bool {
     RECLAIM.load(Relaxed)
+}
+
+/// Applies one of `mallopt`'s parameters.
+///
+/// A program that turns off both trimming and `mmap` knows that glibc never takes a page from it. MPI
+/// libraries keep pages registered with a network card on the strength of that.
+pub fn set_malloc_option(parameter: c_int, value: isize) {
+    static TURNED_OFF: AtomicU8 = AtomicU8::new(0);
+    let (bit, is_off) = match parameter {
+        M_TRIM_THRESHOLD => (1, value.cast_unsigned() >= c_int::MAX as usize),
+        M_MMAP_MAX => (2, value == 0),
+        _ => return,
+    };
+    let change = |bits: u8| bits & !bit | if is_off { bit } else { 0 };
+    let (Ok(before) | Err(before)) =
+        TURNED_OFF.fetch_update(Relaxed, Relaxed, |bits| Some(change(bits)));
+    HEAP.set_pinned(change(before) == 3);
+}
+
+/// Applies the same from glibc's variables and tunables, which launchers set for such programs.
+fn apply_malloc_options() {
+    let options = [
+        (M_TRIM_THRESHOLD, c"MALLOC_TRIM_THRESHOLD_", "glibc.malloc.trim_threshold="),
+        (M_MMAP_MAX, c"MALLOC_MMAP_MAX_", "glibc.malloc.mmap_max="),
+    ];
+    for (parameter, variable, tunable) in options {
+        let set = |text: &str| {
+            let number = text
+                .strip_prefix("0x")
+                .map_or_else(|| text.parse(), |hex| i128::from_str_radix(hex, 16));
+            number.into_iter().for_each(|number| set_malloc_option(parameter, number as isize));
+        };
+        process::with_variable(variable, |value| str::from_utf8(value).into_iter().for_each(set));
+        process::with_variable(c"GLIBC_TUNABLES", |list| {
+            let settings = str::from_utf8(list).unwrap_or("").split(':');
+            settings.filter_map(|setting| setting.strip_prefix(tunable)).for_each(set);
+        });
+    }
 }
 
 pub fn apply() {
@@ -32,6 +74,7 @@ pub fn apply() {
     if let Some(on) = read(c"TENSALLOC_RECLAIM", "on or off", |text| one_of(text, &SWITCH)) {
         RECLAIM.store(on, Relaxed);
     }
+    apply_malloc_options();
 }
 
 /// The value of the variable `name`. An empty one counts as unset, and a bad one is reported.

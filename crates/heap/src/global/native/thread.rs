@@ -107,6 +107,18 @@ fn acquire<S: Slot>() -> Option<Local<'static>> {
     Some(local)
 }
 
+/// Runs `call`, which may come back into the heap, while the thread's cache is in the middle of a
+/// call. Those inner calls go without a cache, just as another thread's could.
+pub fn without_cache<S: Slot>(call: &mut dyn FnMut()) {
+    let cache = S::get();
+    // SAFETY: one is a stand-in, and the other is what the thread had.
+    unsafe {
+        S::set(&NO_LONGER);
+        call();
+        S::set(cache);
+    }
+}
+
 /// The thread's cache by the `value` of its hook. macOS resets thread-locals while a thread exits,
 /// before the hook has run.
 ///

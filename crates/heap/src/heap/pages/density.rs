@@ -21,6 +21,8 @@ struct Votes {
     written: usize,
     /// Touched at the start, but not there.
     grazed: usize,
+    /// Not among the sampled, because the kernel would not tell.
+    unknown: usize,
 }
 
 impl Votes {
@@ -48,9 +50,11 @@ impl Verdict {
         let trust = match votes.sampled {
             VOTES_TO_TRUST.. if trusted => Self::TRUSTED,
             VOTES_TO_DISTRUST.. => Self::DISTRUSTED,
+            // Huge pages are a bet that only evidence can settle.
+            0 if votes.unknown >= VOTES_TO_DISTRUST => Self::DISTRUSTED,
             _ => self.0 & !Self::SPARSE,
         };
-        let sparse = (votes.sampled >= VOTES_FOR_SPARSE || self.is_sparse())
+        let sparse = (votes.sampled >= VOTES_FOR_SPARSE || self.is_sparse() && votes.unknown == 0)
             && 8 * votes.written <= votes.sampled;
         Self(trust | if sparse { Self::SPARSE } else { 0 })
     }
@@ -178,19 +182,24 @@ impl<O: Os> Pool<O> {
         let (density, mut votes) = (self.density(zone), Votes::default());
         let is_warm =
             |addr| self.map.count(Run::new(Page::containing(addr), 1), |word| word.warm()) > 0;
+        let mut is_written = self.os.written_pages();
         for sample in &density.samples {
             let (first, other) = (sample.first.load(Relaxed), sample.other.load(Relaxed));
             // A page that has since been purged or moved says nothing.
             if first == 0 || other != 0 && !is_warm(other) {
                 continue;
             }
-            if other == 0 || self.os.is_resident(other) {
+            let Some(written) = (other == 0).then_some(true).or_else(|| is_written(other)) else {
+                votes.unknown += 1;
+                continue;
+            };
+            if written {
                 sample.other.store(0, Relaxed);
                 if sample.blind.load(Relaxed) {
                     continue;
                 }
                 votes.written += 1;
-            } else if self.os.is_resident(first) {
+            } else if is_written(first) != Some(false) {
                 votes.grazed += 1;
             }
             votes.sampled += 1;

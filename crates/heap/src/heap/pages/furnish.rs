@@ -169,7 +169,7 @@ impl<O: Os> Pool<O> {
 
     /// Charges for `pages` that are about to be faulted in, first giving up idle ones if the heap
     /// is bloated, near its cgroup's limit or at its own.
-    fn make_room(&self, pages: usize) -> Option<Charge> {
+    pub(super) fn make_room(&self, pages: usize) -> Option<Charge> {
         if pages == 0 {
             return Some(Charge::default());
         }
@@ -198,11 +198,6 @@ impl<O: Os> Pool<O> {
 
     /// Takes stock of the heap, which is about to grow by `pages`.
     pub fn review(&self, pages: usize) {
-        let idle = self
-            .map
-            .regions()
-            .map(|(_, run)| self.map.count(run, |word| word.free(Kind::Warm)))
-            .sum();
-        self.budget.note_review(idle, pages);
+        self.budget.note_review(self.idle_pages(), pages);
     }
 }

@@ -1,7 +1,8 @@
 //! Maps more addresses, each time directly behind the last if that is free.
 //!
 //! Nothing is reserved ahead, so the heap costs an address-space limit no more than it uses, and
-//! each zone is still one range, in which any free neighbours join.
+//! each zone is still one range, in which any free neighbours join. Under such a limit it also unmaps
+//! free frames, and fills those gaps first: new addresses would need new metadata, without end.
 
 use core::mem;
 
@@ -9,10 +10,10 @@ use super::Pool;
 use super::bits::Kind;
 use super::map::{Entry, Zone};
 use super::moving::idle_frames;
-use super::run::{Claim, Page, Run};
+use super::run::{Claim, Page, Run, coalesce};
 use super::search::Want;
 use crate::heap::geometry::{FRAME, PAGE, REGION};
-use crate::heap::tuning::{ALWAYS_GRANTED, MAP_STEP, METADATA_ROOM};
+use crate::heap::tuning::{ALWAYS_GRANTED, CONFINED_IDLE_ONE_IN, MAP_STEP};
 use crate::os::Os;
 use crate::sync::Relaxed;
 
@@ -30,6 +31,9 @@ impl<O: Os> Pool<O> {
             if let Some(claim) = self.map.claim_first(want, kind) {
                 return Some(claim);
             }
+            if self.fill_gap(want) {
+                continue;
+            }
             let frontier = self.frontier(want.zone);
             let spare =
                 if kind == Kind::Any { self.map.free_before(frontier, want.pages) } else { 0 };
@@ -44,62 +48,115 @@ impl<O: Os> Pool<O> {
             if let Some(claim) = self.map.claim_first(want.elsewhere(), kind) {
                 return Some(claim);
             }
-            let needed = want.phase + want.pages + want.align + METADATA_ROOM;
-            if kind != Kind::Any || !mem::take(&mut may_surrender) || !self.surrender(needed) {
+            if kind != Kind::Any || !mem::take(&mut may_surrender) || !self.surrender(usize::MAX) {
                 return None;
             }
         }
     }
 
-    /// Whether `run` looks free, after mapping its end if the heap stopped short of that.
+    /// Whether `run` looks free, after mapping what the heap has not mapped of it.
     pub fn make_available(&self, run: Run) -> bool {
-        let free = self.map.free_prefix(run, Kind::Any);
-        free == run
-            || free.end == self.frontier(Zone::Large)
-                && self.extend(Zone::Large, run.end - free.end)
+        loop {
+            let rest = run.skip(self.map.free_prefix(run, Kind::Any).len());
+            if rest.is_empty() {
+                return true;
+            }
+            let grown = if rest.start == self.frontier(Zone::Large) {
+                self.extend(Zone::Large, rest.len())
+            } else {
+                let gap = self.gaps(rest.outer(FRAME)).next().filter(|gap| gap.start == rest.start);
+                gap.is_some_and(|gap| self.map_gap(gap, Zone::Large))
+            };
+            if !grown {
+                return false;
+            }
+        }
     }
 
-    /// Unmaps `pages` of free frames, if there are so many, because the kernel will map no more.
-    /// That makes room for metadata, or for a run that the scattered frames could not hold.
+    /// Whether addresses are limited, and the heap has enough of them to be in the way.
+    pub fn crowds_addresses(&self) -> bool {
+        let share = self.ceilings.addresses().map(|limit| limit / CONFINED_IDLE_ONE_IN);
+        share.is_some_and(|share| self.mapped.load(Relaxed) >= share)
+    }
+
+    /// Unmaps about `pages` of free frames, and says whether there were any. That makes room for
+    /// metadata, for a run that the scattered frames could not hold, or for the program's own mappings.
     #[cold]
-    pub fn surrender(&self, mut pages: usize) -> bool {
-        let free_runs = self
-            .map
-            .regions()
-            .flat_map(|(_, used)| self.map.select(used, |word| word.free(Kind::Any)));
-        if free_runs.map(|run| run.inner(FRAME).len()).sum::<usize>() < pages {
-            return false;
-        }
-        while pages > 0 && self.may_split_mapping() {
-            let mut wants = idle_frames(pages.next_multiple_of(FRAME), None);
-            let Some(claim) = wants.find_map(|want| self.map.claim_first(want, Kind::Any)) else {
+    pub fn surrender(&self, pages: usize) -> bool {
+        let mut unmapped = 0;
+        while unmapped < pages && !self.is_pinned() {
+            let most = (pages - unmapped).min(REGION).next_multiple_of(FRAME);
+            let claim =
+                idle_frames(most, None).find_map(|want| self.map.claim_first(want, Kind::Any));
+            let Some(claim) = claim else { break };
+            if !self.may_split_mapping() {
+                self.map.release(claim);
                 break;
-            };
+            }
             let frames = claim.run();
-            pages = pages.saturating_sub(frames.len());
+            unmapped += frames.len();
             // First, because once they are unmapped another thread may map them for the pool anew.
             self.abandon(claim);
             // SAFETY: the frames were claimed, and are now nobody's.
             unsafe { self.os.unmap(frames.extent()) };
         }
-        pages == 0
+        unmapped > 0
+    }
+
+    /// The runs of vacated frames within `bounds`.
+    fn gaps(&self, bounds: Run) -> impl Iterator<Item = Run> {
+        let frames = self.map.regions_within(bounds).flat_map(|(_, run)| run.cut(FRAME));
+        coalesce(frames.filter(|frame| self.map.frame(frame.start).is_vacated()))
+    }
+
+    /// Maps room for `want` in the lowest gap that has it.
+    fn fill_gap(&self, want: Want) -> bool {
+        self.vacated.load(Relaxed) >= want.pages
+            && self.gaps(self.map.bounds(want.zone)).any(|gap| {
+                want.place(gap).is_some_and(|fit| self.map_gap(fit.outer(FRAME), want.zone))
+            })
+    }
+
+    /// Of threads that try the same gap, the kernel lets one have it.
+    fn map_gap(&self, gap: Run, zone: Zone) -> bool {
+        let added = self.os.map_at(gap.extent()) && self.add(gap, zone);
+        if added {
+            self.vacated.fetch_sub(gap.len(), Relaxed);
+            self.mapped.fetch_add(gap.len(), Relaxed);
+        }
+        added
     }
 
     fn frontier(&self, zone: Zone) -> Page {
         Page(self.frontiers[zone as usize].load(Relaxed))
     }
 
-    /// The sizes to try for a mapping of at least `pages`: a full step, then no more than needed.
-    fn steps(&self, pages: usize) -> impl Iterator<Item = usize> {
-        let least = pages.next_multiple_of(FRAME);
-        let step = MAP_STEP.of(self.budget.resident()).next_multiple_of(FRAME);
-        (step > least).then_some(step).into_iter().chain([least])
+    /// Has `map` try a full step, and then no more than `pages`.
+    ///
+    /// What is mapped and cold counts towards the step, from the moment that a thread decides on it.
+    /// So threads that all find the heap full do not each add a step.
+    fn map_step(&self, pages: usize, map: impl Fn(usize) -> bool) -> bool {
+        self.look_at_addresses();
+        let (least, resident) = (pages.next_multiple_of(FRAME), self.budget.resident());
+        let step = |mapped: usize| {
+            let ahead = MAP_STEP.of(resident).saturating_sub(mapped.saturating_sub(resident));
+            least.max(ahead.next_multiple_of(FRAME))
+        };
+        let (Ok(before) | Err(before)) =
+            self.mapped.fetch_update(Relaxed, Relaxed, |mapped| Some(mapped + step(mapped)));
+        let step = step(before);
+        let mut sizes = (step > least).then_some(step).into_iter().chain([least]);
+        let added = sizes.find(|&pages| map(pages)).unwrap_or(0);
+        if added < step {
+            self.mapped.fetch_sub(step - added, Relaxed);
+        }
+        added > 0
     }
 
     /// Maps at least `pages` at the frontier of `zone`.
     fn extend(&self, zone: Zone, pages: usize) -> bool {
         let frontier = &self.frontiers[zone as usize];
-        self.steps(pages).any(|pages| {
+        self.map_step(pages, |pages| {
             // The frontier moves first, so that threads that grow at once get neighbouring ranges.
             let advance = |page| (page != 0).then_some(page + pages);
             let Ok(start) = frontier.fetch_update(Relaxed, Relaxed, advance) else {
@@ -120,7 +177,7 @@ impl<O: Os> Pool<O> {
     /// Areas lie far apart, and every search would have to cross the gaps.
     fn start_area(&self, want: Want, first: bool) -> bool {
         let frontier = &self.frontiers[want.zone as usize];
-        self.steps(want.phase + want.pages).any(|pages| {
+        self.map_step(want.phase + want.pages, |pages| {
             let Some(addr) = self.os.map(pages * PAGE, want.align.max(FRAME) * PAGE) else {
                 return false;
             };
@@ -129,6 +186,7 @@ impl<O: Os> Pool<O> {
             let Ok(old) = frontier.fetch_update(Relaxed, Relaxed, replace) else {
                 // SAFETY: nobody else knows of the mapping.
                 unsafe { self.os.unmap(run.extent()) };
+                self.mapped.fetch_sub(pages, Relaxed);
                 return true;
             };
             let added = self.add(run, want.zone);

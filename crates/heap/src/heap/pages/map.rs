@@ -76,6 +76,8 @@ impl Frame {
     const HUGE: u8 = 2;
     /// A move or advice may have made the frame a mapping of its own.
     const PATCHED: u8 = 4;
+    /// The frame was the heap's and is not now. Its addresses may be free to map again.
+    const VACATED: u8 = 8;
 
     fn has(&self, flag: u8) -> bool {
         self.flags.load(Relaxed) & flag != 0
@@ -106,8 +108,12 @@ impl Frame {
         self.set(backing, Self::PATCHED);
     }
 
-    pub fn set_lost(&self) {
-        self.flags.store(0, Relaxed);
+    pub fn is_vacated(&self) -> bool {
+        self.has(Self::VACATED)
+    }
+
+    pub fn set_vacated(&self) {
+        self.flags.store(Self::VACATED, Relaxed);
     }
 }
 
@@ -226,9 +232,12 @@ impl PageMap {
             .map_or(Tag::NONE, |region| Tag(region.tags[page.0 % REGION].load(Relaxed)))
     }
 
+    /// Does nothing outside the map, where a block that is mapped apart may lie.
     #[inline]
     pub fn set_tag(&self, page: Page, tag: Tag) {
-        self.region(page).tags[page.0 % REGION].store(tag.0, Relaxed);
+        if let Some(region) = self.find_region(page) {
+            region.tags[page.0 % REGION].store(tag.0, Relaxed);
+        }
     }
 
     pub fn set_tags(&self, run: Run, tag: Tag) {

@@ -7,12 +7,14 @@
 //! | `grow` | Mapping more addresses |
 //! | `furnish` | Putting memory behind a claimed run, with `moving` and `backing` |
 //! | `density`, `zeroed` | Learning what the program does with its blocks |
-//! | `purge`, `budget`, `cgroup` | Giving memory back, counting it, and staying under limits |
+//! | `apart` | Blocks with a mapping of their own |
+//! | `purge`, `budget`, `ceilings` | Giving memory back, counting it, and staying under limits |
 
+mod apart;
 mod backing;
 mod bits;
 mod budget;
-mod cgroup;
+mod ceilings;
 mod density;
 mod furnish;
 mod grow;
@@ -28,6 +30,7 @@ mod zeroed;
 
 pub use backing::HugePages;
 pub use bits::Kind;
+pub use ceilings::Headroom;
 pub use furnish::Fill;
 pub use map::{Entry, PageMap, Zone};
 pub use run::{Claim, Page, Run, coalesce};
@@ -36,15 +39,16 @@ pub use seeker::Seeker;
 pub use summary::Summary;
 pub use tag::Tag;
 
+use self::apart::Apart;
 use self::backing::Advice;
 use self::budget::Budget;
-use self::cgroup::Cgroup;
+use self::ceilings::Ceilings;
 use self::density::Density;
 use self::furnish::Setback;
 use self::moving::Moves;
 use self::zeroed::Zeroed;
 use crate::os::{Blank, Os};
-use crate::sync::AtomicUsize;
+use crate::sync::{AtomicBool, AtomicUsize, Relaxed};
 
 pub struct Pool<O> {
     pub os: O,
@@ -56,7 +60,13 @@ pub struct Pool<O> {
     /// For each zone, the page at which a mapping would continue the last one, or zero.
     frontiers: [AtomicUsize; Zone::ALL.len()],
     zeroed: Zeroed,
-    pub cgroup: Cgroup,
+    /// The pages that are mapped or about to be, and how many have been unmapped again.
+    mapped: AtomicUsize,
+    vacated: AtomicUsize,
+    pub ceilings: Ceilings,
+    pub apart: Apart,
+    /// The program has asked that no page ever leave its address.
+    pinned: AtomicBool,
 }
 
 impl<O: Os> Pool<O> {
@@ -70,8 +80,26 @@ impl<O: Os> Pool<O> {
             moves: Blank::blank(),
             frontiers: Blank::blank(),
             zeroed: Blank::blank(),
-            cgroup: Blank::blank(),
+            mapped: Blank::blank(),
+            vacated: Blank::blank(),
+            ceilings: Blank::blank(),
+            apart: Blank::blank(),
+            pinned: Blank::blank(),
         }
+    }
+
+    /// Whether pages must be neither purged, moved nor unmapped.
+    pub fn is_pinned(&self) -> bool {
+        self.pinned.load(Relaxed)
+    }
+
+    pub fn set_pinned(&self, pinned: bool) {
+        self.pinned.store(pinned, Relaxed);
+    }
+
+    /// Whether pages may be moved.
+    pub fn can_move(&self) -> bool {
+        self.moves.are_enabled() && !self.is_pinned()
     }
 
     /// What the program does with the pages of `zone`.

@@ -63,7 +63,7 @@ impl<O: Os> Pool<O> {
 
     /// Whether faulting in `pages` would make the heap larger than it needs to be.
     pub(super) fn should_move(&self, pages: usize, slack: Allowance, zone: Zone) -> bool {
-        self.moves.are_enabled()
+        self.can_move()
             && !self.density(zone).verdict().is_sparse()
             && self.budget.excess(pages, slack) > 0
     }

@@ -3,14 +3,15 @@
 use super::Pool;
 use super::bits::{Kind, Word};
 use super::map::Zone;
-use super::run::{Claim, Run};
+use super::run::{Claim, Run, coalesce};
 use crate::heap::geometry::{Bits, FRAME, PAGE};
 use crate::heap::tuning::PURGE_PIECE;
 use crate::os::Os;
+use crate::sync::Relaxed;
 
 impl<O: Os> Pool<O> {
     /// Pages in a kernel page.
-    fn kernel_page(&self) -> usize {
+    pub(super) fn kernel_page(&self) -> usize {
         self.os.page_size() / PAGE
     }
 
@@ -20,9 +21,11 @@ impl<O: Os> Pool<O> {
         if self.map.count(run, |word| word.warm()) == 0 {
             return 0;
         }
-        self.shrink_edges(run);
+        if !self.is_pinned() {
+            self.shrink_edges(run);
+        }
         // SAFETY: the run is claimed.
-        if !unsafe { self.os.purge(run.extent()) } {
+        if self.is_pinned() || !unsafe { self.os.purge(run.extent()) } {
             self.zeroed.note_failed_purge();
             return 0;
         }
@@ -44,6 +47,9 @@ impl<O: Os> Pool<O> {
     }
 
     fn purge(&self, most: usize, pick: impl Fn(Word<'_>) -> Bits + Copy) -> usize {
+        if most == 0 || self.is_pinned() {
+            return 0;
+        }
         let mut cooled = 0;
         for (_, mut rest) in self.map.regions() {
             while cooled < most {
@@ -103,7 +109,7 @@ impl<O: Os> Pool<O> {
     pub(super) fn remap(&self, claim: Claim) {
         let frames = claim.run();
         // SAFETY: the frames are claimed. A purge fails on locked pages, which must stay locked.
-        if unsafe { self.os.purge(frames.extent()) } {
+        if !self.is_pinned() && unsafe { self.os.purge(frames.extent()) } {
             // SAFETY: as above.
             if !unsafe { self.os.remap(frames.extent()) } {
                 return self.abandon(claim);
@@ -114,11 +120,33 @@ impl<O: Os> Pool<O> {
         self.map.release(claim);
     }
 
-    /// Forgets frames that a failed call may have unmapped. Another thread's `mmap` may have landed
-    /// there since, so they are never used, purged or mapped over again.
+    /// Maps free pages again that the child of a fork has not inherited, because a library had marked
+    /// them `MADV_DONTFORK` and had yet to undo that.
+    pub fn restore_after_fork(&self) {
+        for (_, used) in self.map.regions() {
+            let mapped = used.cut(FRAME).filter(|frame| self.map.frame(frame.start).is_mapped());
+            let has_hole = |run: &Run| !run.is_empty() && !self.os.is_mapped(run.extent());
+            let free = coalesce(mapped)
+                .filter(has_hole)
+                .flat_map(|run| self.map.select(run, |word| word.free(Kind::Any)));
+            for run in free.map(|run| run.inner(self.kernel_page())).filter(has_hole) {
+                let Some(claim) = self.map.claim(run) else { continue };
+                // SAFETY: the run is claimed. After a failure the claim lapses, and nobody has it.
+                if unsafe { self.os.remap(run.extent()) } {
+                    self.budget.settle(0, self.map.set_cold(run));
+                    self.map.release(claim);
+                }
+            }
+        }
+    }
+
+    /// Forgets frames that are unmapped, or that a failed call may have unmapped. Another thread's
+    /// `mmap` may land there, so they are only ever used again if the kernel maps them anew.
     pub(super) fn abandon(&self, claim: Claim) {
         let frames = claim.into_run();
         self.budget.settle(0, self.map.set_cold(frames));
-        self.map.frames(frames).for_each(|frame| frame.set_lost());
+        self.map.frames(frames).for_each(|frame| frame.set_vacated());
+        self.mapped.fetch_sub(frames.len(), Relaxed);
+        self.vacated.fetch_add(frames.len(), Relaxed);
     }
 }

@@ -42,7 +42,7 @@ impl Zeroed {
 }
 
 /// Whether at least half of some pages spread over `run` pass `test`.
-fn mostly(run: Run, test: impl Fn(Page) -> bool) -> bool {
+fn mostly(run: Run, mut test: impl FnMut(Page) -> bool) -> bool {
     let stride = (run.len() / ZEROED_SAMPLES).max(1);
     let stretches = (0..ZEROED_SAMPLES).map(|index| run.start + index * stride);
     2 * stretches.filter(|&start| test(start + start.scatter() % stride)).count() >= ZEROED_SAMPLES
@@ -59,7 +59,8 @@ impl<O: Os> Pool<O> {
         // Blocks such as a model's weights are never freed, but their small pages tell just as well.
         let latest =
             Run::new(Page(zeroed.latest_start.load(Relaxed)), zeroed.latest_len.load(Relaxed));
-        if !latest.is_empty() && mostly(latest, |page| self.os.is_resident(page.addr())) {
+        let mut is_written = self.os.written_pages();
+        if !latest.is_empty() && mostly(latest, |page| is_written(page.addr()) == Some(true)) {
             zeroed.written.fetch_max(latest.len(), Relaxed);
             zeroed.note_sparse(Run::EMPTY);
         }

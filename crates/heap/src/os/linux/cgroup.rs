@@ -13,6 +13,9 @@ struct Version {
     usage: &'static [u8],
     /// The lines of `memory.stat` that count file cache, which the kernel drops before it kills.
     file_cache: [&'static [u8]; 2],
+    /// The line of `memory.stat` that gives the least limit of the group and all above it, which a
+    /// container cannot see for itself.
+    inherited_limit: Option<&'static [u8]>,
 }
 
 const V1: Version = Version {
@@ -20,6 +23,7 @@ const V1: Version = Version {
     limits: &[b"/memory.limit_in_bytes"],
     usage: b"/memory.usage_in_bytes",
     file_cache: [b"total_active_file ", b"total_inactive_file "],
+    inherited_limit: Some(b"hierarchical_memory_limit "),
 };
 
 const V2: Version = Version {
@@ -27,21 +31,23 @@ const V2: Version = Version {
     limits: &[b"/memory.max", b"/memory.high"],
     usage: b"/memory.current",
     file_cache: [b"active_file ", b"inactive_file "],
+    inherited_limit: None,
 };
 
 impl Version {
     fn room(&self, root: &[u8], group: &[u8]) -> Option<Room> {
         let path = |name| [root, self.mount, group, name];
-        let limit = self.limits.iter().filter_map(|name| file::number(&path(name))).min()?;
+        let mut limit = self.limits.iter().filter_map(|name| file::number(&path(name))).min()?;
+        let mut cache = 0usize;
+        file::for_each_line(&path(b"/memory.stat"), |line| {
+            let value = |key| file::parse(line.strip_prefix(key)?);
+            cache = cache.saturating_add(self.file_cache.into_iter().find_map(value).unwrap_or(0));
+            limit = limit.min(self.inherited_limit.and_then(value).unwrap_or(limit));
+        });
         if limit >= UNLIMITED {
             return None;
         }
-        let mut used = file::number(&path(self.usage))?;
-        file::for_each_line(&path(b"/memory.stat"), |line| {
-            let cache =
-                self.file_cache.iter().find_map(|key| file::parse(line.strip_prefix(*key)?));
-            used = used.saturating_sub(cache.unwrap_or(0));
-        });
+        let used = file::number(&path(self.usage))?.saturating_sub(cache);
         Some(Room { limit, left: limit.saturating_sub(used) })
     }
 }
@@ -118,6 +124,17 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.stat", "inactive_file 7\ntotal_inactive_file 300"),
         ]);
         assert_eq!(room, Some(Room { limit: 1000, left: 100 }));
+    }
+
+    #[test]
+    fn a_version_1_limit_above_the_container_counts() {
+        let room = room_with(&[
+            ("proc/self/cgroup", "4:memory:/pod/a"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "700"),
+            ("sys/fs/cgroup/memory/memory.stat", "cache 0\nhierarchical_memory_limit 1000"),
+        ]);
+        assert_eq!(room, Some(Room { limit: 1000, left: 300 }));
     }
 
     #[test]

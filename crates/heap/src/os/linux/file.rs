@@ -1,44 +1,46 @@
 //! Reads the kernel's small text files into buffers on the stack.
 
-use crate::os::caller::last_error;
+use super::syscall::syscall;
+use crate::os::Errno;
+use crate::os::intercept::{self, Call};
 
 /// The longest path, and the longest line that is passed on whole.
 pub const BUFFER: usize = 1024;
 
 /// Makes a system call, again if a signal cuts it short: a container may serve these files by FUSE.
-fn uninterrupted(mut call: impl FnMut() -> libc::c_long) -> Option<usize> {
+fn uninterrupted(mut call: impl FnMut() -> Result<usize, Errno>) -> Option<usize> {
     loop {
-        match usize::try_from(call()) {
-            Err(_) if last_error() == libc::EINTR => {}
+        match call() {
+            Err(Errno(libc::EINTR)) => {}
             result => return result.ok(),
         }
     }
 }
 
-struct File(libc::c_int);
+/// A file that is open for reading.
+pub struct File(usize);
 
-// Raw system calls, because libc's `open`, `read` and `close` are points where a thread can be
-// cancelled, and unwinding must not start inside the heap.
 impl File {
     /// Opens the path that `parts` spell together.
-    fn open(parts: &[&[u8]]) -> Option<Self> {
+    pub fn open(parts: &[&[u8]]) -> Option<Self> {
         let mut path = [0u8; BUFFER + 1];
         let mut len = 0;
         for part in parts {
             path[..BUFFER].get_mut(len..len + part.len())?.copy_from_slice(part);
             len += part.len();
         }
+        intercept::before(Call::Open).ok()?;
         let flags = libc::O_RDONLY | libc::O_CLOEXEC;
         // SAFETY: the last byte of `path` is still zero.
-        let open =
-            || unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) };
-        uninterrupted(open).map(|fd| Self(fd as libc::c_int))
+        uninterrupted(|| unsafe { syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) })
+            .map(Self)
     }
 
-    fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    /// The bytes at `offset`, as many as the kernel gives at once.
+    pub fn read_at<'a>(&self, buffer: &'a mut [u8], offset: usize) -> Option<&'a [u8]> {
         // SAFETY: the kernel writes no more than the buffer's length.
         let read = uninterrupted(|| unsafe {
-            libc::syscall(libc::SYS_read, self.0, buffer.as_mut_ptr(), buffer.len())
+            syscall!(SYS_pread64, self.0, buffer.as_mut_ptr(), buffer.len(), offset)
         })?;
         buffer.get(..read)
     }
@@ -47,7 +49,7 @@ impl File {
 impl Drop for File {
     fn drop(&mut self) {
         // SAFETY: `self` owns the descriptor.
-        unsafe { libc::syscall(libc::SYS_close, self.0) };
+        let _ = unsafe { syscall!(SYS_close, self.0) };
     }
 }
 
@@ -55,8 +57,10 @@ impl Drop for File {
 pub fn for_each_line(path: &[&[u8]], mut visit: impl FnMut(&[u8])) -> Option<()> {
     let file = File::open(path)?;
     let (mut chunk, mut line, mut len) = ([0; BUFFER], [0; BUFFER], 0);
+    let mut offset = 0;
     loop {
-        let bytes = file.read(&mut chunk)?;
+        let bytes = file.read_at(&mut chunk, offset)?;
+        offset += bytes.len();
         if bytes.is_empty() {
             return Some(());
         }

@@ -2,12 +2,24 @@
 
 mod cgroup;
 mod file;
+#[cfg_attr(tensalloc_loom, allow(dead_code, reason = "no model has a reclaimer"))]
+pub mod hooks;
 mod pages;
+#[cfg(not(tensalloc_loom))]
+mod privileges;
+mod syscall;
+mod task;
+#[cfg(not(tensalloc_loom))]
+pub mod thread;
+
+// Not `crate::sync`: a fact about the machine orders nothing.
+use core::sync::atomic::{self, Ordering::Relaxed};
 
 pub use cgroup::room;
-pub use pages::{advise, move_pages, purge};
+pub use pages::{advise, is_mapped, mmap, move_pages, munmap, purge, resize, unmap, written_pages};
+pub use task::{current_thread, has_exited};
 
-use super::caller::last_error;
+use self::syscall::syscall;
 
 /// The kernel's default `vm.max_map_count`.
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
@@ -17,7 +29,7 @@ pub fn machine_memory() -> usize {
     // SAFETY: `sysinfo` is plain integers, and stays zero if the call fails.
     let info = unsafe {
         let mut info: libc::sysinfo = core::mem::zeroed();
-        libc::sysinfo(&mut info);
+        let _ = syscall!(SYS_sysinfo, &raw mut info);
         info
     };
     ((info.totalram + info.totalswap) as usize).saturating_mul(info.mem_unit as usize)
@@ -33,60 +45,32 @@ pub fn spare_mappings() -> usize {
     }
 }
 
-/// Bits in a process or thread id. The kernel uses at most 22.
-const ID_BITS: u32 = 24;
-
-/// The process id above the thread id.
-pub fn current_thread() -> u64 {
-    // SAFETY: no preconditions.
-    let thread = unsafe { libc::syscall(libc::SYS_gettid) };
-    u64::from(std::process::id()) << ID_BITS | u64::from(thread as u32)
+/// The least of `ulimit -v`, `ulimit -d` and what strict overcommit lets the whole machine map.
+pub fn address_limit() -> Option<usize> {
+    let soft_limit = |resource| {
+        let mut limits = [usize::MAX; 2];
+        // SAFETY: the call sets nothing, and writes two words.
+        let _ = unsafe { syscall!(SYS_prlimit64, 0, resource, 0, &raw mut limits) };
+        limits[0]
+    };
+    let least = soft_limit(libc::RLIMIT_AS).min(soft_limit(libc::RLIMIT_DATA)).min(commit_limit());
+    (least != usize::MAX).then_some(least)
 }
 
-pub fn has_exited(thread: u64) -> bool {
-    let (process, thread) = ((thread >> ID_BITS) as u32, thread as u32 % (1 << ID_BITS));
-    // A thread named before a fork is not in this process, yet its copy may be running here.
-    process == std::process::id()
-        // SAFETY: signal 0 only asks whether the thread exists.
-        && unsafe { libc::syscall(libc::SYS_tgkill, process, thread, 0) } != 0
-        && last_error() == libc::ESRCH
-}
-
-#[cfg(not(tensalloc_loom))]
-pub fn name_thread(name: &core::ffi::CStr) {
-    // SAFETY: `name` is terminated.
-    unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
-}
-
-/// Gives the calling thread an empty table of file descriptors of its own. It takes Linux 5.9.
-#[cfg(not(tensalloc_loom))]
-pub fn leave_descriptor_table() -> bool {
-    const CLOSE_RANGE_UNSHARE: libc::c_uint = 2;
-    // SAFETY: with this flag only the new table's copies are closed, or else the call does nothing.
-    unsafe { libc::syscall(libc::SYS_close_range, 0, libc::c_uint::MAX, CLOSE_RANGE_UNSHARE) == 0 }
-}
-
-#[cfg(not(tensalloc_loom))]
-pub fn is_main_thread() -> bool {
-    // SAFETY: no preconditions.
-    unsafe { libc::syscall(libc::SYS_gettid) == std::process::id().into() }
-}
-
-/// Sleeps for `time`, unless `word` no longer holds `seen` or until [`wake`] is called on it.
-#[cfg(not(tensalloc_loom))]
-pub fn sleep_unless_woken(word: &crate::sync::AtomicU32, seen: u32, time: core::time::Duration) {
-    let limit = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() };
-    let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: the kernel only reads the word and the limit.
-    let failed = unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), wait, seen, &limit) } != 0;
-    if failed && !matches!(last_error(), libc::ETIMEDOUT | libc::EAGAIN | libc::EINTR) {
-        std::thread::sleep(time);
+/// Read once, by the thread that first maps the heap.
+fn commit_limit() -> usize {
+    const STRICT: usize = 2;
+    static LIMIT: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
+    if LIMIT.load(Relaxed) == 0 {
+        let mut kib = None;
+        if file::number(&[b"/proc/sys/vm/overcommit_memory"]) == Some(STRICT) {
+            file::for_each_line(&[b"/proc/meminfo"], |line| {
+                let value =
+                    line.strip_prefix(b"CommitLimit:").and_then(|rest| rest.strip_suffix(b"kB"));
+                kib = kib.or(value.and_then(|value| file::parse(value.trim_ascii())));
+            });
+        }
+        LIMIT.store(kib.map_or(usize::MAX, |kib| kib.max(1) << 10), Relaxed);
     }
-}
-
-#[cfg(not(tensalloc_loom))]
-pub fn wake(word: &crate::sync::AtomicU32) {
-    let wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: the kernel only uses the word's address.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), wake, libc::c_int::MAX) };
+    LIMIT.load(Relaxed)
 }

@@ -1,11 +1,14 @@
-//! Purging, advising and moving pages.
+//! Mapping, purging, advising and moving pages.
 
 // A probe's answer is process-wide and orders nothing, so there is nothing in it for loom to check.
 use core::sync::atomic::{self, Ordering::Relaxed};
 
-use crate::os::caller::last_error;
-use crate::os::kernel::{Mapping, page_size};
-use crate::os::{Backing, Extent, MoveError, pointer};
+use super::file::File;
+use super::hooks;
+use super::syscall::syscall;
+use crate::os::intercept::{self, Call};
+use crate::os::mapping::{Mapping, page_size};
+use crate::os::{Backing, Errno, Extent, MoveError, pointer};
 
 /// Whether a call does what its manual says, found by trying it once on scratch pages.
 struct Probe(atomic::AtomicU8);
@@ -28,7 +31,7 @@ impl Probe {
             let second = Extent { addr: first.addr + first.len, ..first };
             // SAFETY: the pages were just mapped. Under `mlockall` they came locked.
             unsafe {
-                libc::munlock(pointer(first.addr).cast(), scratch.0.len);
+                let _ = syscall!(SYS_munlock, first.addr, scratch.0.len);
                 pointer(first.addr).write_volatile(1);
             }
             let verdict = test(first, second);
@@ -57,7 +60,69 @@ unsafe fn first_byte(extent: Extent) -> u8 {
 /// If `advice` discards pages, the caller owns `extent`.
 unsafe fn madvise(extent: Extent, advice: libc::c_int) -> bool {
     // SAFETY: the caller's contract.
-    unsafe { libc::madvise(pointer(extent.addr).cast(), extent.len, advice) == 0 }
+    intercept::before(Call::Advise)
+        .and_then(|()| unsafe { syscall!(SYS_madvise, extent.addr, extent.len, advice) })
+        .is_ok()
+}
+
+/// # Safety
+///
+/// With `MAP_FIXED`, the caller owns the range.
+pub unsafe fn mmap(addr: usize, len: usize, flags: libc::c_int) -> Option<usize> {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the caller's contract.
+    unsafe { syscall!(SYS_mmap, addr, len, access, flags, -1isize, 0) }.ok()
+}
+
+/// Unmaps pages that the program has never had, so that no hook need hear of it.
+///
+/// # Safety
+///
+/// The caller owns `extent`, and does not use it again.
+pub unsafe fn munmap(extent: Extent) {
+    // SAFETY: the caller's contract.
+    let _ = unsafe { syscall!(SYS_munmap, extent.addr, extent.len) };
+}
+
+/// Unmaps pages that the program may have had.
+///
+/// # Safety
+///
+/// As for [`munmap`].
+pub unsafe fn unmap(extent: Extent) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        if hooks::are_present() {
+            hooks::call(|| libc::munmap(pointer(extent.addr).cast(), extent.len));
+        } else {
+            munmap(extent);
+        }
+    }
+}
+
+/// Goes through libc, so that a hook sees the call just as it would see `realloc`'s.
+pub unsafe fn resize(extent: Extent, len: usize) -> Option<usize> {
+    intercept::before(Call::Move(None)).ok()?;
+    let start = pointer(extent.addr).cast();
+    // SAFETY: the caller's contract.
+    let moved =
+        hooks::call(|| unsafe { libc::mremap(start, extent.len, len, libc::MREMAP_MAYMOVE) })?;
+    (moved != libc::MAP_FAILED).then(|| moved.expose_provenance())
+}
+
+/// # Safety
+///
+/// The caller owns `extent`.
+unsafe fn discard(extent: Extent) -> bool {
+    let start = pointer(extent.addr).cast();
+    // SAFETY: the caller's contract.
+    unsafe {
+        if hooks::are_present() {
+            hooks::call(|| libc::madvise(start, extent.len, libc::MADV_DONTNEED)) == Some(0)
+        } else {
+            madvise(extent, libc::MADV_DONTNEED)
+        }
+    }
 }
 
 /// Fails on locked pages, and under emulators that accept `MADV_DONTNEED` and ignore it.
@@ -65,7 +130,7 @@ pub unsafe fn purge(extent: Extent) -> bool {
     static ZEROES: Probe = Probe::new();
     // SAFETY: the caller owns `extent`, and the probe its page.
     unsafe {
-        madvise(extent, libc::MADV_DONTNEED)
+        discard(extent)
             && ZEROES
                 .passes(|page, _| madvise(page, libc::MADV_DONTNEED).then(|| first_byte(page) == 0))
     }
@@ -88,10 +153,11 @@ pub fn advise(extent: Extent, backing: Backing) -> bool {
 unsafe fn mremap(from: Extent, to: usize) -> bool {
     const MREMAP_DONTUNMAP: libc::c_int = 4;
     let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | MREMAP_DONTUNMAP;
+    // The call is raw, because some hooks drop the destination.
     // SAFETY: the caller's contract.
-    let moved =
-        unsafe { libc::mremap(pointer(from.addr).cast(), from.len, from.len, flags, pointer(to)) };
-    moved != libc::MAP_FAILED
+    intercept::before(Call::Move(Some(Extent { addr: to, ..from })))
+        .and_then(|()| unsafe { syscall!(SYS_mremap, from.addr, from.len, from.len, flags, to) })
+        == Ok(to)
 }
 
 /// Checks that `extent` lies in one mapping, by asking to grow it where it is: the kernel answers
@@ -102,25 +168,43 @@ unsafe fn mremap(from: Extent, to: usize) -> bool {
 fn check_one_mapping(extent: Extent) -> Result<(), MoveError> {
     let extra = Extent { addr: extent.addr + extent.len, len: page_size() };
     // SAFETY: without `MREMAP_MAYMOVE` the call can only add a page where nothing was.
-    let grown =
-        unsafe { libc::mremap(pointer(extent.addr).cast(), extent.len, extent.len + extra.len, 0) };
-    if grown != libc::MAP_FAILED {
-        drop(Mapping(extra));
-        return Ok(());
+    let grow = || unsafe { syscall!(SYS_mremap, extent.addr, extent.len, extent.len + extra.len) };
+    match intercept::before(Call::Move(None)).and_then(|()| grow()) {
+        Ok(_) => drop(Mapping(extra)),
+        Err(Errno(libc::ENOMEM)) => {}
+        Err(Errno(libc::EFAULT)) => return Err(MoveError::Split),
+        Err(_) => return Err(MoveError::Refused),
     }
-    match last_error() {
-        libc::ENOMEM => Ok(()),
-        libc::EFAULT => Err(MoveError::Split),
-        _ => Err(MoveError::Refused),
+    Ok(())
+}
+
+/// Takes off what a library may have put on `extent`. A move would carry its marks to another
+/// address, where the library would never undo them.
+///
+/// # Safety
+///
+/// The caller owns `extent`.
+unsafe fn clear_marks(extent: Extent) -> bool {
+    const UNDO: [libc::c_int; 3] = [libc::MADV_DOFORK, libc::MADV_KEEPONFORK, libc::MADV_DODUMP];
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the calls make the range what it was when the heap mapped it.
+    unsafe {
+        UNDO.into_iter().all(|advice| madvise(extent, advice))
+            && syscall!(SYS_mprotect, extent.addr, extent.len, access).is_ok()
     }
+}
+
+pub fn is_mapped(extent: Extent) -> bool {
+    // SAFETY: on anonymous memory the call does nothing but look for holes.
+    let synced = unsafe { syscall!(SYS_msync, extent.addr, extent.len, libc::MS_ASYNC) };
+    synced != Err(Errno(libc::ENOMEM))
 }
 
 /// Whether `extent`, which is one mapping, is locked in memory. A move would silently unlock it.
 fn is_locked(extent: Extent) -> bool {
     let flags = libc::MS_ASYNC | libc::MS_INVALIDATE;
     // SAFETY: on anonymous memory `MS_INVALIDATE` does nothing, but fails with `EBUSY` if locked.
-    // The call is raw, because a thread can be cancelled in libc's `msync`.
-    unsafe { libc::syscall(libc::SYS_msync, extent.addr, extent.len, flags) != 0 }
+    unsafe { syscall!(SYS_msync, extent.addr, extent.len, flags) }.is_err()
 }
 
 pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
@@ -128,14 +212,15 @@ pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
     static MOVES: Probe = Probe::new();
     let supported = MOVES.passes(|first, second| {
         // SAFETY: both pages are the probe's, and are read only while they are mapped. An emulator
-        // may make the move and then take its source to be unmapped, which `mincore` shows.
+        // may make the move and then take its source to be unmapped, which `is_mapped` shows.
         Some(unsafe {
             mremap(first, second.addr)
-                && libc::mincore(pointer(first.addr).cast(), first.len, &mut 0) == 0
+                && is_mapped(first)
                 && (first_byte(first), first_byte(second)) == (0, 1)
         })
     });
-    if !supported {
+    // SAFETY: the caller's contract.
+    if !supported || !unsafe { clear_marks(from) } {
         return Err(MoveError::Refused);
     }
     check_one_mapping(from)?;
@@ -143,7 +228,35 @@ pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
         return Err(MoveError::Refused);
     }
     // SAFETY: the caller's contract. The kernel undoes a move of one mapping that fails halfway.
-    if unsafe { mremap(from, to) } { Ok(()) } else { Err(MoveError::Broken) }
+    if !unsafe { mremap(from, to) } {
+        return Err(MoveError::Broken);
+    }
+    if hooks::are_present() {
+        // This tells them that the source has lost its pages.
+        // SAFETY: the caller owns the source, which is empty now.
+        unsafe { discard(from) };
+    }
+    Ok(())
+}
+
+/// Asks `/proc/self/pagemap`, since `mincore` is not allowed in a systemd service, and counts
+/// pages that were only read.
+pub fn written_pages() -> impl FnMut(usize) -> Option<bool> {
+    const PRESENT: u64 = 1 << 63;
+    const SWAPPED: u64 = 1 << 62;
+    const EXCLUSIVE: u64 = 1 << 56;
+    let mut pagemap = None;
+    move |addr| {
+        let pagemap =
+            pagemap.get_or_insert_with(|| File::open(&[b"/proc/self/pagemap"])).as_ref()?;
+        let mut entry = [0; 8];
+        let entry = pagemap.read_at(&mut entry, addr / page_size() * 8)?;
+        match u64::from_ne_bytes(entry.try_into().ok()?) & (PRESENT | SWAPPED | EXCLUSIVE) {
+            // It is the kernel's page of zeros, or was written before a fork.
+            PRESENT => None,
+            flags => Some(flags != 0),
+        }
+    }
 }
 
 #[cfg(test)]
@@ -169,12 +282,24 @@ mod tests {
         let half = Extent { len: LEN / 2, ..from.0 };
         // SAFETY: the ranges are this test's.
         unsafe {
-            assert!(madvise(half, libc::MADV_DONTDUMP));
+            assert!(madvise(half, libc::MADV_RANDOM));
             assert_eq!(move_pages(from.0, to.0.addr), Err(MoveError::Split));
             assert_eq!((first_byte(from.0), first_byte(to.0)), (7, 0));
             assert_eq!(move_pages(half, to.0.addr), Ok(()));
             assert_eq!((first_byte(from.0), first_byte(to.0)), (0, 7));
         }
+    }
+
+    #[test]
+    fn only_a_page_that_was_written_is_said_to_be() {
+        let pages = Mapping::new(3 * page_size()).unwrap();
+        let [untouched, read, written] = [0, 1, 2].map(|nth| pages.0.addr + nth * page_size());
+        // SAFETY: the pages are this test's.
+        unsafe { pointer(written).write_volatile(pointer(read).read_volatile()) };
+        assert_eq!(
+            [untouched, read, written].map(written_pages()),
+            [Some(false), None, Some(true)]
+        );
     }
 
     #[test]

@@ -211,7 +211,9 @@ CASE(namespaces_need_one_thread) {
 CASE(the_reclaimer_comes_back_after_unshare) {
     grow_heap();
     CHECK(status_of("Threads:") == 2);
-    CHECK(unshare(CLONE_VM) == 0 && status_of("Threads:") == 2);
+    CHECK(unshare(CLONE_VM) == 0 && status_of("Threads:") == 1);
+    grow_heap();
+    CHECK(status_of("Threads:") == 2);
 }
 
 CASE(recording_changes_nothing) {

@@ -1,4 +1,4 @@
-// An allocation starts the reclaimer, and libc allocates at moments that do not suit pthread_create.
+// Any call may start the reclaimer, also one that libc makes with its locks held.
 
 #include "case.h"
 
