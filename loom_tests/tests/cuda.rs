@@ -1,11 +1,11 @@
-//! A stream's cache of device blocks under loom. A block's queued work is invisible to it, so each
-//! holder writes a cell instead, and loom reports any two writes that are not ordered.
+//! A stream's cache of device blocks, and their directory, under loom. A block's queued work is
+//! invisible to it, so each holder writes a cell instead, and loom reports any two unordered writes.
 
 #![cfg(tensalloc_loom)]
 
 use loom::cell::UnsafeCell;
 use tensalloc::internal::bound_stale_reads;
-use tensalloc::internal::cuda::{Cache, LaneId, PieceId, Tickets};
+use tensalloc::internal::cuda::{Cache, Directory, LaneId, PieceId, Tickets};
 use tensalloc_loom::{explore, race};
 
 const SMALL: usize = 512;
@@ -165,5 +165,35 @@ fn a_block_that_a_drain_of_large_ones_misses_is_not_lost() {
         race(drain, || stream.give(3, LARGE));
         assert!(held.contains(&2) && !held.contains(&1));
         stream.assert_accounts_for(3, held);
+    });
+}
+
+/// Block 1 once had the address that block 2 has now, so a stale ticket would be taken for block 2's.
+#[test]
+fn a_search_of_the_directory_sees_the_ticket_of_a_block_that_it_passes() {
+    model(3, |Stream { tickets, .. }| {
+        let directory = Directory::default();
+        tickets.issue(id(1), 512, SMALL, LaneId(3));
+        let reuse = || {
+            tickets.issue(id(1), 1024, SMALL, LaneId(3));
+            directory.insert(tickets, id(1));
+        };
+        let ((), found) = race(reuse, || directory.find(tickets, 512));
+        assert_eq!((found, directory.find(tickets, 1024)), (None, Some(id(1))));
+    });
+}
+
+#[test]
+fn two_insertions_keep_both_blocks_and_two_removals_get_one_once() {
+    model(3, |Stream { tickets, .. }| {
+        let directory = Directory::default();
+        let enter_and_remove = |number| {
+            tickets.issue(id(number), address(number, SMALL), SMALL, LaneId(3));
+            directory.insert(tickets, id(number));
+            directory.remove(tickets, address(1, SMALL))
+        };
+        let (first, second) = race(|| enter_and_remove(1), || enter_and_remove(2));
+        assert_eq!(Vec::from_iter(first.into_iter().chain(second)), [id(1)]);
+        assert_eq!(directory.find(tickets, address(2, SMALL)), Some(id(2)));
     });
 }

@@ -27,7 +27,9 @@ pub(crate) mod internal {
         Graph, GraphExec, Handle, OwnedStream, Relaxed, Result, StreamRef, device_count, is_forked,
         unless_forked, version,
     };
+    pub use super::interop::Imported;
     pub use super::pool::hidden::{
-        BlockState, Cache, LaneId, PieceId, Segment, SegmentBlock, Tickets,
+        BlockState, Cache, Captures, Directory, LaneId, PieceId, Request, Segment, SegmentBlock,
+        Tickets,
     };
 }

@@ -299,3 +299,25 @@ fn whichever_call_fails_no_buffer_is_freed_early() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn streams_that_only_read_do_not_wait_for_each_other() -> Outcome {
+    let _sim = cuda_sim::Sim::new(Default::default());
+    let pool = tensalloc::cuda::Pool::new(0)?;
+    let streams = [pool.stream()?, pool.stream()?];
+    let mut weights = Buffer::<u8>::zeroed(&streams[0], 100)?;
+    let mut copies = [Buffer::<u8>::zeroed(&streams[0], 100)?, Buffer::zeroed(&streams[1], 100)?];
+    for write in 1..=3 {
+        // SAFETY: nothing captures the streams.
+        let [first, second] = unsafe { [streams[0].cudarc()?, streams[1].cudarc()?] };
+        first.memcpy_htod(&[write; 100], &mut weights)?;
+        let before = pool.stats().use_waits;
+        for _ in 0..50 {
+            first.memcpy_dtod(&weights, &mut copies[0])?;
+            second.memcpy_dtod(&weights, &mut copies[1])?;
+        }
+        assert_eq!(pool.stats().use_waits, before + 1);
+        assert_eq!(second.clone_dtoh(&copies[1])?, [write; 100]);
+    }
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Machines with no driver, or no GPU.
 
+use std::path::Path;
 use std::process::Command;
 
 use cuda_sim::{Config, Sim};
@@ -20,6 +21,11 @@ fn assert_refused(ordinal: u16, kind: DriverErrorKind, words: &str) -> Outcome {
     Ok(())
 }
 
+fn put_empty_library(path: &Path) {
+    let built = Command::new("cc").args(["-shared", "-xc", "/dev/null", "-o"]).arg(path).status();
+    assert!(built.unwrap().success());
+}
+
 #[test]
 fn no_library() -> Outcome {
     alone(
@@ -36,9 +42,7 @@ fn no_library() -> Outcome {
 fn a_library_without_the_calls() -> Outcome {
     let folder = tempfile::tempdir()?;
     let with_empty_library = |test: &mut Command| {
-        let mut build = Command::new("cc");
-        build.args(["-shared", "-xc", "/dev/null", "-o"]).arg(folder.path().join("libcuda.so"));
-        assert!(build.status().unwrap().success());
+        put_empty_library(&folder.path().join("libcuda.so.1"));
         test.env("LD_LIBRARY_PATH", folder.path());
     };
     alone(with_empty_library, || assert_refused(0, DriverErrorKind::NoDriver, "lacks cuInit"))
@@ -55,4 +59,16 @@ fn too_few_gpus() -> Outcome {
     let _sim = Sim::new(Config::default());
     assert_refused(2, DriverErrorKind::NoDevice, "there is no GPU cuda:2: the driver finds 2")?;
     assert_refused(u16::MAX, DriverErrorKind::NoDevice, "there is no GPU cuda:65535")
+}
+
+#[test]
+fn the_toolkits_stub_does_not_hide_the_driver() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let with_stub_first = |test: &mut Command| {
+        put_empty_library(&folder.path().join("libcuda.so"));
+        std::os::unix::fs::symlink(cuda_sim::library(), folder.path().join("libcuda.so.1"))
+            .unwrap();
+        test.env("LD_LIBRARY_PATH", folder.path());
+    };
+    alone(with_stub_first, || Ok(Pool::new(0)?.stream()?.builder().zeroed(1).map(drop)?))
 }

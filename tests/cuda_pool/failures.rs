@@ -11,7 +11,7 @@ use crate::support::*;
 /// Nothing can make up for a context or a mode that is not restored, or for memory that the driver
 /// will not take back.
 fn any_call() -> Failure {
-    Failure::any().except("cuCtxPopCurrent,cuThreadExchange*")
+    Failure::any().except("cuCtxPopCurrent,cuThreadExchange*,cuMemFree")
 }
 
 fn one_stream(pool: &Pool, _: &Foreign) -> Outcome {

@@ -1,15 +1,21 @@
 //! Streams that the pool does not own, and blocks that are known by pointer.
 
+use std::ffi::c_void;
 use std::{ptr, thread};
 
 use cudarc::driver::CudaContext;
 use tensalloc::cuda::Pool;
 use tensalloc::internal::cuda::Context;
-use tensalloc::storage::{Error, Stream};
+use tensalloc::storage::{Builder, Error, Stream};
 
 use crate::support::*;
 
 const LEN: usize = 8 * MIB;
+
+fn on_handle(pool: &Pool, handle: *mut c_void) -> Builder {
+    // SAFETY: the simulator checks the handle.
+    builder(pool, unsafe { Stream::from_raw(handle) })
+}
 
 #[test]
 fn a_foreign_stream_costs_a_capture_query_for_each_call_and_an_event_for_each_free() -> Outcome {
@@ -17,14 +23,14 @@ fn a_foreign_stream_costs_a_capture_query_for_each_call_and_an_event_for_each_fr
         let stream = Foreign::new()?;
         let first = scratch_raw(pool, stream.handle(), LEN)?;
         let counts = || {
-            ["cuStreamGetCaptureInfo", "cuEventRecord", "cuStreamWaitEvent"].map(|it| sim.calls(it))
+            ["cuStreamIsCapturing", "cuEventRecord", "cuStreamWaitEvent"].map(|it| sim.calls(it))
         };
         let [queries, records, _] = counts();
         for _ in 0..100 {
             assert_eq!(scratch_raw(pool, stream.handle(), LEN)?, first);
         }
-        assert_eq!(counts(), [queries + 200, records + 100, 0]);
-        assert!(sim.stats().events <= 8);
+        assert_eq!(counts(), [queries + 300, records + 100, 0]);
+        assert_eq!(sim.stats().events, 1);
         Ok(())
     })
 }
@@ -35,13 +41,15 @@ fn record_stream_covers_the_work_queued_until_the_free() -> Outcome {
         let (home, second) = (Foreign::new()?, Foreign::new()?);
         let block = allocate(pool, home.handle(), LEN)?;
         record(pool, block, second.handle())?;
-        assert_eq!(sim.calls("cuStreamWaitEvent"), 0);
         second.driver().wait_for(home.driver())?;
         write(second.handle(), block, LEN)?;
         free(pool, block)?;
+        let other = allocate(pool, home.handle(), LEN)?;
+        assert_ne!(other, block);
+        sim.complete_stream(second.handle());
         assert_eq!(scratch_raw(pool, home.handle(), LEN)?, block);
-        assert_eq!(pool.stats().stream_waits, 1);
-        Ok(())
+        assert_eq!(sim.calls("cuStreamWaitEvent"), 1);
+        Ok(free(pool, other)?)
     })
 }
 
@@ -67,13 +75,13 @@ fn a_pointer_that_is_not_a_live_block_is_refused() -> Outcome {
 
 #[test]
 fn a_new_stream_with_a_dead_ones_handle_waits_for_its_work() -> Outcome {
-    on_each(|_, pool| {
+    on_each(|sim, pool| {
         let dead = Foreign::new()?;
         let (handle, block) = (dead.handle(), scratch_raw(pool, dead.handle(), LEN)?);
         drop(dead);
         let heir = Foreign::new()?;
         assert_eq!((heir.handle(), scratch_raw(pool, handle, LEN)?), (handle, block));
-        assert_eq!(pool.stats().stream_waits, 1);
+        assert_eq!(sim.calls("cuStreamWaitEvent"), 1);
         drop(heir);
         assert_eq!(pool.trim(), LEN);
         Ok(())
@@ -84,7 +92,9 @@ fn a_new_stream_with_a_dead_ones_handle_waits_for_its_work() -> Outcome {
 fn dead_streams_are_forgotten() -> Outcome {
     on(stalled(), |sim, pool| {
         for _ in 0..600 {
-            scratch_raw(pool, Foreign::new()?.handle(), 100)?;
+            let stream = Foreign::new()?;
+            scratch(&on_handle(pool, stream.handle()), 100)?;
+            scratch_raw(pool, stream.handle(), 100)?;
             sim.complete();
         }
         assert!(pool.records() < 300, "{}", pool.records());
@@ -101,10 +111,8 @@ fn the_per_thread_handle_is_another_stream_on_each_thread() -> Outcome {
     };
     on_each(|_, pool| {
         let block = elsewhere(&|| scratch_raw(pool, handle(), LEN));
-        assert_eq!(scratch_raw(pool, handle(), LEN)?, block);
-        assert_eq!(pool.stats().stream_waits, 1);
+        assert_ne!(scratch_raw(pool, handle(), LEN)?, block);
 
-        // Here no event can follow the other thread's work.
         let block = elsewhere(&|| allocate(pool, handle(), LEN));
         free(pool, block)?;
         assert_ne!(scratch_raw(pool, handle(), LEN)?, block);
@@ -132,8 +140,10 @@ fn the_legacy_stream_is_one_stream_by_both_names_and_not_ordered_with_own_ones()
     on_each(|_, pool| {
         let block = scratch_raw(pool, ptr::null_mut(), LEN)?;
         assert_eq!(scratch_raw(pool, ptr::without_provenance_mut(1), LEN)?, block);
+        let block = scratch(&on_handle(pool, ptr::null_mut()), LEN)?;
+        assert_eq!(scratch(&on_handle(pool, ptr::without_provenance_mut(1)), LEN)?, block);
         assert_eq!(pool.stats().stream_waits, 0);
-        assert_eq!(scratch(&pool.stream()?.builder(), LEN)?, block.addr());
+        assert_eq!(scratch(&pool.stream()?.builder(), LEN)?, block);
         assert_eq!(pool.stats().stream_waits, 1);
         Ok(())
     })
@@ -144,7 +154,7 @@ fn an_own_stream_is_the_same_by_its_handle() -> Outcome {
     on_each(|sim, pool| {
         let stream = pool.stream()?;
         let block = scratch(&stream.builder(), LEN)?;
-        assert_eq!(scratch_raw(pool, stream.handle(), LEN)?.addr(), block);
+        assert_eq!(scratch(&on_handle(pool, stream.handle()), LEN)?, block);
         assert_eq!(sim.calls("cuEvent*"), 0);
         Ok(())
     })

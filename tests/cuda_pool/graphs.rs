@@ -1,5 +1,6 @@
 //! Captures, through the pool's streams and behind its back.
 
+use std::alloc::Layout;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::{ptr, thread};
@@ -9,7 +10,7 @@ use cudarc::driver::CudaContext;
 use tensalloc::Storage;
 use tensalloc::cuda::{Graph, Pool, PoolStream};
 use tensalloc::internal::cuda::{CaptureMode, GraphExec, StreamRef};
-use tensalloc::storage::{Error, Stream};
+use tensalloc::storage::{Allocator, Error, Stream};
 
 use crate::support::*;
 
@@ -278,4 +279,26 @@ fn a_foreign_graph_keeps_its_memory_when_the_pool_goes() -> Outcome {
         unsafe { graph.launch(stream.driver()) }?;
     }
     Ok(())
+}
+
+/// What a builder does on one thread, if another begins a capture between its two steps.
+#[test]
+fn a_fill_or_copy_that_a_capture_overtakes_leaves_its_blocks_with_the_graph() -> Outcome {
+    on_each(|sim, pool| {
+        let (stream, layout) = (pool.stream()?, Layout::from_size_align(LEN, 1)?);
+        let blocks = [(); 3].map(|()| pool.allocate(layout, &stream).unwrap());
+        let [filled, from, to] = blocks.each_ref().map(|block| (pool.device(), block.start()));
+        // SAFETY: the blocks are live, and are freed on their stream.
+        unsafe {
+            let _graph = stream.capture(|| {
+                pool.fill(filled.1, LEN, 1, &stream)?;
+                pool.copy(from, to, LEN, &stream)
+            })?;
+            blocks.into_iter().for_each(|block| pool.deallocate(block, &stream));
+            for block in [(); 3].map(|()| stream.builder().zeroed(LEN).unwrap()) {
+                sim.expect_private(block.as_ptr().addr() as u64, LEN);
+            }
+        }
+        Ok(())
+    })
 }

@@ -9,6 +9,7 @@ mod limits;
 mod model;
 mod order;
 mod peers;
+mod pointers;
 mod process;
 mod reuse;
 mod sequences;

@@ -2,7 +2,7 @@
 
 use cuda_sim::{Config, Sim};
 use tensalloc::cuda::Pool;
-use tensalloc::internal::cuda::{Address, Context, OwnedStream};
+use tensalloc::internal::cuda::{Address, Context, OwnedStream, StreamRef};
 use tensalloc::storage::{Error, Stream};
 
 use crate::support::*;
@@ -72,7 +72,28 @@ fn a_peers_handle_is_recognised_once_its_device_has_a_global_pool() -> Outcome {
         unsafe { peer.fill(Address(block.addr() as u64), LEN, 2) }?;
         free(pool, block)?;
         assert!(Pool::owning(block).is_none());
-        assert_eq!(scratch_raw(pool, home.handle(), LEN)?, block);
+        assert_ne!(scratch_raw(pool, home.handle(), LEN)?, block);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_null_stream_that_is_recorded_may_be_another_gpus() -> Outcome {
+    alone(|| {
+        let _sim = Sim::new(stalled());
+        let (pool, home) = (Pool::global(0)?, StreamRef::legacy(Context::open(0)?));
+        let peer = StreamRef::legacy(Context::open(Pool::global(1)?.ordinal())?);
+        for device in [None, Some(1)] {
+            let block = allocate(pool, home.handle(), LEN)?;
+            // SAFETY: null is always a stream. The write is ordered, and the pool has been told.
+            unsafe {
+                pool.record_pointer(block, peer.handle(), device)?;
+                peer.wait_for(home)?;
+                peer.fill(Address(block.addr() as u64), LEN, 2)?;
+            }
+            free(pool, block)?;
+            assert_ne!(allocate(pool, home.handle(), LEN)?, block);
+        }
         Ok(())
     })
 }

@@ -109,7 +109,7 @@ tensalloc_status tensalloc_get_stats(tensalloc_device device, tensalloc_stats *s
                                      size_t stats_size);
 
 /** Gives cached memory back, and says how many bytes unless `released` is NULL. On a GPU it waits
- * for work on freed blocks. */
+ * for work on freed blocks, or for all work, as cudaFree does. */
 tensalloc_status tensalloc_trim(tensalloc_device device, size_t *released);
 
 /** For tensalloc_set_limit: lifts the cap. */
@@ -125,12 +125,14 @@ tensalloc_status tensalloc_set_limit(tensalloc_device device, size_t bytes);
 tensalloc_status tensalloc_pool_alloc(tensalloc_device device, void *stream, size_t size,
                                       void **block);
 
-/** Frees `block` after the work now on its own stream and on those recorded, without waiting. NULL
- * is ignored. */
+/** Frees `block` without waiting. Its own stream may reuse it after the work now on the recorded
+ * streams. Another gets it only after a trim or a shortage has waited for the whole GPU, so a stream
+ * that was not recorded may be using it if its own stream waits for that one. NULL is ignored. */
 tensalloc_status tensalloc_pool_free(void *block);
 
 /** Notes that `stream` uses `block` too. This only delays reuse: making `stream` wait for the
- * block's own stream before the first use is up to you. NULL is ignored. */
+ * block's own stream before the first use is up to you. A NULL stream is the default one of each GPU
+ * in use. A NULL block is ignored. */
 tensalloc_status tensalloc_pool_record_stream(void *block, void *stream);
 
 /* ---- Storages: counted memory on any device ---- */
@@ -240,6 +242,9 @@ tensalloc_status tensalloc_storage_from_dlpack(struct DLManagedTensorVersioned *
                                                void *stream, tensalloc_storage **storage);
 
 /* ---- Frameworks' hooks. Devices are bare ordinals, and failures also go to standard error ---- */
+
+/* PyTorch's and CuPy's blocks are reused as tensalloc_pool_free says. They may outlive the stream that
+ * they were allocated on, since their free does not call it. */
 
 /** For MegEngine Lite's LITE_set_memory_allocator. `device_type` is 0 for the CPU and 1 for CUDA.
  * GPU -1 is GPU 0, as in Lite. Lite names no stream, so on a GPU these wait as cudaMalloc and

@@ -6,7 +6,7 @@ use std::ptr;
 use tensalloc::internal::cuda::{Context, StreamRef};
 use tensalloc::internal::global;
 use tensalloc::storage::Error;
-use tensalloc_hooks::{device, torch, warn};
+use tensalloc_hooks::{device, framework, torch, warn};
 
 use crate::boundary::guard;
 use crate::error::{Failure, Result, Status};
@@ -130,11 +130,12 @@ unsafe extern "C" fn tensalloc_cupy_alloc(
     device: c_int,
 ) -> *mut c_void {
     // SAFETY: the header's rule for streams.
-    reported(|| Ok(unsafe { device::allocate(size, device, stream) }?)).unwrap_or(ptr::null_mut())
+    reported(|| Ok(unsafe { framework::allocate(size, device, stream) }?))
+        .unwrap_or(ptr::null_mut())
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tensalloc_cupy_free(_stream: *mut c_void, block: *mut c_void, device: c_int) {
-    // SAFETY: by the header, the block was used on its own stream.
-    reported(|| Ok(unsafe { device::free_on(device, block) }?));
+    // SAFETY: CuPy frees a block with its last array, under the rule of its own pool.
+    reported(|| Ok(unsafe { framework::free(device, block) }?));
 }

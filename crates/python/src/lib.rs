@@ -21,7 +21,7 @@ static RECORDS: Records = Records;
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use crate::install::cuda::{cuda_allocate, cuda_device_count, cuda_free, torch_cuda_hooks};
+    use crate::install::cuda::{cuda_allocate, cuda_driver_version, cuda_free, torch_cuda_pools};
     #[pymodule_export]
     use crate::install::{is_preloaded, numpy::install_numpy, torch::install_torch};
     #[pymodule_export]

@@ -180,6 +180,17 @@ impl Context {
         self.run(|| unsafe { call!(cuCtxSynchronize()) })
     }
 
+    /// Waits for every stream, and leaves captures intact. It frees a block of the driver's, which waits
+    /// as `cudaFree` does when PyTorch empties its cache. It fails on a device that has no byte left.
+    pub fn synchronize_beside_captures(self) -> Result<()> {
+        let mut block = 0;
+        // SAFETY: `block` is writable, and nothing uses the memory.
+        self.run_relaxed(|| unsafe {
+            call!(cuMemAlloc_v2(&mut block, 1))?;
+            call!(cuMemFree_v2(block))
+        })
+    }
+
     /// Whether the device has virtual memory management.
     pub fn has_virtual_memory(self) -> Result<bool> {
         self.has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
@@ -190,7 +201,7 @@ impl Context {
         self.has(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)
     }
 
-    fn has(self, attribute: Attribute) -> Result<bool> {
+    pub(super) fn has(self, attribute: Attribute) -> Result<bool> {
         let mut value = 0;
         // SAFETY: `value` is writable.
         unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, self.device)) }?;
@@ -199,9 +210,22 @@ impl Context {
 
     /// Whether this device can be given access to the memory of `peer`.
     pub fn can_access(self, peer: Self) -> Result<bool> {
-        let mut can = 0;
-        // SAFETY: `can` is writable.
-        unsafe { call!(cuDeviceCanAccessPeer(&mut can, self.device, peer.device)) }?;
-        Ok(can != 0)
+        can_access(self.device, peer.device)
     }
+
+    /// The ordinals of this device and of each that can be given access to its memory.
+    pub fn with_peers(self) -> Result<Vec<u16>> {
+        let mut ordinals = vec![self.ordinal];
+        for other in (0..device_count()?).filter(|&other| other != self.ordinal) {
+            ordinals.extend(can_access(handle_of(other)?, self.device)?.then_some(other));
+        }
+        Ok(ordinals)
+    }
+}
+
+fn can_access(device: sys::CUdevice, peer: sys::CUdevice) -> Result<bool> {
+    let mut can = 0;
+    // SAFETY: `can` is writable.
+    unsafe { call!(cuDeviceCanAccessPeer(&mut can, device, peer)) }?;
+    Ok(can != 0)
 }

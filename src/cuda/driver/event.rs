@@ -4,8 +4,8 @@ use core::ptr;
 
 use cudarc::driver::sys;
 
-use super::error::{Result, completion};
-use super::library::call;
+use super::error::{Cause, Result, check, completion};
+use super::library::{self, RECORD_CONTEXT, call};
 use super::{Context, StreamRef};
 
 /// An event without timing, which is five times cheaper to record. One that was never recorded is
@@ -47,6 +47,14 @@ impl Event {
     pub fn record(&self, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the event and the stream are alive.
         stream.context().run(|| unsafe { call!(cuEventRecord(self.raw, stream.raw())) })
+    }
+
+    /// Makes this stand for the work queued so far on every stream of its context. If one of them is
+    /// capturing, this fails and invalidates the capture.
+    pub fn record_context(&self) -> Result<()> {
+        let record = library::usable()?.record_context.ok_or(Cause::NoSymbol(RECORD_CONTEXT))?;
+        // SAFETY: the event and its context are alive.
+        self.context.run(|| check(RECORD_CONTEXT, unsafe { record(self.context.raw(), self.raw) }))
     }
 
     /// Whether that work is done. Never ask an event that was recorded in a capture.

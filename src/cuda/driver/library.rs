@@ -1,7 +1,11 @@
-//! Finding the driver. cudarc panics at a missing library or symbol, so both are probed first.
+//! Finding the driver, and calling its entry points.
+//!
+//! cudarc supplies the types and signatures. Its loader is not used: it panics at a missing library or
+//! symbol, and prefers `libcuda.so`, which may be the toolkit's stub.
 
 // Not `crate::sync`: these are facts about the process, and outlive any one of loom's executions.
 use core::ffi::{c_int, c_uint};
+use core::mem;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::OnceLock;
 
@@ -10,16 +14,17 @@ use libloading::Library;
 
 use super::error::{Cause, Result};
 
-/// In the order in which cudarc tries them.
+/// The driver's own name comes first. The second is for a stand-in, such as the simulator.
 const FILES: &[&str] =
-    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
+    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
 
-/// Lists each entry point once, so that none can be called without having been probed. A dependant
+/// Lists each entry point once, so that none can be called without having been found. A dependant
 /// chooses cudarc's CUDA version, so each must be bound in all of them; the others are in [`Driver`].
 macro_rules! entry_points {
     ($($name:ident)+) => {
-        pub(super) mod entry {
-            pub use cudarc::driver::sys::{$($name),+};
+        #[allow(non_camel_case_types, reason = "the names are the driver's")]
+        pub(super) enum Entry {
+            $($name),+
         }
 
         const SYMBOLS: &[&str] = &[$(stringify!($name)),+];
@@ -37,21 +42,50 @@ entry_points! {
     cuGraphDestroy cuGraphInstantiateWithFlags cuGraphExecDestroy cuGraphLaunch
     cuUserObjectCreate cuUserObjectRelease cuGraphRetainUserObject
     cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree cuMemCreate cuMemRelease
-    cuMemMap cuMemUnmap cuMemSetAccess
+    cuMemMap cuMemUnmap cuMemSetAccess cuMemAlloc_v2 cuMemFree_v2
+    cuMemExportToShareableHandle cuMemImportFromShareableHandle
     cuMemPoolCreate cuMemPoolDestroy cuMemPoolSetAttribute cuMemPoolGetAttribute cuMemPoolTrimTo
     cuMemPoolSetAccess cuMemAllocFromPoolAsync cuMemFreeAsync
     cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2
     cuMemcpyPeerAsync cuMemHostRegister_v2 cuMemHostUnregister
 }
 
-/// Calls an entry point, unless this is a forked child. The driver has been [`load`]ed.
+/// The type of one of cudarc's wrappers, from which that of the C function behind it follows.
+pub(super) trait Wrapper: Sized {
+    /// It returns an integer, since a newer driver has statuses that cudarc's enum lacks.
+    type Function: Copy;
+
+    /// # Safety
+    ///
+    /// `self` is cudarc's wrapper of `entry`.
+    #[inline]
+    unsafe fn function(self, driver: &Driver, entry: Entry) -> Self::Function {
+        // SAFETY: the wrapper passes its arguments on unchanged.
+        unsafe { mem::transmute_copy(&driver.entries[entry as usize]) }
+    }
+}
+
+macro_rules! wrappers {
+    ($(($($type:ident)*))*) => {$(
+        impl<$($type),*> Wrapper for unsafe fn($($type),*) -> sys::CUresult {
+            type Function = unsafe extern "C" fn($($type),*) -> c_uint;
+        }
+    )*};
+}
+wrappers!(() (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F));
+
+/// Calls an entry point, unless this is a forked child.
 macro_rules! call {
+    (@infer $argument:expr) => { _ };
     ($name:ident($($argument:expr),* $(,)?)) => {
-        if $crate::cuda::driver::is_forked() {
-            Err($crate::cuda::driver::DriverError::from($crate::cuda::driver::error::Cause::Forked))
-        } else {
-            let status = $crate::cuda::driver::library::entry::$name($($argument),*);
-            $crate::cuda::driver::error::check(stringify!($name), status as u32)
+        match $crate::cuda::driver::library::usable() {
+            Ok(driver) => {
+                use $crate::cuda::driver::library::{Entry, Wrapper};
+                let wrapper: unsafe fn($(call!(@infer $argument)),*) -> _ = cudarc::driver::sys::$name;
+                let status = wrapper.function(driver, Entry::$name)($($argument),*);
+                $crate::cuda::driver::error::check(stringify!($name), status)
+            }
+            Err(error) => Err(error),
         }
     };
 }
@@ -72,17 +106,26 @@ type CaptureInfo = unsafe extern "C" fn(
 pub(super) const STREAM_ID: &str = "cuStreamGetId";
 type StreamId = unsafe extern "C" fn(stream: sys::CUstream, id: *mut u64) -> c_uint;
 
+/// Drivers have it since 12.5, and the pool can do without.
+pub(super) const RECORD_CONTEXT: &str = "cuCtxRecordEvent";
+type RecordContext = unsafe extern "C" fn(context: sys::CUcontext, event: sys::CUevent) -> c_uint;
+
 /// A driver that has every entry point.
 pub(super) struct Driver {
+    /// By [`Entry`].
+    entries: Box<[unsafe extern "C" fn()]>,
+    pub record_context: Option<RecordContext>,
     pub capture_info: CaptureInfo,
     pub stream_id: StreamId,
     _library: Library,
 }
 
 static DRIVER: OnceLock<Driver> = OnceLock::new();
+/// Whether the driver has been initialised. Only loading it leaves a forked child free to use it.
+static STARTED: AtomicBool = AtomicBool::new(false);
 static FORKED: AtomicBool = AtomicBool::new(false);
 
-/// Whether this process was forked from one that had loaded the driver.
+/// Whether this process was forked from one that had initialised the driver.
 #[inline]
 pub fn is_forked() -> bool {
     // Relaxed: written only while the child has one thread.
@@ -101,13 +144,14 @@ crate::on_load::on_load!(watch_forks);
 #[cfg(unix)]
 fn watch_forks() {
     extern "C" fn in_child() {
-        FORKED.store(DRIVER.get().is_some(), Relaxed);
+        FORKED.store(STARTED.load(Relaxed), Relaxed);
     }
     // SAFETY: the handler only touches atomics.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
 }
 
 /// Loads the driver, once. A failure is not remembered: the library may turn up later.
+#[inline]
 pub(super) fn load() -> Result<&'static Driver> {
     match DRIVER.get() {
         Some(driver) => Ok(driver),
@@ -115,26 +159,49 @@ pub(super) fn load() -> Result<&'static Driver> {
     }
 }
 
-fn probe() -> Result<Driver> {
-    // SAFETY: a library of this name is the driver, whose initialisers are safe to run.
-    let library = FILES.iter().find_map(|&file| unsafe { Library::new(file) }.ok());
-    let library = library.ok_or(Cause::NoLibrary(FILES[FILES.len() - 1]))?;
-    for &name in SYMBOLS {
-        // SAFETY: the symbol is only looked for.
-        unsafe { library.get::<*const ()>(name) }.map_err(|_| Cause::NoSymbol(name))?;
+/// The driver, unless this is a forked child.
+#[inline]
+pub(super) fn usable() -> Result<&'static Driver> {
+    unless_forked().and_then(|()| load())
+}
+
+/// A stand-in that the program has loaded on purpose, or else the first of [`FILES`] that loads.
+fn open() -> Option<Library> {
+    #[cfg(target_os = "linux")]
+    {
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+        // SAFETY: a library that is loaded already runs no initialiser.
+        let loaded = unsafe { libloading::os::unix::Library::open(Some(FILES[1]), flags) };
+        if let Ok(library) = loaded {
+            return Some(library.into());
+        }
     }
+    // SAFETY: a library of this name is the driver, whose initialisers are safe to run.
+    FILES.iter().find_map(|&file| unsafe { Library::new(file) }.ok())
+}
+
+#[cold]
+fn probe() -> Result<Driver> {
+    let library = open().ok_or(Cause::NoLibrary(FILES[0]))?;
+    // SAFETY: each symbol is a function, which `call` gives its true type.
+    let find =
+        |&name| unsafe { library.get(name).map(|it| *it).map_err(|_| Cause::NoSymbol(name)) };
+    let entries = SYMBOLS.iter().map(find).collect::<Result<_, _>>()?;
+    // SAFETY: as for `capture_info`, below.
+    let record_context = unsafe { library.get(RECORD_CONTEXT) }.ok().map(|it| *it);
     // SAFETY: this is its signature in `cuda.h`, and `Driver` keeps the library loaded.
     let capture_info = unsafe { library.get::<CaptureInfo>(CAPTURE_INFO) };
     let capture_info = *capture_info.map_err(|_| Cause::NoSymbol(CAPTURE_INFO))?;
     // SAFETY: as for `capture_info`.
     let stream_id = unsafe { library.get::<StreamId>(STREAM_ID) };
     let stream_id = *stream_id.map_err(|_| Cause::NoSymbol(STREAM_ID))?;
-    Ok(Driver { capture_info, stream_id, _library: library })
+    Ok(Driver { entries, record_context, capture_info, stream_id, _library: library })
 }
 
 /// How many GPUs the driver has. Loads and initialises it.
 pub fn device_count() -> Result<u16> {
     load()?;
+    STARTED.store(true, Relaxed);
     let mut count: c_int = 0;
     // SAFETY: `count` is writable.
     unsafe {
@@ -144,7 +211,8 @@ pub fn device_count() -> Result<u16> {
     Ok(u16::try_from(count).unwrap_or(u16::MAX))
 }
 
-/// The newest CUDA version that the driver supports, as `1000 * major + 10 * minor`.
+/// The newest CUDA version that the driver supports, as `1000 * major + 10 * minor`. This loads the
+/// driver, and does not initialise it.
 pub fn version() -> Result<u32> {
     load()?;
     let mut version: c_int = 0;

@@ -2,12 +2,18 @@
 
 use core::mem::{self, ManuallyDrop};
 use core::ptr::{self, NonNull};
+#[cfg(unix)]
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use cudarc::driver::sys;
 
 use super::Context;
 use super::error::{DriverError, Result};
 use super::library::call;
+
+/// How a handle goes to another process.
+const DESCRIPTOR: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// An address on a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -57,6 +63,19 @@ impl Handle {
         unsafe { this.give_up() }.map_err(|error| (ManuallyDrop::into_inner(this), error))
     }
 
+    /// A descriptor from which another process can [`import`](Context::import) the memory.
+    #[cfg(unix)]
+    pub fn export(&self) -> Result<OwnedFd> {
+        let mut descriptor: RawFd = -1;
+        let place = (&raw mut descriptor).cast();
+        // SAFETY: the handle is alive, and the driver writes a new descriptor to `place`.
+        unsafe {
+            self.context
+                .run(|| call!(cuMemExportToShareableHandle(place, self.raw, DESCRIPTOR, 0)))?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
+    }
+
     unsafe fn give_up(&self) -> Result<()> {
         // SAFETY: the caller does not use a released handle.
         self.context.run(|| unsafe { call!(cuMemRelease(self.raw)) })
@@ -85,18 +104,28 @@ pub(super) fn read_write(ordinal: u16) -> sys::CUmemAccessDesc {
 }
 
 impl Context {
-    fn properties(self) -> sys::CUmemAllocationProp {
+    /// Memory that other processes and network cards can use, where the device allows. NCCL and other
+    /// libraries expect both of a framework's tensors.
+    fn properties(self) -> Result<sys::CUmemAllocationProp> {
+        use sys::CUdevice_attribute::{
+            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED as RDMA,
+            CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED as DESCRIPTORS,
+        };
         // SAFETY: zero is valid in every field, and is the default of those that later versions add.
         let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.location = location(self.ordinal());
-        properties
+        properties.allocFlags.gpuDirectRDMACapable = self.has(RDMA)?.into();
+        if self.has(DESCRIPTORS)? {
+            properties.requestedHandleTypes = DESCRIPTOR;
+        }
+        Ok(properties)
     }
 
     /// What the sizes and addresses of mappings are multiples of.
     pub fn granularity(self) -> Result<usize> {
         let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        let (mut bytes, properties) = (0, self.properties());
+        let (mut bytes, properties) = (0, self.properties()?);
         // SAFETY: `bytes` is writable.
         self.run(|| unsafe {
             call!(cuMemGetAllocationGranularity(&mut bytes, &properties, least))
@@ -106,9 +135,20 @@ impl Context {
 
     /// Takes `size` bytes of physical memory.
     pub fn create(self, size: usize) -> Result<Handle> {
-        let mut raw = 0;
+        let (mut raw, properties) = (0, self.properties()?);
         // SAFETY: `raw` is writable.
-        self.run(|| unsafe { call!(cuMemCreate(&mut raw, size, &self.properties(), 0)) })?;
+        self.run(|| unsafe { call!(cuMemCreate(&mut raw, size, &properties, 0)) })?;
+        Ok(Handle { raw, size, context: self })
+    }
+
+    /// Memory of `size` bytes that some process has [`export`](Handle::export)ed.
+    #[cfg(unix)]
+    pub fn import(self, descriptor: BorrowedFd<'_>, size: usize) -> Result<Handle> {
+        let (mut raw, number) = (0, ptr::without_provenance_mut(descriptor.as_raw_fd() as usize));
+        // SAFETY: `raw` is writable, and the driver takes a descriptor's number in place of a pointer.
+        self.run(|| unsafe {
+            call!(cuMemImportFromShareableHandle(&mut raw, number, DESCRIPTOR))
+        })?;
         Ok(Handle { raw, size, context: self })
     }
 

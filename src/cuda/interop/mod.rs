@@ -1,6 +1,7 @@
 //! Pool memory in the hands of cudarc, the host and PyTorch.
 
 mod buffer;
+mod imported;
 mod pinned;
 mod snapshot;
 mod streams;
@@ -9,6 +10,7 @@ mod visits;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use buffer::{Buffer, KernelArg, Part};
+pub use imported::Imported;
 pub use pinned::{PinnedBuffer, PinnedPool};
 pub use snapshot::Snapshot;
 

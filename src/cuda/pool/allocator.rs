@@ -35,7 +35,7 @@ unsafe impl Allocator for Pool {
         let queue = shared.queue(stream).filter(|_| !is_forked());
         let id = match queue.and_then(|queue| queue.cache.pop(&shared.tickets, size)) {
             Some(id) => id,
-            None => shared.allocate(size, layout.size(), stream, |_, _| ())?,
+            None => shared.allocate(size, layout.size(), stream)?,
         };
         let slack = layout.align() as u64 - 1;
         let start = Address((shared.tickets.get(id).address() + slack) & !slack).as_ptr();
@@ -53,7 +53,9 @@ unsafe impl Allocator for Pool {
                 queue.cache.push(&shared.tickets, id);
             }
             // A forked child leaks the block.
-            _ => drop(shared.lock().map(|mut state| shared.free_tracked(&mut state, id, stream))),
+            _ => drop(
+                shared.lock().map(|mut state| shared.free_tracked(&mut state, id, Some(stream))),
+            ),
         }
     }
 
@@ -75,8 +77,10 @@ unsafe impl Allocator for Pool {
         stream: &Stream,
     ) -> Result<(), Error> {
         if len > 0 {
+            let target = driver_stream(self.0.context, stream)?;
+            let _gate = self.0.keep_for_capture(stream, target, &[to])?;
             // SAFETY: the caller's contract.
-            unsafe { driver_stream(self.0.context, stream)?.fill(Address::of(to), len, byte) }?;
+            unsafe { target.fill(Address::of(to), len, byte) }?;
         }
         Ok(())
     }
@@ -97,27 +101,22 @@ unsafe impl Allocator for Pool {
         let has_host_end = from.0 == Device::Host || to.0 == Device::Host;
         let target = driver_stream(self.0.context, stream)?;
         // A captured copy would not have run when the caller's wait for it returns.
-        let _uncaptured = has_host_end.then(|| keep_uncaptured(stream, target)).transpose()?;
+        let _gate = match has_host_end {
+            true => keep_uncaptured(stream, target)?,
+            false => self.0.keep_for_capture(stream, target, &[from.1, to.1])?,
+        };
         // SAFETY: the caller's contract.
         Ok(unsafe { target.copy(from, to, len) }?)
     }
 
     #[inline]
     unsafe fn record_use(&self, block: &Block, stream: &Stream) -> Result<(), Error> {
-        let (shared, Some(id)) = (&*self.0, piece_of(block)) else {
-            return Ok(());
-        };
-        let ticket = shared.tickets.get(id);
-        if shared.queue(stream).is_some_and(|q| q.lane == ticket.lane() && !ticket.is_tracked()) {
-            return Ok(());
-        }
-        let forgotten = shared.add_use(&mut *shared.lock()?, id, stream, Ordering::Ours)?;
-        if !forgotten.is_empty() {
-            // Dropping a cudarc stream makes its context current.
-            let _entered = shared.context.enter();
-            drop(forgotten);
-        }
-        Ok(())
+        piece_of(block).map_or(Ok(()), |id| self.0.use_block(id, stream, Ordering::Ours))
+    }
+
+    #[inline]
+    unsafe fn record_read(&self, block: &Block, stream: &Stream) -> Result<(), Error> {
+        piece_of(block).map_or(Ok(()), |id| self.0.use_block(id, stream, Ordering::OursToRead))
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<(), Error> {

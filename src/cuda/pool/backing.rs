@@ -91,6 +91,12 @@ impl Backing {
         units.filter(move |unit| unit.end <= end)
     }
 
+    /// The handle that is mapped at `address`, and where it starts.
+    pub fn handle_at(&self, address: u64) -> Option<(u64, &Handle)> {
+        let (&start, unit) = self.units.range(..=address).next_back()?;
+        Some((start, unit.handle.as_ref()?)).filter(|_| address - start < unit.size as u64)
+    }
+
     fn insert(&mut self, start: u64, size: usize, handle: Option<Handle>) {
         self.units.insert(start, Unit { size, handle });
         self.reserved += size;
@@ -190,6 +196,10 @@ impl Backing {
             // After a failure the driver's pool keeps them, and they serve the next segment.
             let _ = stream.as_ref().synchronize().and_then(|()| pool.trim(0));
         }
+    }
+
+    pub fn is_open_to_peers(&self) -> bool {
+        self.devices.len() > 1
     }
 
     pub fn is_open_to(&self, ordinal: u16) -> bool {

@@ -3,8 +3,9 @@
 //! A size hashes to a set of a few stacks, and each stack holds one size where it can. Only a stack's
 //! top is ever compared, so sizes that share one cost misses and nothing else.
 
+use super::mark::Home;
 use super::pieces::Zone;
-use super::tickets::{PieceId, Tickets};
+use super::tickets::{PieceId, Ticket, Tickets};
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
 
 /// One bit each in a word. The lower half is for small blocks.
@@ -70,15 +71,27 @@ impl Cache {
         Zone::of(size) as usize * (SETS / 2) + hash % (SETS / 2)
     }
 
-    /// Takes a block of exactly `size` bytes.
+    /// Takes a storage's block of exactly `size` bytes.
     #[inline]
     pub fn pop(&self, tickets: &Tickets, size: usize) -> Option<PieceId> {
+        self.pop_of(tickets, size, None)
+    }
+
+    /// Takes a block of exactly `size` bytes that has this home. Streams that are known by handle may
+    /// share a cache.
+    #[inline]
+    pub(super) fn pop_of(
+        &self,
+        tickets: &Tickets,
+        size: usize,
+        home: Option<Home>,
+    ) -> Option<PieceId> {
         self.sets[Self::set_of(size)].iter().find_map(|stack| {
             loop {
                 let top = stack.top();
                 let block = top.block()?;
                 let ticket = tickets.get(block);
-                if ticket.size() != size {
+                if (ticket.size(), ticket.home()) != (size, home) {
                     return None;
                 }
                 if stack.replace(top, ticket.below.load(Relaxed)) {
@@ -94,8 +107,8 @@ impl Cache {
         let ticket = tickets.get(block);
         let size = ticket.size();
         let index = Self::set_of(size);
-        let suits =
-            |stack: &&Stack| stack.top().block().is_none_or(|b| tickets.get(b).size() == size);
+        let is_alike = |top: &Ticket| (top.size(), top.home()) == (size, ticket.home());
+        let suits = |stack: &&Stack| stack.top().block().is_none_or(|b| is_alike(tickets.get(b)));
         let set = &self.sets[index];
         let stack = set.iter().find(suits).unwrap_or(&set[WAYS - 1]);
         loop {
@@ -163,4 +176,26 @@ impl Cache {
 #[inline]
 fn stacked(tickets: &Tickets, top: Top) -> usize {
     top.block().map_or(0, |block| tickets.get(block).stacked.load(Relaxed))
+}
+
+/// The caches of blocks that are known by pointer. A stream's handle picks one, so that finding it takes
+/// no lock and no table of streams.
+#[derive(Debug)]
+pub struct SharedCaches(Box<[Cache]>);
+
+impl Default for SharedCaches {
+    fn default() -> Self {
+        Self((0..Self::COUNT).map(|_| Cache::default()).collect())
+    }
+}
+
+impl SharedCaches {
+    /// More than the streams that most programs use at once.
+    const COUNT: usize = 32;
+
+    #[inline]
+    pub(super) fn of(&self, home: Home) -> &Cache {
+        let hash = home.0.get().wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        &self.0[(hash >> (64 - Self::COUNT.ilog2())) as usize]
+    }
 }

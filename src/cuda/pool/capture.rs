@@ -1,14 +1,17 @@
 //! Captures on the pool's own streams, and the graphs that they make.
 
 use core::mem::ManuallyDrop;
+use core::ptr::NonNull;
 use std::sync::{PoisonError, RwLockReadGuard};
 
 use super::lane::Key;
 use super::mark::LaneId;
+use super::pieces::{Piece, Status};
 use super::resolve::driver_stream;
 use super::stream::Own;
-use super::{Pool, PoolStream};
-use crate::cuda::driver::{self, CaptureMode, GraphExec, StreamRef};
+use super::uses::Ordering;
+use super::{Pool, PoolStream, Shared};
+use crate::cuda::driver::{self, Address, CaptureMode, GraphExec, StreamRef};
 use crate::storage::{Error, Stream};
 
 impl PoolStream {
@@ -43,16 +46,57 @@ impl PoolStream {
     }
 }
 
+/// If `stream`, which is `target` to the driver, is a pool's, no capture begins while the result lives.
+fn hold_gate<'a>(
+    stream: &'a Stream,
+    target: StreamRef<'_>,
+) -> Result<Option<RwLockReadGuard<'a, ()>>, Error> {
+    let Some(own) = stream.downcast_ref::<Own>() else {
+        return Ok(None);
+    };
+    // First, so that neither a forked child nor a host callback takes the lock.
+    let _entered = target.context().enter()?;
+    Ok(Some(own.queue.gate.read().unwrap_or_else(PoisonError::into_inner)))
+}
+
+impl Shared {
+    /// Prepares for a fill or copy that touches the blocks at `pointers`. Another thread may have begun a
+    /// capture since they were handed out, and then its graph must keep them. No capture begins on a
+    /// pool's stream while the result lives.
+    pub fn keep_for_capture<'a>(
+        &self,
+        stream: &'a Stream,
+        target: StreamRef<'_>,
+        pointers: &[NonNull<u8>],
+    ) -> Result<Option<RwLockReadGuard<'a, ()>>, Error> {
+        let held = hold_gate(stream, target)?;
+        if stream.downcast_ref::<Own>().is_some_and(|own| own.queue.is_capturing()) {
+            let mut state = self.lock()?;
+            let is_touched = |piece: &Piece| {
+                piece.status == Status::Taken
+                    && pointers.iter().any(|&it| piece.holds(Address::of(it).0))
+            };
+            let touched =
+                state.pieces.iter().filter_map(|(id, piece)| is_touched(piece).then_some(id));
+            let forgotten = (touched.collect::<Vec<_>>().into_iter())
+                .map(|id| self.add_use(&mut state, id, stream, Ordering::Callers))
+                .collect::<Result<Vec<_>, _>>();
+            drop(state);
+            // Dropping a cudarc stream makes its context current.
+            let _entered = self.context.enter();
+            drop(forgotten?);
+        }
+        Ok(held)
+    }
+}
+
 /// Fails if `stream`, which is `target` to the driver, is capturing. If it is a pool's, no capture
 /// begins while the result lives.
 pub fn keep_uncaptured<'a>(
     stream: &'a Stream,
     target: StreamRef<'_>,
 ) -> Result<Option<RwLockReadGuard<'a, ()>>, Error> {
-    // First, so that neither a forked child nor a host callback takes the lock.
-    let _entered = target.context().enter()?;
-    let own = stream.downcast_ref::<Own>();
-    let held = own.map(|own| own.queue.gate.read().unwrap_or_else(PoisonError::into_inner));
+    let held = hold_gate(stream, target)?;
     if target.is_capturing()? {
         return Err(Error::Unsupported("capturing a storage's copy to or from the host"));
     }

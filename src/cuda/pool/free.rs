@@ -9,19 +9,20 @@ use super::users::User;
 use crate::storage::{Error, Stream};
 
 impl Shared {
-    /// Frees a block that was made on `home`. It returns the block's users, to be dropped without the
-    /// lock.
-    pub fn free_tracked(&self, state: &mut State, id: PieceId, home: &Stream) -> Vec<User> {
+    /// Frees a block that was made on `home`, which is not given if it must not be called. It returns
+    /// the block's users, to be dropped without the lock.
+    pub fn free_tracked(&self, state: &mut State, id: PieceId, home: Option<&Stream>) -> Vec<User> {
         if !self.tickets.get(id).is_tracked() {
             state.track(id, self.tickets.get(id).lane(), None);
         }
         let users = state.records.remove(&id).unwrap_or_default();
         let mut marks: Vec<_> = users.iter().map(|user| state.order.mark(user.lane)).collect();
         // A stream may have begun or ended a capture since it first used the block.
-        let others = users.iter().filter_map(|user| user.stream.as_ref()).filter(|&s| s != home);
-        for stream in others.chain([home]) {
+        let others =
+            users.iter().filter_map(|user| user.stream.as_ref()).filter(|&s| Some(s) != home);
+        for stream in others.chain(home) {
             let now = self.mark_current_lane(state, stream, &mut marks);
-            let fed = users.iter().filter(|user| user.stream.as_ref().unwrap_or(home) == stream);
+            let fed = users.iter().filter(|user| user.stream.as_ref().or(home) == Some(stream));
             if hides_real_work(state, now, fed.map(|user| user.lane)) {
                 let outside = self.lane_outside_capture(state, stream);
                 marks.push(state.order.mark(outside));

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::Pool;
+use super::pointers::Request;
 use crate::cuda::driver::Context;
 use crate::storage::{Error, registry};
 
@@ -43,6 +44,16 @@ impl Pool {
     /// child finds none. For the C library.
     #[doc(hidden)]
     pub fn owning(pointer: *const u8) -> Option<&'static Self> {
-        POOLS.iter().filter_map(OnceLock::get).find(|pool| pool.owns(pointer))
+        Self::owning_with_request(pointer).map(|(pool, _)| pool)
+    }
+
+    /// [`owning`](Self::owning), with what the block was asked for as. For the Python package.
+    #[doc(hidden)]
+    #[inline]
+    pub fn owning_with_request(pointer: *const u8) -> Option<(&'static Self, Request)> {
+        POOLS
+            .iter()
+            .filter_map(OnceLock::get)
+            .find_map(|pool| Some((pool, pool.request_of(pointer)?)))
     }
 }

@@ -102,7 +102,7 @@ impl State {
 
     /// The site that lacks the least.
     fn site(&self, lane: LaneId, size: usize) -> Option<Site> {
-        let usable = |mark| self.order.price(lane, mark) <= self.budget();
+        let usable = |mark| self.order.price(lane, mark) <= self.budget(lane);
         let holes =
             self.pieces.holes().iter().filter(|&&id| self.pieces[id].zone == Zone::of(size));
         let sites = holes.filter_map(|&hole| {
@@ -127,7 +127,7 @@ impl State {
         };
         let mut idle = Vec::new();
         for zone in Zone::ALL {
-            for run in self.pieces.runs(zone, |mark| price(mark) <= self.budget()) {
+            for run in self.pieces.runs(zone, |mark| price(mark) <= self.budget(lane)) {
                 for unit in self.backing.units_in(run.range()) {
                     let pieces = self.pieces.overlapping(run.first, unit.clone());
                     let dearest = pieces.filter_map(|id| self.pieces[id].mark()).map(price).max();
@@ -175,8 +175,8 @@ impl State {
     }
 
     /// The free piece that holds `address`.
-    pub fn free_piece_at(&self, address: u64) -> PieceId {
-        self.pieces.free().find(|&id| self.pieces[id].holds(address)).expect("the unit is idle")
+    fn free_piece_at(&self, address: u64) -> PieceId {
+        self.pieces.notable().find(|&id| self.pieces[id].holds(address)).expect("the unit is idle")
     }
 
     /// Enters the outcome of mapping `size` bytes at `start`, where a hole starts.

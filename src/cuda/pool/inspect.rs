@@ -2,7 +2,7 @@
 
 use super::Pool;
 use super::mark::LaneId;
-use super::pieces::Status;
+use super::pieces::{Status, Zone};
 
 /// Mapped addresses that follow one another.
 #[derive(Clone, Debug)]
@@ -11,6 +11,8 @@ pub struct Segment {
     pub address: u64,
     /// The sum of the blocks' sizes.
     pub size: usize,
+    /// Whether it is for blocks of more than 1 MiB.
+    pub is_large: bool,
     /// In address order.
     pub blocks: Vec<SegmentBlock>,
 }
@@ -66,7 +68,12 @@ impl Pool {
                     last.size += size;
                     last.blocks.push(block);
                 }
-                _ => segments.push(Segment { address, size, blocks: vec![block] }),
+                _ => segments.push(Segment {
+                    address,
+                    size,
+                    is_large: piece.zone == Zone::Large,
+                    blocks: vec![block],
+                }),
             }
         }
         segments

@@ -2,34 +2,45 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
+// Not `crate::sync`: the count orders nothing.
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::mark::Mark;
+use super::mark::{Home, Mark};
 use super::queue::Queue;
 use super::tuning::FENCES;
 use crate::cuda::driver::{Context, Event, GraphLife, Result, StreamRef};
 
 /// What a lane is found by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     /// A stream's id, which unlike its handle is never reused.
     Stream(u64),
     /// A capture's id, and one stream in it, which cannot be asked for its own id.
     Capture(u64, Name),
+    /// The blocks of one stream that are known by pointer.
+    Pointers(Home),
 }
 
 /// What a stream's handle means on the calling thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Name {
     Handle(usize),
     /// `CU_STREAM_PER_THREAD`, which is a different stream on each.
-    PerThread(ThreadId),
+    PerThread(u64),
+}
+
+thread_local! {
+    /// A number that no other thread has had.
+    static THREAD: u64 = {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        NEXT.fetch_add(1, Relaxed)
+    };
 }
 
 impl Name {
     pub fn of(stream: StreamRef<'_>) -> Self {
         match stream.is_per_thread() {
-            true => Self::PerThread(thread::current().id()),
+            true => Self::PerThread(THREAD.with(|&number| number)),
             false => Self::Handle(stream.handle().addr()),
         }
     }
@@ -43,6 +54,8 @@ pub enum Kind {
     Foreign,
     /// Complete once the graph and its launches are gone.
     Graph(GraphLife),
+    /// One stream's blocks that are known by pointer. The stream is never called.
+    Pointers(Home),
     /// No stream.
     #[default]
     Vacant,
@@ -64,6 +77,9 @@ pub struct Lane {
     pub context: Option<Context>,
     /// For a graph: whether the pool ended its capture, and so made a `Graph` that holds the pool.
     pub ended: bool,
+    /// Whether streams that the pool has never seen may use the lane's memory, as PyTorch's rule allows.
+    /// Only the completion of all the device's work then proves an epoch complete.
+    pub has_unseen_users: bool,
     /// The epoch that is open.
     pub epoch: u64,
     /// The latest epoch that a mark names.
@@ -72,6 +88,8 @@ pub struct Lane {
     pub done: u64,
     /// The bytes in the large blocks that were made on this lane, live or cached.
     pub large: usize,
+    /// How many blocks that were made on this lane are known by pointer, live or cached.
+    pub pointers: usize,
     /// How many blocks' records name this lane.
     pub users: usize,
     /// The latest mark of each other lane that this one has waited for.
@@ -123,7 +141,7 @@ impl Lane {
     /// Learns what has completed, and says whether anything has. A failed query is not completion.
     pub fn poll(&mut self) -> bool {
         let before = self.done;
-        if matches!(&self.kind, Kind::Graph(life) if life.is_over()) {
+        if self.is_dead_graph() && !self.has_unseen_users {
             self.done = self.epoch;
         }
         while self.fences.front().is_some_and(|fence| fence.event.is_complete() == Ok(true)) {
@@ -146,9 +164,23 @@ impl Lane {
         matches!(self.kind, Kind::Graph(_))
     }
 
+    fn is_dead_graph(&self) -> bool {
+        matches!(&self.kind, Kind::Graph(life) if life.is_over())
+    }
+
+    /// Whether some mark is complete once the device's present work is, and no event of the lane's says so.
+    pub fn awaits_device(&self) -> bool {
+        self.owes_fence()
+            && match self.kind {
+                Kind::Foreign | Kind::Pointers(_) => true,
+                Kind::Graph(_) => self.has_unseen_users && self.is_dead_graph(),
+                Kind::Own(_) | Kind::Vacant => false,
+            }
+    }
+
     /// For a graph: whether it is known to be gone, with its launches.
     pub fn is_released(&self) -> bool {
-        self.done >= self.epoch
+        self.done >= self.epoch || self.has_unseen_users && self.is_dead_graph()
     }
 
     /// A foreign capture's end is never seen, so its graph counts for as long as it lives.
@@ -158,6 +190,6 @@ impl Lane {
 
     /// Whether nothing refers to the lane's work any more.
     pub fn is_idle(&self) -> bool {
-        self.users == 0 && self.marked <= self.done
+        self.users == 0 && self.pointers == 0 && self.marked <= self.done
     }
 }

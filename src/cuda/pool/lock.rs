@@ -1,6 +1,6 @@
 //! The device's lock.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 use super::tuning::{BACKOFF_ROUNDS, BACKOFF_SPINS};
 
@@ -20,17 +20,39 @@ impl<T> Lock<T> {
 
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.try_lock().unwrap_or_else(|_| self.wait())
+        self.try_lock().unwrap_or_else(|| self.wait())
+    }
+
+    /// A panic of an earlier holder is ignored: frees must go on while it unwinds.
+    #[inline]
+    fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     #[cold]
     fn wait(&self) -> MutexGuard<'_, T> {
         for round in 0..BACKOFF_ROUNDS {
             (0..BACKOFF_SPINS << round).for_each(|_| core::hint::spin_loop());
-            if let Ok(guard) = self.0.try_lock() {
+            if let Some(guard) = self.try_lock() {
                 return guard;
             }
         }
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+#[test]
+fn a_lock_whose_holder_panicked_is_taken_again() {
+    let lock = Lock::new(1);
+    let holder = std::panic::catch_unwind(|| {
+        *lock.lock() += 1;
+        let _held = lock.lock();
+        panic!("with the lock held");
+    });
+    assert!(holder.is_err());
+    assert_eq!(*lock.lock(), 2);
 }

@@ -2,14 +2,16 @@
 //!
 //! | Without a lock | Under the device's lock |
 //! |---|---|
-//! | `cache` of each `queue`, over `tickets` | `state`: `pieces`; `order` of each `lane`; `backing` |
-//! | `allocator`, `stream`, `resolve`, `global` | `visit`, `search`, `gather`, `grow` by `habit`, `shrink` |
-//! | | `uses` and `free` of `users`, `capture`, `raw`, `stats`, `inspect` |
+//! | `cache`s and the `directory`, over `tickets` | `state`: `pieces`; `order` of each `lane`; `device_events`; `backing` |
+//! | `allocator`, `queue`, `stream`, `resolve`, `global` | `visit`, `search`, `gather`, `grow` by `habit`, `shrink` |
+//! | `pointers`, and over them `raw` with `successions` | `uses` and `free` of `users`, `capture`, `stats`, `inspect` |
 
 mod allocator;
 mod backing;
 mod cache;
 mod capture;
+mod device_events;
+mod directory;
 mod free;
 mod gather;
 mod global;
@@ -21,6 +23,7 @@ mod lock;
 mod mark;
 mod order;
 mod pieces;
+mod pointers;
 mod queue;
 mod raw;
 mod resolve;
@@ -29,6 +32,7 @@ mod shrink;
 mod state;
 mod stats;
 mod stream;
+mod successions;
 mod tickets;
 mod tuning;
 mod users;
@@ -44,19 +48,25 @@ pub(super) use resolve::{cudarc_stream, driver_stream, is_capturing, of_cudarc};
 pub use stats::PoolStats;
 pub use stream::PoolStream;
 
+use self::cache::SharedCaches;
+use self::directory::Directory;
 use self::lane::Kind;
 use self::lock::Lock;
 use self::queue::{Keeper, Queue};
 use self::search::Need;
 use self::state::State;
+use self::successions::Successions;
 use self::tickets::{PieceId, Tickets};
 use super::driver::{self, Context};
 use crate::storage::{Error, OutOfMemory, Stream};
+use crate::sync::AtomicU64;
 
 pub(super) mod hidden {
     pub use super::cache::Cache;
+    pub use super::directory::Directory;
     pub use super::inspect::{BlockState, Segment, SegmentBlock};
     pub use super::mark::LaneId;
+    pub use super::pointers::{Captures, Request};
     pub use super::tickets::{PieceId, Tickets};
 }
 
@@ -87,6 +97,12 @@ struct Shared {
     range: Option<Range<u64>>,
     tickets: Arc<Tickets>,
     legacy: Arc<Queue>,
+    /// The live blocks that are known by pointer, and the freed ones.
+    directory: Directory,
+    shared_caches: Arc<SharedCaches>,
+    successions: Successions,
+    /// A copy of the count of driver memory calls, for a look without the lock. It orders nothing.
+    driver_calls: AtomicU64,
     state: Lock<State>,
 }
 
@@ -100,8 +116,17 @@ impl Pool {
         let mut state = State::new(context, Arc::clone(&tickets))?;
         let legacy = Arc::new(Queue::new(Keeper::Legacy(context), state.order.next_id()));
         state.order.open(Kind::Own(Arc::clone(&legacy)), None);
-        let (range, state) = (state.backing.range(), Lock::new(state));
-        Ok(Self(Arc::new(Shared { context, range, tickets, legacy, state })))
+        Ok(Self(Arc::new(Shared {
+            context,
+            range: state.backing.range(),
+            tickets,
+            legacy,
+            directory: Directory::default(),
+            shared_caches: Arc::clone(&state.shared_caches),
+            successions: Successions::default(),
+            driver_calls: AtomicU64::new(state.backing.calls),
+            state: Lock::new(state),
+        })))
     }
 
     /// The GPU's index.
@@ -111,9 +136,8 @@ impl Pool {
 
     /// Waits for pending frees, gives all idle memory back to the driver, and says how many bytes.
     ///
-    /// Where a free on a foreign stream could record no event, as in a host callback, this waits for
-    /// the whole device. That would break a capture in which the pool has not yet been called. Running
-    /// out of memory trims too.
+    /// If a block was freed by pointer, or its free could record no event, this waits for the whole
+    /// device, as `cudaFree` does. Running out of memory trims too.
     pub fn trim(&self) -> usize {
         self.0.shrink()
     }
@@ -159,20 +183,10 @@ impl Shared {
         Ok(self.state.lock())
     }
 
-    /// A block of `size` bytes, for a request of `asked`. `enter` sees it before the lock is released.
+    /// A storage's block of `size` bytes, for a request of `asked`.
     #[inline]
-    fn allocate(
-        &self,
-        size: usize,
-        asked: usize,
-        stream: &Stream,
-        enter: impl Fn(&mut State, PieceId),
-    ) -> Result<PieceId, Error> {
-        let attempt = |need| {
-            let state = &mut *self.lock()?;
-            if size > state.backing.total {
-                return Err(state.shortage(size));
-            }
+    fn allocate(&self, size: usize, asked: usize, stream: &Stream) -> Result<PieceId, Error> {
+        self.obtain(size, asked, |state, need| {
             let visit = self.visit(state, stream)?;
             if !state.strangers.is_empty()
                 && !state.backing.is_open_to(visit.stream.context().ordinal())
@@ -185,8 +199,27 @@ impl Shared {
             if self.queue(stream).is_none_or(|queue| queue.lane != visit.lane) {
                 state.track(id, visit.lane, Some(stream));
             }
-            enter(state, id);
             Ok(id)
+        })
+    }
+
+    /// Calls `take` under the lock for a block of `size` bytes, and again with more need while memory
+    /// is short.
+    #[inline]
+    fn obtain(
+        &self,
+        size: usize,
+        asked: usize,
+        take: impl Fn(&mut State, Need) -> Result<PieceId, Error>,
+    ) -> Result<PieceId, Error> {
+        let attempt = |need| {
+            let state = &mut *self.lock()?;
+            if size > state.backing.total {
+                return Err(state.shortage(size));
+            }
+            let taken = take(state, need);
+            self.publish_driver_calls(state);
+            taken
         };
         match attempt(Need::Ordinary) {
             Err(Error::OutOfMemory(_)) => self.insist(asked, &|| attempt(Need::Pressing)),

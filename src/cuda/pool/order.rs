@@ -1,7 +1,7 @@
 //! Stream order: which lane may use memory after which mark, and at what price.
 
 use core::ops::{Index, IndexMut};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::lane::{Key, Kind, Lane};
@@ -22,7 +22,8 @@ pub enum Price {
 #[derive(Debug)]
 pub struct Order {
     lanes: Vec<Lane>,
-    by_key: HashMap<Key, LaneId>,
+    /// A tree, since most calls by pointer look here, and with few lanes it is faster than hashing.
+    by_key: BTreeMap<Key, LaneId>,
     vacant: Vec<LaneId>,
     /// What each joint mark that is not done stands for.
     joints: HashMap<u64, Vec<Mark>>,
@@ -125,12 +126,21 @@ impl Order {
         }
     }
 
-    /// Forgets the joint marks that are done, and says whether there were any.
-    pub fn poll_joints(&mut self) -> bool {
-        let (before, lanes) = (self.joints.len(), &self.lanes);
+    /// Forgets the joint marks that are done.
+    pub fn forget_done_joints(&mut self) {
+        let lanes = &self.lanes;
         let pending = |mark: &Mark| mark.epoch > lanes[mark.lane.index()].done;
         self.joints.retain(|_, marks| marks.iter().any(pending));
-        self.joints.len() != before
+    }
+
+    /// The plainest mark that says what `mark` does, given what is complete.
+    pub fn simplified(&self, mark: Mark) -> Mark {
+        let mut pending = self.parts(&mark).iter().filter(|part| part.epoch > self[part.lane].done);
+        match (pending.next(), pending.next()) {
+            (None, _) => Mark::DONE,
+            (Some(&only), None) => only,
+            _ => mark,
+        }
     }
 
     /// Forgets the joint marks that are not among the `marks` of free memory, if many have been made
@@ -236,7 +246,8 @@ impl Order {
         if self.lanes.iter().any(|lane| !lane.ended && lane.marked > lane.done) {
             return Vec::new();
         }
-        let lanes: Vec<_> = self.ids().filter(|&id| self[id].ended).collect();
+        let is_provable = |lane: &Lane| lane.ended && !lane.has_unseen_users;
+        let lanes: Vec<_> = self.ids().filter(|&id| is_provable(&self[id])).collect();
         lanes.iter().for_each(|&id| self[id].done = self[id].epoch);
         lanes
     }
@@ -247,11 +258,9 @@ impl Order {
         self.lanes.iter().filter_map(last).collect()
     }
 
-    /// Ends the epochs of foreign lanes that no event will ever end, and returns their marks. Only a
-    /// wait for the whole device proves those done.
-    pub fn unprovable(&mut self) -> Vec<Mark> {
-        let stuck = |lane: &Lane| matches!(lane.kind, Kind::Foreign) && lane.owes_fence();
-        let lanes: Vec<_> = self.ids().filter(|&id| stuck(&self[id])).collect();
+    /// Ends the epochs that only the completion of all the device's work can prove, and returns their marks.
+    pub fn end_epochs_that_await_device(&mut self) -> Vec<Mark> {
+        let lanes: Vec<_> = self.ids().filter(|&id| self[id].awaits_device()).collect();
         let end = |lane| {
             let next = self.tick();
             Mark { lane, epoch: core::mem::replace(&mut self[lane].epoch, next) }

@@ -84,7 +84,7 @@ impl Queue {
     }
 
     /// Whether calls must ask the driver about a capture. A call that races with a capture's start
-    /// counts as before it: only a later use can be captured, and that comes to the pool again.
+    /// counts as before it: only a later use can be captured, and a fill or copy asks again under the gate.
     #[inline]
     pub fn is_capturing(&self) -> bool {
         self.capturing.load(Ordering::Relaxed)

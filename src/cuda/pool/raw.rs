@@ -1,13 +1,19 @@
-//! Blocks that are known by pointer alone, for C and for frameworks' hooks.
+//! Blocks by pointer, for programs that keep their streams alive until the free.
+//!
+//! They are the blocks of `pointers`, with two more promises that need a call on the stream: a block that
+//! is freed in a capture stays the graph's, and a stream may be destroyed with its work pending.
 
 use core::ffi::c_void;
-use core::ptr;
 
 use super::Pool;
-use super::tuning::UNIT;
-use super::uses::Ordering;
-use crate::profile;
-use crate::storage::{Error, Stream};
+use super::pointers::Captures;
+use crate::cuda::driver::StreamRef;
+use crate::storage::Error;
+
+/// Whether `stream` can be destroyed, and its handle given to another. The default streams' are 0 to 2.
+fn is_mortal(stream: StreamRef<'_>) -> bool {
+    stream.handle().addr() > 2
+}
 
 impl Pool {
     /// Takes `size` bytes, aligned to 512, for work queued on the `CUstream` from now on. Size 0
@@ -30,57 +36,52 @@ impl Pool {
     ///
     /// `stream` is null or a stream, which is not destroyed until the block has been freed.
     pub unsafe fn allocate_raw(&self, size: usize, stream: *mut c_void) -> Result<*mut u8, Error> {
-        if size == 0 {
-            return Ok(ptr::null_mut());
-        }
         // SAFETY: the caller's contract.
-        let (home, shared) = (unsafe { Stream::from_raw(stream) }, &*self.0);
-        let rounded = size.checked_next_multiple_of(UNIT).unwrap_or(usize::MAX);
-        let id = shared.allocate(rounded, size, &home, |state, id| {
-            state.raw.insert(state.pieces[id].start, Raw { id, size, home: home.clone() });
-        })?;
-        let address = shared.tickets.get(id).address() as usize;
-        if profile::is_on() {
-            let (device, reserved) = (shared.context.device(), || Some(self.stats().resident));
-            profile::report_alloc(device, stream.addr() as u64, address, size, reserved);
+        unsafe {
+            let home = StreamRef::new(self.0.context, stream);
+            if size > 0 && is_mortal(home) && !home.is_capturing()? {
+                self.0.successions.succeed(home)?;
+            }
+            self.allocate_pointer(size, stream, Captures::Unannounced)
         }
-        Ok(ptr::without_provenance_mut(address))
     }
 
-    /// Frees a block from [`allocate_raw`](Self::allocate_raw), for reuse after the work queued so far
-    /// on its stream and on those given to [`record_stream`](Self::record_stream). Null is ignored,
-    /// and any other pointer that is not a live block is an error.
+    /// Frees a block from [`allocate_raw`](Self::allocate_raw). Null is ignored, and any other pointer
+    /// that is not a live block is an error.
+    ///
+    /// The rule is PyTorch's. The block's own stream reuses it once the work queued so far on the streams
+    /// given to [`record_stream`](Self::record_stream) is done. Other streams get it only after a
+    /// [`trim`](Self::trim) or a shortage has waited for the whole device.
     ///
     /// # Safety
     ///
-    /// No work that is queued later uses the block.
+    /// No work that is queued later uses the block. Before its own stream is given more work, that stream
+    /// follows each other that has used the block and was not recorded.
     pub unsafe fn free_raw(&self, pointer: *mut u8) -> Result<(), Error> {
         if pointer.is_null() {
             return Ok(());
         }
-        let (shared, address) = (&*self.0, pointer.addr());
-        let mut state = shared.lock()?;
-        let raw = state.raw.remove(&(address as u64)).ok_or(Error::UnknownPointer(address))?;
-        if profile::is_on() {
-            // Before the address can be given out again, and with no lock held.
-            let reserved = state.backing.reserved;
-            drop(state);
-            profile::report_free(shared.context.device(), address, raw.size, || Some(reserved));
-            state = shared.lock()?;
+        let (shared, id) = (&*self.0, self.0.live_block(pointer)?);
+        let handle = shared.tickets.get(id).home().expect("it is known by pointer").handle();
+        // SAFETY: the caller's contract, and that of `allocate_raw`.
+        unsafe {
+            let home = StreamRef::new(shared.context, handle);
+            let note = || match !handle.is_null() && home.is_capturing()? {
+                true => shared.record_by_pointer(id, handle, None),
+                false if is_mortal(home) => Ok(shared.successions.note_free(home)?),
+                false => Ok(()),
+            };
+            note().or_else(|_| shared.record_unknown(id))?;
+            self.free_pointer(pointer).map(drop)
         }
-        let ticket = shared.tickets.get(raw.id);
-        if shared.queue(&raw.home).is_some() && !ticket.is_tracked() {
-            let mark = state.order.mark(ticket.lane());
-            state.release(raw.id, mark);
-        } else {
-            shared.free_tracked(&mut state, raw.id, &raw.home);
-        }
-        Ok(())
     }
 
     /// Delays the reuse of a block from [`allocate_raw`](Self::allocate_raw) until the work that
     /// `stream` has at the time of the free is done. As in PyTorch, it orders nothing else: the caller
     /// makes `stream` wait for the block's contents.
+    ///
+    /// Null does not say whose default stream it is, so it stands for that of this GPU, of the current
+    /// one, and of each that has a [global](Self::global) pool.
     ///
     /// # Safety
     ///
@@ -89,26 +90,7 @@ impl Pool {
         if pointer.is_null() {
             return Ok(());
         }
-        let (mut state, address) = (self.0.lock()?, pointer.addr());
-        let id = state.raw.get(&(address as u64)).ok_or(Error::UnknownPointer(address))?.id;
         // SAFETY: the caller's contract.
-        let stream = unsafe { Stream::from_raw(stream) };
-        self.0.add_use(&mut state, id, &stream, Ordering::Callers).map(drop)
+        unsafe { self.0.record_by_pointer(self.0.live_block(pointer)?, stream, None) }
     }
-
-    /// Whether `pointer` is a live block from [`allocate_raw`](Self::allocate_raw).
-    pub(super) fn owns(&self, pointer: *const u8) -> bool {
-        let address = pointer.addr() as u64;
-        self.0.range.as_ref().is_none_or(|range| range.contains(&address))
-            && self.0.lock().is_ok_and(|state| state.raw.contains_key(&address))
-    }
-}
-
-/// A block that will be freed by pointer.
-#[derive(Debug)]
-pub struct Raw {
-    id: super::tickets::PieceId,
-    /// As asked for.
-    size: usize,
-    home: Stream,
 }

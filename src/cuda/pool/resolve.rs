@@ -8,6 +8,9 @@ use super::stream::Own;
 use crate::cuda::driver::{self, Context, StreamRef};
 use crate::storage::{Error, Stream};
 
+/// The legacy default stream of a device that need not be the pool's, which null cannot say.
+pub struct Legacy(pub Context);
+
 /// The driver's stream behind `stream`. A raw handle is taken to be on the device of `context`.
 pub fn driver_stream(context: Context, stream: &Stream) -> Result<StreamRef<'_>, Error> {
     if let Some(handle) = stream.as_raw() {
@@ -16,6 +19,9 @@ pub fn driver_stream(context: Context, stream: &Stream) -> Result<StreamRef<'_>,
     }
     if let Some(own) = stream.downcast_ref::<Own>() {
         return Ok(own.queue.stream());
+    }
+    if let Some(&Legacy(context)) = stream.downcast_ref() {
+        return Ok(StreamRef::legacy(context));
     }
     let theirs = stream.downcast_ref::<CudaStream>();
     of_cudarc(theirs.ok_or(Error::Unsupported("a stream that is not CUDA's, on a GPU,"))?, context)

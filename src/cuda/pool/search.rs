@@ -5,6 +5,7 @@ use super::order::Price;
 use super::pieces::{Run, Zone};
 use super::state::State;
 use super::tickets::PieceId;
+use super::tuning::LONG_BIN_SCAN;
 use super::visit::Visit;
 use crate::storage::Error;
 
@@ -38,11 +39,20 @@ impl State {
         if let Some(id) = self.fit(visit.lane, size) {
             return Ok(id);
         }
-        let run = match self.find_run(visit.lane, size) {
+        self.pieces.prune_notable(|range| self.backing.units_in(range).next().is_some());
+        let mut run = self.find_run(visit.lane, size, need);
+        if run.is_none() && visit.may_ask_device && self.would_gain_from_device_event(visit.lane) {
+            self.ask_after_device();
+            if let Some(id) = self.fit(visit.lane, size) {
+                return Ok(id);
+            }
+            run = self.find_run(visit.lane, size, need);
+        }
+        let run = match run {
             Some(run) => run,
             None => {
                 self.grow(visit, size, need)?;
-                self.find_run(visit.lane, size).expect("the pool has grown to fit")
+                self.find_run(visit.lane, size, need).expect("the pool has grown to fit")
             }
         };
         let range = run.start..run.start + size as u64;
@@ -50,17 +60,28 @@ impl State {
         Ok(self.pieces.take_range(run.first, range))
     }
 
-    /// The most that a lane may pay for memory.
-    pub fn budget(&self) -> Price {
-        if self.may_wait { Price::Wait } else { Price::Nothing }
+    /// Whether an event on the device could free memory that `lane` cannot use now.
+    fn would_gain_from_device_event(&self, lane: LaneId) -> bool {
+        let is_stranded = |other| other != lane && self.order[other].awaits_device();
+        // A peer's streams may be using the memory too, and this device's event says nothing of them.
+        !self.backing.is_open_to_peers() && self.order.ids().any(is_stranded)
+    }
+
+    /// The most that `lane` may pay for memory. PyTorch makes no stream wait, and a program may depend
+    /// on that.
+    pub fn budget(&self, lane: LaneId) -> Price {
+        let may_wait = self.may_wait && !self.order[lane].has_unseen_users;
+        if may_wait { Price::Wait } else { Price::Nothing }
     }
 
     /// The smallest run that holds `size` bytes, among the cheapest.
-    fn find_run(&self, lane: LaneId, size: usize) -> Option<Run> {
+    fn find_run(&self, lane: LaneId, size: usize, need: Need) -> Option<Run> {
+        let most = if need == Need::Pressing { usize::MAX } else { LONG_BIN_SCAN };
         let prices = [Price::Nothing, Price::Wait].into_iter();
-        prices.filter(|&price| price <= self.budget()).find_map(|price| {
-            let runs =
-                self.pieces.runs(Zone::of(size), |mark| self.order.price(lane, mark) <= price);
+        prices.filter(|&price| price <= self.budget(lane)).find_map(|price| {
+            let usable = |mark| self.order.price(lane, mark) <= price;
+            let lone = self.pieces.runs_from(self.pieces.about_as_large(size, most), usable);
+            let runs = self.pieces.runs(Zone::of(size), usable).chain(lone);
             runs.filter(|run| run.size >= size).min_by_key(|run| (run.size, run.start))
         })
     }

@@ -71,14 +71,13 @@ impl Shared {
         state.order.ids().for_each(|lane| state.drain(lane, true));
         state.gather(None);
         let events = state.order.last_events();
-        // Waiting for a device would break a capture.
-        let capturing = state.order.may_be_capturing();
-        let unprovable = if capturing { Vec::new() } else { state.order.unprovable() };
+        let may_be_capturing = state.order.may_be_capturing() || state.device_events.captures > 0;
+        let unproven = state.order.end_epochs_that_await_device();
         let mut devices = [&[self.context], &state.strangers[..]].concat();
         devices.retain(|&device| {
             let is_there =
                 |mark: &Mark| state.order[mark.lane].context.is_none_or(|it| it == device);
-            unprovable.iter().any(is_there)
+            unproven.iter().any(is_there)
         });
         drop(state);
 
@@ -86,15 +85,19 @@ impl Shared {
             // The queries below decide what is complete.
             let _ = event.synchronize();
         }
-        let proven = devices.iter().all(|device| device.synchronize().is_ok());
+        let is_proven = devices.iter().all(|device| {
+            device.synchronize_beside_captures().is_ok()
+                || !may_be_capturing && device.synchronize().is_ok()
+        });
 
         let Ok(mut state) = self.lock() else {
             return 0;
         };
-        for Mark { lane, epoch } in unprovable.into_iter().filter(|_| proven) {
-            state.order[lane].done = state.order[lane].done.max(epoch);
-            state.settle(lane);
+        if is_proven {
+            state.complete(unproven);
         }
-        state.give_back()
+        let released = state.give_back();
+        self.publish_driver_calls(&state);
+        released
     }
 }

@@ -1,17 +1,19 @@
 //! What the device's lock guards, and the count of the blocks that are taken.
 
+use core::ops::Range;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::backing::Backing;
+use super::cache::{Cache, SharedCaches};
+use super::device_events::DeviceEvents;
 use super::habit::Habit;
 use super::lane::Kind;
 use super::mark::{LaneId, Mark};
 use super::order::Order;
 use super::pieces::{Pieces, Status, Zone};
-use super::raw::Raw;
 use super::search::Need;
-use super::tickets::{PieceId, Tickets};
+use super::tickets::{PieceId, Ticket, Tickets};
 use super::tuning::IDLE_LANES;
 use super::users::{Holds, User};
 use super::visit::Visit;
@@ -23,14 +25,18 @@ pub struct State {
     pub context: Context,
     pub tickets: Arc<Tickets>,
     pub pieces: Pieces,
+    /// Where the small blocks lie. Empty if memory comes in segments.
+    pub small_addresses: Range<u64>,
     pub order: Order,
     pub backing: Backing,
     /// The streams of each block that has more than one of the pool's own.
     pub records: HashMap<PieceId, Vec<User>>,
     pub holds: Holds,
-    /// The blocks that are freed by pointer, with their streams.
-    pub raw: HashMap<u64, Raw>,
+    pub shared_caches: Arc<SharedCaches>,
+    pub device_events: DeviceEvents,
     pub vacated: Vec<PieceId>,
+    /// Empty between calls. It is kept so that a drain need not allocate.
+    drained: Vec<PieceId>,
     pub habit: Habit,
     /// Whether the pool has ever been refused memory.
     pub pressed: bool,
@@ -45,6 +51,7 @@ pub struct State {
     births: u64,
     pub peak_taken: usize,
     pub waits: u64,
+    pub use_waits: u64,
     pub moves: u64,
 }
 
@@ -54,25 +61,38 @@ fn large(size: usize) -> usize {
     if Zone::of(size) == Zone::Large { size } else { 0 }
 }
 
+/// Takes a block that is being freed out of its lane's counts.
+#[inline]
+fn uncount(order: &mut Order, ticket: &Ticket) {
+    let lane = &mut order[ticket.lane()];
+    lane.large -= large(ticket.size());
+    lane.pointers -= usize::from(ticket.home().is_some());
+}
+
 impl State {
     pub fn new(context: Context, tickets: Arc<Tickets>) -> Result<Self, Error> {
         let (backing, mut pieces) = (Backing::new(context)?, Pieces::default());
+        let mut small_addresses = 0..0;
         if let Some(range) = backing.range() {
             let all = (range.end - range.start) as usize;
             let small = backing.total.next_multiple_of(backing.granule).min(all / 2);
+            small_addresses = range.start..range.start + small as u64;
             pieces.add(Zone::Small, range.start, small, Status::Hole);
-            pieces.add(Zone::Large, range.start + small as u64, all - small, Status::Hole);
+            pieces.add(Zone::Large, small_addresses.end, all - small, Status::Hole);
         }
         Ok(Self {
             context,
             tickets,
             pieces,
+            small_addresses,
             order: Order::default(),
             backing,
             records: HashMap::new(),
             holds: Holds::default(),
-            raw: HashMap::new(),
+            shared_caches: Arc::default(),
+            device_events: DeviceEvents::new(context),
             vacated: Vec::new(),
+            drained: Vec::new(),
             habit: Habit::default(),
             pressed: false,
             strangers: Vec::new(),
@@ -83,6 +103,7 @@ impl State {
             births: 0,
             peak_taken: 0,
             waits: 0,
+            use_waits: 0,
             moves: 0,
         })
     }
@@ -118,32 +139,32 @@ impl State {
     pub fn release(&mut self, id: PieceId, mark: Mark) {
         let size = self.pieces[id].size;
         self.taken -= size;
-        self.order[self.tickets.get(id).lane()].large -= large(size);
+        uncount(&mut self.order, self.tickets.get(id));
         self.pieces.put(id, Status::Free(mark));
+    }
+
+    /// The cache that holds `lane`'s freed blocks, perhaps among other lanes'.
+    pub fn cache_of(&self, lane: LaneId) -> Option<&Cache> {
+        match &self.order[lane].kind {
+            Kind::Own(queue) => Some(&queue.cache),
+            Kind::Pointers(home) => Some(self.shared_caches.of(*home)),
+            _ => None,
+        }
     }
 
     /// Frees the blocks in `lane`'s cache: all, or just the large ones.
     #[inline]
     pub fn drain(&mut self, lane: LaneId, all: bool) {
-        let Self { order, pieces, tickets, taken, .. } = self;
-        let Kind::Own(queue) = &order[lane].kind else {
-            return;
-        };
-        let (mark, mut freed, mut freed_large) = (Mark { lane, epoch: order[lane].epoch }, 0, 0);
-        let release = |id| {
-            freed += pieces[id].size;
-            freed_large += large(pieces[id].size);
-            pieces.put(id, Status::Free(mark));
-        };
-        if all {
-            queue.cache.drain(tickets, release);
-        } else {
-            queue.cache.drain_large(tickets, release);
+        let mut drained = core::mem::take(&mut self.drained);
+        match self.cache_of(lane) {
+            Some(cache) if all => cache.drain(&self.tickets, |id| drained.push(id)),
+            Some(cache) => cache.drain_large(&self.tickets, |id| drained.push(id)),
+            None => {}
         }
-        if freed > 0 {
-            *taken -= freed;
-            order[lane].large -= freed_large;
-            order.mark(lane);
+        for id in drained.drain(..) {
+            let mark = self.order.mark(self.tickets.get(id).lane());
+            self.release(id, mark);
         }
+        self.drained = drained;
     }
 }

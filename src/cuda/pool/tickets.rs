@@ -1,9 +1,9 @@
 //! What may be known about a block without the device's lock.
 
-use core::num::NonZeroU32;
+use core::num::{NonZeroU32, NonZeroU64};
 use std::sync::OnceLock;
 
-use super::mark::LaneId;
+use super::mark::{Home, LaneId};
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Relaxed};
 
 /// Names a piece of the pool's addresses, and its ticket while it is a block.
@@ -40,6 +40,10 @@ pub struct Ticket {
     lane: AtomicU32,
     /// Whether the pool has a record of the block's streams, so that no cache may take it.
     tracked: AtomicBool,
+    /// For a block that is known by pointer: its [`Home`], and otherwise 0.
+    home: AtomicU64,
+    /// For such a block: its size before rounding.
+    requested: AtomicUsize,
     /// In a cache: the number of the next block down.
     pub(super) below: AtomicU32,
     /// In a cache: the bytes in this block and all below it.
@@ -53,6 +57,8 @@ impl Ticket {
             size: AtomicUsize::new(0),
             lane: AtomicU32::new(0),
             tracked: AtomicBool::new(false),
+            home: AtomicU64::new(0),
+            requested: AtomicUsize::new(0),
             below: AtomicU32::new(0),
             stacked: AtomicUsize::new(0),
         }
@@ -78,6 +84,26 @@ impl Ticket {
     #[inline]
     pub(super) fn is_tracked(&self) -> bool {
         self.tracked.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn home(&self) -> Option<Home> {
+        NonZeroU64::new(self.home.load(Relaxed)).map(Home)
+    }
+
+    #[inline]
+    pub(super) fn set_home(&self, home: Home) {
+        self.home.store(home.0.get(), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn requested(&self) -> usize {
+        self.requested.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn set_requested(&self, bytes: usize) {
+        self.requested.store(bytes, Relaxed);
     }
 
     pub(super) fn track(&self) {
@@ -112,6 +138,7 @@ impl Tickets {
         ticket.size.store(size, Relaxed);
         ticket.lane.store(lane.0, Relaxed);
         ticket.tracked.store(false, Relaxed);
+        ticket.home.store(0, Relaxed);
     }
 
     /// The ticket of a piece that has been a block.

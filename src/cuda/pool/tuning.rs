@@ -8,6 +8,9 @@ pub const UNIT: usize = 512;
 /// room that a large tensor needs.
 pub const SMALL_MAX: usize = 1 << 20;
 
+/// No device maps memory in smaller pieces. Most have a granularity of 2 MiB.
+pub const HANDLE_MIN: usize = 64 << 10;
+
 /// Copies run at full speed over handles of this size, and larger ones only strand more memory.
 pub const HANDLE_MAX: usize = 32 << 20;
 
@@ -24,8 +27,11 @@ pub const PRESSED_DIVISOR: usize = 4;
 /// The addresses of large blocks, in multiples of the device's memory. Moving memory leaves holes.
 pub const ADDRESS_ROOM: usize = 8;
 
-/// How many pieces of one bin a search compares. A fit that this misses is found before growing.
+/// How many pieces of one bin a search compares.
 pub const BIN_SCAN: usize = 16;
+
+/// How many it compares before the pool grows. A fit that this misses is found in a shortage.
+pub const LONG_BIN_SCAN: usize = 256;
 
 /// The events that one stream may have pending. Beyond that, the newest is recorded again.
 pub const FENCES: usize = 8;

@@ -18,6 +18,8 @@ pub struct User {
     pub lane: LaneId,
     /// `None` for the pool's own stream on which the block was made.
     pub stream: Option<Stream>,
+    /// Whether the lane follows every write of the block, so that it may read without a wait.
+    pub may_read: bool,
 }
 
 impl User {
@@ -54,7 +56,7 @@ impl State {
         if users.iter().any(|user| user.lane == lane) {
             return false;
         }
-        let user = User { lane, stream: stream.cloned() };
+        let user = User { lane, stream: stream.cloned(), may_read: users.is_empty() };
         if let Some(key) = user.key() {
             *self.holds.0.entry(key).or_default() += 1;
         }

@@ -14,10 +14,28 @@ use crate::storage::{Error, Stream};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ordering {
     Ours,
+    /// As `Ours`, for a use that only reads, and so need not follow other reads.
+    OursToRead,
     Callers,
 }
 
 impl Shared {
+    /// [`add_use`](Self::add_use), which a block that has stayed on its own stream can skip.
+    #[inline]
+    pub fn use_block(&self, id: PieceId, stream: &Stream, ordering: Ordering) -> Result<(), Error> {
+        let ticket = self.tickets.get(id);
+        if self.queue(stream).is_some_and(|q| q.lane == ticket.lane() && !ticket.is_tracked()) {
+            return Ok(());
+        }
+        let forgotten = self.add_use(&mut *self.lock()?, id, stream, ordering)?;
+        if !forgotten.is_empty() {
+            // Dropping a cudarc stream makes its context current.
+            let _entered = self.context.enter();
+            drop(forgotten);
+        }
+        Ok(())
+    }
+
     /// Notes that work on `stream` uses a block. It returns users that no longer matter, to be
     /// dropped without the lock.
     pub fn add_use(
@@ -38,12 +56,21 @@ impl Shared {
         // First, so that the lane stays open while others are visited.
         let is_new = state.track(id, visit.lane, Some(stream));
         // Before the waits, which then cover all the work that these will ever have.
-        let follows = ordering == Ordering::Ours && !state.order[visit.lane].is_graph();
+        let follows = ordering != Ordering::Callers && !state.order[visit.lane].is_graph();
         let needless = if is_new { state.needless_users(id, follows) } else { Vec::new() };
-        if ordering == Ordering::Ours {
+        let may_read = |user: &User| user.lane == visit.lane && user.may_read;
+        let is_ordered =
+            ordering == Ordering::OursToRead && follows && state.records[&id].iter().any(may_read);
+        if ordering != Ordering::Callers && !is_ordered {
             let others = state.records[&id].iter().filter(|user| user.lane != visit.lane);
             for other in others.cloned().collect::<Vec<_>>() {
                 self.order_after(state, visit, &other)?;
+            }
+            for user in state.records.get_mut(&id).expect("the block is tracked") {
+                user.may_read = match user.lane == visit.lane {
+                    true => follows,
+                    false => user.may_read && ordering == Ordering::OursToRead,
+                };
             }
         }
         Ok(state.forget_users(id, &needless))
@@ -83,6 +110,6 @@ impl Shared {
                 "following a foreign stream that is capturing, or another thread's default stream,",
             ));
         }
-        Ok(state.order.follow(visit.lane, visit.stream, mark, &mut 0)?)
+        Ok(state.order.follow(visit.lane, visit.stream, mark, &mut state.use_waits)?)
     }
 }

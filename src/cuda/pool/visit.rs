@@ -17,6 +17,15 @@ use crate::storage::{Error, Stream};
 pub struct Visit<'a> {
     pub lane: LaneId,
     pub stream: StreamRef<'a>,
+    /// Whether the caller announces its captures, so that an event may be recorded on the whole device.
+    pub may_ask_device: bool,
+}
+
+impl<'a> Visit<'a> {
+    #[inline]
+    pub fn new(lane: LaneId, stream: StreamRef<'a>) -> Self {
+        Self { lane, stream, may_ask_device: false }
+    }
 }
 
 /// Whether `handle` is the legacy stream, by either of its names.
@@ -40,7 +49,7 @@ impl Shared {
     #[inline]
     pub fn visit<'a>(&'a self, state: &mut State, stream: &'a Stream) -> Result<Visit<'a>, Error> {
         match self.queue(stream) {
-            Some(queue) => Ok(Visit { lane: queue.lane, stream: queue.stream() }),
+            Some(queue) => Ok(Visit::new(queue.lane, queue.stream())),
             None => state.identify(driver_stream(self.context, stream)?),
         }
     }
@@ -55,13 +64,19 @@ impl State {
             Some(Capture { id: Some(id) }) => Key::Capture(id, Name::of(stream)),
             Some(_) => return Err(Error::Unsupported("using a stream whose capture has failed")),
         };
+        self.visit_lane(key, stream)
+    }
+
+    /// A visit of `stream` to the lane with this key, which is opened if it is new.
+    #[inline]
+    pub fn visit_lane<'a>(&mut self, key: Key, stream: StreamRef<'a>) -> Result<Visit<'a>, Error> {
         let lane = match self.order.find(key) {
             Some(lane) => lane,
             None => self.open_lane(key, stream)?,
         };
         let context = self.order[lane].context.unwrap_or(stream.context());
         // SAFETY: the same stream, for the same time.
-        Ok(Visit { lane, stream: unsafe { StreamRef::new(context, stream.handle()) } })
+        Ok(Visit::new(lane, unsafe { StreamRef::new(context, stream.handle()) }))
     }
 
     #[cold]
@@ -70,6 +85,7 @@ impl State {
         let (kind, context) = match key {
             Key::Stream(_) => (Kind::Foreign, owner(stream)?),
             Key::Capture(..) => (Kind::Graph(stream.graph_life()?), stream.context()),
+            Key::Pointers(home) => (Kind::Pointers(home), self.context),
         };
         if context != self.context {
             if !self.strangers.contains(&context) {

@@ -44,6 +44,11 @@ macro_rules! forward {
             // SAFETY: the caller's contract.
             unsafe { $inner.record_use(block, stream) }
         }
+
+        unsafe fn record_read(&$this, block: &Block, stream: &Stream) -> Result<(), Error> {
+            // SAFETY: the caller's contract.
+            unsafe { $inner.record_read(block, stream) }
+        }
     };
     (@synchronize $this:ident $inner:expr) => {
         fn synchronize(&$this, stream: &Stream) -> Result<(), Error> {

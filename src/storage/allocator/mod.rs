@@ -151,6 +151,17 @@ pub unsafe trait Allocator: Any + Send + Sync {
         Ok(())
     }
 
+    /// [`record_use`](Self::record_use) for work that only reads, and so need not follow other reads.
+    ///
+    /// # Safety
+    ///
+    /// As for `record_use`.
+    #[doc(hidden)]
+    unsafe fn record_read(&self, block: &Block, stream: &Stream) -> Result<(), Error> {
+        // SAFETY: the caller's contract.
+        unsafe { self.record_use(block, stream) }
+    }
+
     /// Waits for the work queued on `stream`. Even after a failure or a panic, none of it runs later.
     fn synchronize(&self, stream: &Stream) -> Result<(), Error> {
         let _ = stream;

@@ -125,8 +125,9 @@ impl World<'_> {
 
     /// The driver calls that fail in this step, if any do.
     fn failure(&self) -> Option<Failure> {
-        // Nothing can make up for a context or a mode that is not restored.
-        let any = Failure::any().except("cuCtxPopCurrent,cuThreadExchange*");
+        // Nothing can make up for a context or a mode that is not restored, or for a block that the
+        // driver will not take back.
+        let any = Failure::any().except("cuCtxPopCurrent,cuThreadExchange*,cuMemFree");
         let nth = u64::from(self.manner & 31) + 1;
         match self.manner >> 5 {
             _ if !self.may_fail => None,

@@ -17,7 +17,7 @@ pub fn pool(device: c_int) -> Result<&'static Pool, Error> {
     Ok(pool)
 }
 
-fn owner(pointer: *mut c_void) -> Result<&'static Pool, Error> {
+pub(crate) fn owner(pointer: *mut c_void) -> Result<&'static Pool, Error> {
     // A forked child may not look in the pools, and would take every block for a stranger.
     unless_forked()?;
     Pool::owning(pointer.cast()).ok_or(Error::UnknownPointer(pointer.addr()))
@@ -41,29 +41,13 @@ pub unsafe fn allocate(
 ///
 /// # Safety
 ///
-/// All work that uses the block is queued, on that stream or on a recorded one.
+/// As for [`Pool::free_raw`].
 pub unsafe fn free(pointer: *mut c_void) -> Result<(), Error> {
     if pointer.is_null() {
         return Ok(());
     }
     // SAFETY: the caller's contract.
     excuse_ending(owner(pointer).and_then(|pool| unsafe { pool.free_raw(pointer.cast()) }))
-}
-
-/// [`free`], without the search for the block's pool.
-///
-/// # Safety
-///
-/// As for [`free`].
-pub unsafe fn free_on(device: c_int, pointer: *mut c_void) -> Result<(), Error> {
-    // SAFETY: the caller's contract.
-    unsafe {
-        let pool = device.try_into().ok().and_then(Pool::existing);
-        match pool.map(|pool| pool.free_raw(pointer.cast())) {
-            None | Some(Err(Error::UnknownPointer(_))) => free(pointer),
-            Some(result) => excuse_ending(result),
-        }
-    }
 }
 
 /// Keeps a block from reuse until the work that is on `stream` at its free is done. Null is ignored.

@@ -7,6 +7,7 @@
 
 pub mod device;
 mod exception;
+pub mod framework;
 mod library;
 mod peers;
 pub mod torch;

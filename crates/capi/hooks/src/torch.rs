@@ -7,7 +7,7 @@ use tensalloc::storage::Error;
 
 pub use crate::exception::throw_out_of_memory;
 use crate::exception::throw_runtime_error;
-use crate::{describe_panic, device, warn};
+use crate::{describe_panic, device, framework, warn};
 
 /// Runs `call`, and turns a panic into an error: C++ must never catch one.
 fn guard<T>(call: impl FnOnce() -> Result<T, Error> + UnwindSafe) -> Result<T, Error> {
@@ -36,21 +36,23 @@ unsafe fn throw(error: Error) -> ! {
 ///
 /// # Safety
 ///
-/// As for [`device::allocate`]. The caller is C++.
+/// As for [`framework::allocate`]. The caller is C++.
 pub unsafe extern "C-unwind" fn alloc(
     size: usize,
     device: c_int,
     stream: *mut c_void,
 ) -> *mut c_void {
     // SAFETY: the caller's contract.
-    unsafe { guard(|| device::allocate(size, device, stream)).unwrap_or_else(|error| throw(error)) }
+    unsafe {
+        guard(|| framework::allocate(size, device, stream)).unwrap_or_else(|error| throw(error))
+    }
 }
 
 /// Frees a block. Destructors call this, so a failure is only reported.
 ///
 /// # Safety
 ///
-/// As for [`device::free`].
+/// As for [`framework::free`].
 pub unsafe extern "C" fn free(
     pointer: *mut c_void,
     _size: usize,
@@ -58,7 +60,7 @@ pub unsafe extern "C" fn free(
     _stream: *mut c_void,
 ) {
     // SAFETY: the caller's contract.
-    match guard(|| unsafe { device::free_on(device, pointer) }) {
+    match guard(|| unsafe { framework::free(device, pointer) }) {
         Ok(()) => {}
         Err(Error::UnknownPointer(address)) => {
             warn(format_args!("PyTorch freed {address:#x}, which is not a live block of any pool"));
@@ -74,8 +76,9 @@ pub unsafe extern "C" fn free(
 /// As for [`device::record_stream`]. The caller is C++.
 pub unsafe extern "C-unwind" fn record_stream(pointer: *mut c_void, stream: *mut c_void) {
     // SAFETY: the caller's contract.
-    match guard(|| unsafe { device::record_stream(pointer, stream) }) {
-        // PyTorch also passes memory that it only borrows, as from DLPack.
+    let record = || unsafe { device::owner(pointer)?.record_pointer(pointer.cast(), stream, None) };
+    match guard(record) {
+        // PyTorch also passes null, and memory that it only borrows, as from DLPack.
         Ok(()) | Err(Error::UnknownPointer(_)) => {}
         // SAFETY: the caller's contract.
         Err(error) => unsafe { throw(error) },

@@ -10,11 +10,12 @@ use tensalloc::internal::cuda::{Context, device_count};
 use tensalloc::storage::Error;
 
 use super::kernels::{Kernels, cudarc};
+use super::pointers;
 
 /// Given a number of rounds, says what it saw.
 type Check = fn(&Kernels, usize) -> Result<String>;
 
-pub const ALL: [(&str, Check); 8] = [
+pub const ALL: [(&str, Check); 11] = [
     ("kernels", kernels_notice),
     ("streams", |kernels, rounds| streams(kernels, rounds, true)),
     ("streams, waits forbidden", |kernels, rounds| streams(kernels, rounds, false)),
@@ -22,6 +23,9 @@ pub const ALL: [(&str, Check); 8] = [
     ("graph", graph),
     ("pinned copies", pinned),
     ("limit and trim", limit),
+    ("blocks by pointer", pointers::unseen_reader),
+    ("trim during a capture", pointers::trim_in_capture),
+    ("sharing", pointers::export),
     ("peer access", peers),
 ];
 

@@ -2,6 +2,7 @@
 
 mod checks;
 mod kernels;
+mod pointers;
 mod simulator;
 mod timing;
 

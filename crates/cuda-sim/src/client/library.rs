@@ -32,11 +32,11 @@ pub fn library() -> PathBuf {
         .expect("libcuda_sim.so should be built with this program")
 }
 
-/// A private directory in which `libcuda.so` and `libcublas.so` are the simulator, for a child's
-/// `LD_LIBRARY_PATH`.
+/// A private directory in which the driver, by both its names, and `libcublas.so` are the simulator, for a
+/// child's `LD_LIBRARY_PATH`.
 pub fn link_dir() -> TempDir {
     let dir = tempfile::tempdir().expect("a temporary directory");
-    for name in ["libcuda.so", "libcublas.so"] {
+    for name in ["libcuda.so", "libcuda.so.1", "libcublas.so"] {
         std::os::unix::fs::symlink(library(), dir.path().join(name))
             .expect("a link to the simulator");
     }

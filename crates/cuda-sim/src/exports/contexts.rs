@@ -76,12 +76,12 @@ extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32)
     call!(cuDeviceGetAttribute, |machine| {
         machine.device_at(device)?;
         value.set(match attribute {
-            1 => 1024,         // threads in a block
-            10 => 32,          // warp size
-            16 => 132,         // multiprocessors
+            1 => 1024,                                    // threads in a block
+            10 => 32,                                     // warp size
+            16 => 132,                                    // multiprocessors
             19 | 41 | 99 => 1, // mapped host memory, unified addresses, host registration
             75 => 9,           // major compute capability
-            102 => machine.config.vmm.into(),
+            102 | 103 | 110 => machine.config.vmm.into(), // mapping, and its descriptors and RDMA
             115 => machine.config.pools.into(),
             _ => 0,
         })
@@ -214,6 +214,13 @@ extern "C" fn cuCtxSynchronize() -> Status {
         let ends = machine.queues.tails(Some(context));
         machine.wait(&ends)
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxRecordEvent(context: Handle, event: Handle) -> Status {
+    call!(cuCtxRecordEvent, |machine| machine
+        .context(context)
+        .and_then(|context| machine.record_context_event(event, context)))
 }
 
 #[unsafe(no_mangle)]

@@ -60,6 +60,22 @@ impl Machine {
         Ok(())
     }
 
+    /// Makes the event stand for the work of every stream of the context. It holds none of them up.
+    pub fn record_context_event(&mut self, event: Handle, context: ContextId) -> Result {
+        if self.events.get(event)?.context != context {
+            return Err(
+                Status::INVALID_HANDLE.blame(Kind::Context, "the event is of another context")
+            );
+        }
+        self.forbid_in_captured(context)?;
+        let ends = self.queues.tails(Some(context));
+        let queue = self.queues.open(context);
+        self.submit(queue, Work::Marker, &ends);
+        self.queues.close(queue);
+        self.events.get_mut(event)?.record = Record::Queued(self.queues.tail(queue).clone());
+        Ok(())
+    }
+
     pub fn wait_for_event(&mut self, stream: Stream, event: Handle, flags: u32) -> Result {
         require!(flags <= 1, "unknown flags {flags:#x}");
         match (self.events.get(event)?.record.clone(), stream.lane) {

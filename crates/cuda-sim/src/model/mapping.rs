@@ -18,6 +18,7 @@ pub struct Physical {
     size: u64,
     references: u64,
     mappings: u64,
+    is_exportable: bool,
 }
 
 fn check_granules(size: u64) -> Result {
@@ -69,13 +70,20 @@ impl Machine {
         Ok(())
     }
 
-    pub fn create(&mut self, size: u64, device: usize) -> Result<Handle> {
+    pub fn create(&mut self, size: u64, device: usize, is_exportable: bool) -> Result<Handle> {
         self.check_vmm()?;
         check_granules(size)?;
         self.devices[device].take(size)?;
         self.totals.memory_nanos += prices::CREATE.at(size);
         let start = self.space.new_physical(size);
-        Ok(self.physical.insert(Physical { device, start, size, references: 1, mappings: 0 }))
+        Ok(self.physical.insert(Physical {
+            device,
+            start,
+            size,
+            references: 1,
+            mappings: 0,
+            is_exportable,
+        }))
     }
 
     /// The memory behind a handle that the program still holds.
@@ -93,6 +101,15 @@ impl Machine {
         self.free_if_unused(handle)
     }
 
+    pub fn check_exportable(&mut self, handle: Handle) -> Result {
+        require!(self.held(handle)?.is_exportable, "the memory was not made for a descriptor");
+        Ok(())
+    }
+
+    pub fn import(&mut self, handle: Handle) -> Result {
+        self.physical.get_mut(handle).map(|physical| physical.references += 1)
+    }
+
     pub fn retain_handle_at(&mut self, address: u64) -> Result<Handle> {
         let Some(Backing::Mapping { handle, .. }) =
             self.space.find(address).map(|(_, it)| it.backing)
@@ -104,7 +121,7 @@ impl Machine {
     }
 
     fn free_if_unused(&mut self, handle: Handle) -> Result {
-        if let Physical { device, start, size, references: 0, mappings: 0 } =
+        if let Physical { device, start, size, references: 0, mappings: 0, .. } =
             *self.physical.get(handle)?
         {
             self.physical.remove(handle)?;

@@ -5,8 +5,9 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from . import _cuda, _host, _native
+from . import _cuda, _host, _native, _torch_cuda
 
 _ON_GPU = {"torch.cuda", "cupy"}
 _ever_taken: set[str] = set()
@@ -35,14 +36,17 @@ class Installation:
         return "\n".join(lines)
 
 
-def install(*, torch: bool = True, numpy: bool = True, cuda: bool = False) -> Installation:
+def install(
+    *, torch: bool = True, numpy: bool = True, cuda: bool = False, share_streams: bool = True
+) -> Installation:
     """Make PyTorch's CPU tensors and NumPy's arrays come from tensalloc, on every thread.
 
     Call it at any time, before or after importing them. What exists already stays valid. It cannot
     be undone, and calling it again does no harm.
 
     With `cuda`, it also takes PyTorch's and CuPy's GPU memory. That must come before PyTorch first
-    uses a GPU, and turns off some of its features, such as `torch.cuda.memory_allocated`.
+    uses a GPU, and needs a C++ compiler the first time. Turn `share_streams` off if another library
+    captures CUDA graphs on one thread while PyTorch allocates on another.
 
     A framework that is not installed is skipped. One that cannot be verified is skipped with an
     `InstallWarning`.
@@ -50,7 +54,7 @@ def install(*, torch: bool = True, numpy: bool = True, cuda: bool = False) -> In
     installers: dict[str, tuple[bool, Callable[[], str]]] = {
         "torch": (torch, _host.install_torch),
         "numpy": (numpy, _host.install_numpy),
-        "torch.cuda": (torch and cuda, _cuda.install_torch),
+        "torch.cuda": (torch and cuda, partial(_torch_cuda.install, share_streams=share_streams)),
         "cupy": (cuda, _cuda.install_cupy),
     }
     taken, skipped, refused = {}, {}, []

@@ -164,7 +164,14 @@ impl Tracked {
         }
         let home = self.home();
         if let Some(known) = home.recognise(stream)? {
-            self.storage()?.record_use(&known)?;
+            let storage = self.storage()?;
+            match storage.allocator().zip(storage.block()) {
+                // SAFETY: that allocator made the block.
+                Some((allocator, block)) if !storage.access().others_may_write() => unsafe {
+                    allocator.record_read(block, &known)?;
+                },
+                _ => storage.record_use(&known)?,
+            }
             return Ok(SyncOnDrop::Sync(None));
         }
         let visitor = home.visitor(stream)?;

@@ -65,9 +65,9 @@ impl Bins {
         }
     }
 
-    /// The head of each list.
-    pub fn heads(&self) -> impl Iterator<Item = PieceId> {
-        let first = self.first_from(Bin::default());
+    /// The head of each list, from the bin `from` on.
+    pub fn heads_from(&self, from: Bin) -> impl Iterator<Item = PieceId> {
+        let first = self.first_from(from);
         core::iter::successors(first, |bin| self.first_from(bin.next()))
             .filter_map(|bin| self.head(bin))
     }

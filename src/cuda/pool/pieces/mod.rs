@@ -5,6 +5,7 @@
 //! work is complete wait for work that is not.
 
 mod bins;
+mod notable;
 mod piece;
 mod runs;
 mod shelves;
@@ -12,6 +13,7 @@ mod shelves;
 use core::ops::{Index, IndexMut, Range};
 
 use bins::Bins;
+use notable::Notable;
 pub use piece::{Piece, Status, Zone};
 pub use runs::Run;
 
@@ -25,6 +27,7 @@ pub struct Pieces {
     /// By lane, then by zone.
     shelves: Vec<[Bins; 2]>,
     holes: Vec<PieceId>,
+    notable: Notable,
 }
 
 impl Index<PieceId> for Pieces {
@@ -135,13 +138,15 @@ impl Pieces {
         self.list(id);
     }
 
-    /// Moves the pieces of `lane` whose marks are done to the shelf that every lane may use.
-    pub fn settle(&mut self, lane: LaneId, is_done: impl Fn(Mark) -> bool) {
-        let shelf = Zone::ALL.into_iter().flat_map(|zone| self.shelf(lane.index(), zone));
-        let done: Vec<_> = shelf.filter(|&id| self[id].mark().is_some_and(&is_done)).collect();
-        for id in done {
+    /// Gives the pieces on `lane`'s shelf their `simplified` marks, and moves them to those marks' shelves.
+    pub fn settle(&mut self, lane: LaneId, simplified: impl Fn(Mark) -> Mark) {
+        let changed = |id| {
+            let mark = simplified(self[id].mark()?);
+            (mark.lane != lane).then_some((id, mark))
+        };
+        for (id, mark) in self.free_on(lane).filter_map(changed).collect::<Vec<_>>() {
             self.take(id, self[id].size);
-            self.put(id, Status::Free(Mark::DONE));
+            self.put(id, Status::Free(mark));
         }
     }
 

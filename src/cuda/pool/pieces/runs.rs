@@ -5,6 +5,7 @@ use core::ops::Range;
 use super::{Piece, Pieces, Zone};
 use crate::cuda::pool::mark::Mark;
 use crate::cuda::pool::tickets::PieceId;
+use crate::cuda::pool::tuning::HANDLE_MIN;
 
 /// Free pieces that follow one another.
 #[derive(Clone, Copy, Debug)]
@@ -21,14 +22,54 @@ impl Run {
 }
 
 impl Pieces {
-    /// The longest runs of pieces whose marks are `usable`.
+    /// The longest runs of pieces whose marks are `usable`, but for single pieces with no whole handle.
     pub fn runs(&self, zone: Zone, usable: impl Fn(Mark) -> bool) -> impl Iterator<Item = Run> {
-        let free = (0..self.shelves.len()).flat_map(move |lane| self.shelf(lane, zone));
-        free.filter_map(move |first| {
+        self.runs_from(self.notable().filter(move |&id| self[id].zone == zone), usable)
+    }
+
+    /// Those of the longest runs of `usable` pieces that start with one of `firsts`.
+    pub fn runs_from(
+        &self,
+        firsts: impl Iterator<Item = PieceId>,
+        usable: impl Fn(Mark) -> bool,
+    ) -> impl Iterator<Item = Run> {
+        firsts.filter_map(move |first| {
             let follows = self[first].before.and_then(|id| self[id].mark()).is_some_and(&usable);
             let size = if follows { 0 } else { self.reach(Some(first), |p| p.after, &usable) };
             (size > 0).then(|| Run { first, start: self[first].start, size })
         })
+    }
+
+    /// Every free piece that has a free neighbour or a whole handle, and perhaps other free ones.
+    pub fn notable(&self) -> impl Iterator<Item = PieceId> {
+        self.notable.iter().filter(|&id| self[id].mark().is_some())
+    }
+
+    /// Drops from [`notable`](Self::notable) the pieces that need not be there.
+    pub fn prune_notable(&mut self, holds_handle: impl Fn(Range<u64>) -> bool) {
+        let all = &self.all;
+        let is_free = |id: PieceId| all[id.index()].mark().is_some();
+        self.notable.retain(|id| {
+            let piece = &all[id.index()];
+            let is_in_run = piece.before.is_some_and(is_free) || piece.after.is_some_and(is_free);
+            is_free(id) && (is_in_run || holds_handle(piece.start..piece.end()))
+        });
+    }
+
+    /// Keeps [`notable`](Self::notable) complete, for a piece that has just become free.
+    #[inline]
+    pub(super) fn note_free(&mut self, id: PieceId) {
+        let Piece { size, before, after, .. } = self[id];
+        let mut is_notable = size >= HANDLE_MIN;
+        for neighbour in [before, after].into_iter().flatten() {
+            if self[neighbour].mark().is_some() {
+                self.notable.add(neighbour);
+                is_notable = true;
+            }
+        }
+        if is_notable {
+            self.notable.add(id);
+        }
     }
 
     /// The bytes in the `usable` pieces that lie in a row, from `first` in the direction of `step`.

@@ -36,10 +36,18 @@ impl Pieces {
         }
     }
 
-    /// Every free piece, in no order.
-    pub fn free(&self) -> impl Iterator<Item = PieceId> {
-        let shelves = (0..self.shelves.len()).flat_map(|lane| Zone::ALL.map(|zone| (lane, zone)));
-        shelves.flat_map(|(lane, zone)| self.shelf(lane, zone))
+    /// The pieces on `lane`'s shelf, in no order.
+    pub fn free_on(&self, lane: LaneId) -> impl Iterator<Item = PieceId> {
+        Zone::ALL.into_iter().flat_map(move |zone| self.shelf(lane.index(), zone))
+    }
+
+    /// Of each shelf, the first `most` pieces of the bin for `size`, and as many of the larger bins.
+    pub fn about_as_large(&self, size: usize, most: usize) -> impl Iterator<Item = PieceId> {
+        self.shelves.iter().flat_map(move |shelf| {
+            let (bins, own) = (&shelf[Zone::of(size) as usize], Bin::of(size));
+            let larger = bins.heads_from(own.next()).flat_map(|head| self.bin(Some(head)));
+            self.bin(bins.head(own)).take(most).chain(larger.take(most))
+        })
     }
 
     pub fn holes(&self) -> &[PieceId] {
@@ -47,7 +55,8 @@ impl Pieces {
     }
 
     pub(super) fn shelf(&self, lane: usize, zone: Zone) -> impl Iterator<Item = PieceId> {
-        let heads = self.shelves.get(lane).into_iter().flat_map(move |s| s[zone as usize].heads());
+        let bins = self.shelves.get(lane).map(|shelf| &shelf[zone as usize]);
+        let heads = bins.into_iter().flat_map(|bins| bins.heads_from(Bin::default()));
         heads.flat_map(|head| self.bin(Some(head)))
     }
 
@@ -71,6 +80,7 @@ impl Pieces {
                     self[older].shelved.newer = Some(id);
                 }
                 self[id].shelved = Shelved { bin, newer: None, older };
+                self.note_free(id);
             }
             Status::Hole => self.holes.push(id),
             _ => {}
@@ -110,6 +120,10 @@ impl Pieces {
             if let Some(after) = piece.after.map(|after| &self[after]) {
                 assert_eq!((after.before, after.start), (Some(id), piece.end()));
                 assert_eq!(piece.status.merged(after.status), None);
+                if piece.mark().and(after.mark()).is_some() {
+                    let pair = [Some(id), piece.after];
+                    assert_eq!(self.notable().filter(|&it| pair.contains(&Some(it))).count(), 2);
+                }
             }
         }
     }

@@ -21,13 +21,15 @@ const ANSWERS: &str = include_str!("../h100.txt");
 const SECTION: &str = "FACTS_SECTION";
 
 /// What tensalloc calls and the card was never asked. The simulator follows `cuda.h` for these.
-const UNASKED: [&str; 11] = [
+const UNASKED: [&str; 13] = [
     "cuCtxGetDevice",
     "cuCtxPushCurrent",
     "cuDeviceCanAccessPeer",
     "cuDeviceGetAttribute",
     "cuDeviceGetName",
     "cuDeviceTotalMem",
+    "cuMemExportToShareableHandle",
+    "cuMemImportFromShareableHandle",
     "cuMemPoolDestroy",
     "cuMemPoolSetAccess",
     "cuMemcpyPeerAsync",

@@ -1,0 +1,47 @@
+"""Runs PyTorch programs on a GPU, real or simulated, each in a fork of its own.
+
+    python crates/python/tests/gpu/run.py pytorch|tensalloc [NAME...]
+
+Every case holds on PyTorch's own allocator too, which is the control. On the simulator, a case also
+fails if it breaks one of the driver's rules.
+"""
+
+import os
+import sys
+import traceback
+
+import on_any
+import on_card
+import on_simulator
+from machine import IS_SIMULATED, violations
+
+import tensalloc
+
+
+def passes(allocator, case):
+    try:
+        if allocator == "tensalloc":
+            assert "torch.cuda" in tensalloc.install(cuda=True).taken
+        case()
+        assert not (seen := violations()), seen[:1000]
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
+
+
+def main(allocator, *names):
+    modules = [on_any, on_simulator if IS_SIMULATED else on_card]
+    cases = {name: it for module in modules for name, it in vars(module).items()}
+    failed = 0
+    for name in names or [name for name in cases if name.startswith("case_")]:
+        if (child := os.fork()) == 0:
+            sys.exit(not passes(allocator, cases[name]))
+        status = os.waitpid(child, 0)[1]
+        print("FAILED" if status else "ok    ", name, flush=True)
+        failed += status != 0
+    sys.exit(failed != 0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

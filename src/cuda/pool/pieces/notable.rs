@@ -1,0 +1,37 @@
+//! The free pieces that growth has to look at.
+//!
+//! A fragmented pool has many free pieces that lie alone between blocks, and hold no whole handle. None
+//! of them can join a run or be moved, so walking them for each growth would be quadratic work for nothing.
+
+use crate::cuda::pool::tickets::PieceId;
+
+/// Holds every free piece that has a free neighbour or a whole handle, and perhaps others.
+#[derive(Debug, Default)]
+pub struct Notable {
+    members: Vec<PieceId>,
+    /// By piece.
+    is_member: Vec<bool>,
+}
+
+impl Notable {
+    #[inline]
+    pub fn add(&mut self, id: PieceId) {
+        if self.is_member.len() <= id.index() {
+            self.is_member.resize(id.index() + 1, false);
+        }
+        if !core::mem::replace(&mut self.is_member[id.index()], true) {
+            self.members.push(id);
+        }
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(PieceId) -> bool) {
+        self.members.retain(|&id| {
+            self.is_member[id.index()] = keep(id);
+            self.is_member[id.index()]
+        });
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = PieceId> {
+        self.members.iter().copied()
+    }
+}
