@@ -18,7 +18,7 @@ mod pool;
 
 pub use driver::{DriverError, DriverErrorKind};
 pub use interop::{Buffer, KernelArg, Part, PinnedBuffer, PinnedPool, Snapshot};
-pub use pool::{Graph, Pool, PoolStats, PoolStream};
+pub use pool::{Contents, Graph, Pool, PoolStats, PoolStream};
 
 /// For the models, the fuzzers and the command.
 pub(crate) mod internal {

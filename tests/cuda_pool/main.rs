@@ -11,6 +11,7 @@ mod order;
 mod peers;
 mod pointers;
 mod process;
+mod regions;
 mod reuse;
 mod sequences;
 mod support;

@@ -135,6 +135,24 @@ tensalloc_status tensalloc_pool_free(void *block);
  * in use. A NULL block is ignored. */
 tensalloc_status tensalloc_pool_record_stream(void *block, void *stream);
 
+/** Gives the GPU blocks that this thread allocates from now on, here or through a hook, the UTF-8
+ * `tag`; NULL gives them none. Storages have none. A GPU has room for 16 tags. */
+tensalloc_status tensalloc_set_region(const char *tag);
+
+enum {
+    /** For tensalloc_pause: keep the bytes in the host's memory. Without it they are lost. */
+    TENSALLOC_KEEP_CONTENTS = 1
+};
+
+/** Waits for the GPUs, and gives them the memory of every block with this tag. Until it is resumed,
+ * the blocks may be freed but not used, and allocating with the tag fails. After a failure, some of
+ * the memory may be paused: call this again, or tensalloc_resume. */
+tensalloc_status tensalloc_pause(const char *tag, uint32_t flags);
+
+/** Puts memory behind the tag's blocks again, at the same addresses, so that graphs still run. What
+ * does not fit stays paused, and loses nothing. */
+tensalloc_status tensalloc_resume(const char *tag);
+
 /* ---- Storages: counted memory on any device ---- */
 
 /** One reference to a range of bytes. The memory goes with the last reference. Threads may share a

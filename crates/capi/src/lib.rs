@@ -14,6 +14,7 @@ mod error;
 mod heap;
 mod hooks;
 mod pool;
+mod regions;
 mod stats;
 mod storage;
 mod weak;

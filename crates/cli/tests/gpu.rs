@@ -161,7 +161,7 @@ fn doctor(variables: &[(&str, &str)]) -> Output {
 fn the_doctors_calls_pass_on_the_simulator_which_it_does_not_call_a_card() {
     for settings in ["seed=1", "schedule=manual devices=1", "vmm=0 seed=2"] {
         let message = assert_fails(doctor(&[("CUDA_SIM", settings)]), "says nothing about a card");
-        assert_eq!(message.matches("\nok  ").count(), 11, "{message}");
+        assert_eq!(message.matches("\nok  ").count(), 12, "{message}");
     }
 }
 

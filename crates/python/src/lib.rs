@@ -9,6 +9,7 @@ mod install;
 mod memory;
 mod reclaimer;
 mod record;
+mod regions;
 mod storage;
 
 use tensalloc::internal::global::Records;
@@ -30,6 +31,8 @@ mod _native {
     use crate::reclaimer::NoReclaimer;
     #[pymodule_export]
     use crate::record::{Recording, step};
+    #[pymodule_export]
+    use crate::regions::{pause, resume, set_region};
     #[pymodule_export]
     use crate::storage::hold::torch::{hold_torch_cpu, hold_torch_gpu, knows_torch};
     #[pymodule_export]

@@ -32,7 +32,7 @@ unsafe impl Allocator for Pool {
         // A layout's size and alignment cannot overflow together.
         let size = layout.size().next_multiple_of(UNIT) + layout.align().saturating_sub(UNIT);
         let shared = &*self.0;
-        let queue = shared.queue(stream).filter(|_| !is_forked());
+        let queue = shared.queue(stream).filter(|_| !is_forked() && !shared.regions.is_paused());
         let id = match queue.and_then(|queue| queue.cache.pop(&shared.tickets, size)) {
             Some(id) => id,
             None => shared.allocate(size, layout.size(), stream)?,

@@ -13,7 +13,7 @@ const DEVICES: usize = 64;
 static POOLS: [OnceLock<Pool>; DEVICES] = [const { OnceLock::new() }; DEVICES];
 
 pub fn contexts() -> impl Iterator<Item = Context> {
-    POOLS.iter().filter_map(OnceLock::get).map(|pool| pool.0.context)
+    Pool::all_global().map(|pool| pool.0.context)
 }
 
 impl Pool {
@@ -40,6 +40,13 @@ impl Pool {
         POOLS.get(usize::from(ordinal))?.get()
     }
 
+    /// Each pool that [`global`](Self::global) has made.
+    #[doc(hidden)]
+    #[inline]
+    pub fn all_global() -> impl Iterator<Item = &'static Self> {
+        POOLS.iter().filter_map(OnceLock::get)
+    }
+
     /// The global pool whose [`allocate_raw`](Self::allocate_raw) gave this live block. A forked
     /// child finds none. For the C library.
     #[doc(hidden)]
@@ -51,9 +58,6 @@ impl Pool {
     #[doc(hidden)]
     #[inline]
     pub fn owning_with_request(pointer: *const u8) -> Option<(&'static Self, Request)> {
-        POOLS
-            .iter()
-            .filter_map(OnceLock::get)
-            .find_map(|pool| Some((pool, pool.request_of(pointer)?)))
+        Self::all_global().find_map(|pool| Some((pool, pool.request_of(pointer)?)))
     }
 }

@@ -2,6 +2,7 @@
 
 use core::cmp::Reverse;
 use core::ops::Range;
+use std::sync::Arc;
 
 use super::backing::{Backing, MapError};
 use super::mark::{LaneId, Mark};
@@ -46,7 +47,9 @@ impl State {
         let may_move = self.may_move(size, site.missing, need);
         let idle = if may_move { self.choose_idle(visit.lane, &site) } else { Vec::new() };
         let fresh = site.missing.saturating_sub(idle.iter().map(len).sum());
-        self.admit(fresh, size)?;
+        let ledger = Arc::clone(&self.backing.ledger);
+        let _growing =
+            ledger.admit(fresh, self.backing.total).ok_or_else(|| self.shortage(size))?;
         let unit = self.handle_size();
         let sizes = (0..fresh).step_by(unit).map(|done| unit.min(fresh - done));
         let device = self.context.device();
@@ -71,13 +74,6 @@ impl State {
         OutOfMemory::new(self.context.device(), size).into()
     }
 
-    /// Whether the pool may hold `more` bytes, for a request of `size`.
-    fn admit(&self, more: usize, size: usize) -> Result<(), Error> {
-        let most = self.limit.min(self.backing.total);
-        let fits = more == 0 || self.backing.reserved.saturating_add(more) <= most;
-        if fits { Ok(()) } else { Err(self.shortage(size)) }
-    }
-
     /// Whether idle memory should supply the `missing` bytes of a request for `size`.
     fn may_move(&self, size: usize, missing: usize, need: Need) -> bool {
         let peak = self.peak_taken.max(self.taken + size);
@@ -86,9 +82,9 @@ impl State {
     }
 
     fn handle_size(&self) -> usize {
-        let Backing { granule, reserved, total, .. } = self.backing;
-        let most =
-            (total.min(self.limit).saturating_sub(reserved) / HANDLES_PER_HEADROOM).min(HANDLE_MAX);
+        let Backing { granule, reserved, total, ref ledger, .. } = self.backing;
+        let headroom = total.min(ledger.limit()).saturating_sub(ledger.resident());
+        let most = (headroom / HANDLES_PER_HEADROOM).min(HANDLE_MAX);
         let size = (reserved / HANDLES_PER_POOL).min(most)
             / if self.pressed { PRESSED_DIVISOR } else { 1 };
         (size / granule).max(1) * granule
@@ -215,7 +211,9 @@ impl State {
             self.release_idle();
         }
         let (whole, device) = (size.next_multiple_of(self.backing.granule), self.context.device());
-        self.admit(whole, size)?;
+        let ledger = Arc::clone(&self.backing.ledger);
+        let _growing =
+            ledger.admit(whole, self.backing.total).ok_or_else(|| self.shortage(size))?;
         let start = self.backing.add_segment(whole).map_err(|e| e.into_storage(device, size))?;
         self.pieces.add(Zone::of(size), start, whole, Status::Free(Mark::DONE));
         Ok(())

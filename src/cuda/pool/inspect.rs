@@ -1,8 +1,8 @@
 //! A pool's map, for snapshots, and a check of its books.
 
-use super::Pool;
 use super::mark::LaneId;
 use super::pieces::{Status, Zone};
+use super::{Pool, Shared};
 
 /// Mapped addresses that follow one another.
 #[derive(Clone, Debug)]
@@ -45,37 +45,9 @@ impl Pool {
     /// Every mapped byte, in address order.
     #[doc(hidden)]
     pub fn segments(&self) -> Vec<Segment> {
-        let Ok(mut state) = self.0.lock() else {
-            return Vec::new();
-        };
-        state.gather(None);
-        let mut pieces: Vec<_> = state.pieces.iter().collect();
-        pieces.sort_unstable_by_key(|(_, piece)| piece.start);
-        let mut segments: Vec<Segment> = Vec::new();
-        for (id, piece) in pieces {
-            let (block_state, lane) = match piece.status {
-                Status::Taken => (BlockState::Live, self.0.tickets.get(id).lane()),
-                Status::Free(mark) if mark.lane == LaneId::DONE => (BlockState::Free, mark.lane),
-                Status::Free(mark) => (BlockState::Pending, mark.lane),
-                _ => continue,
-            };
-            let (address, size) = (piece.start, piece.size);
-            let block = SegmentBlock { address, size, state: block_state, stream: lane.0.into() };
-            match segments.last_mut() {
-                Some(last)
-                    if piece.before.is_some() && last.address + last.size as u64 == address =>
-                {
-                    last.size += size;
-                    last.blocks.push(block);
-                }
-                _ => segments.push(Segment {
-                    address,
-                    size,
-                    is_large: piece.zone == Zone::Large,
-                    blocks: vec![block],
-                }),
-            }
-        }
+        let resumed = self.0.with_regions().filter(|pool| !pool.regions.is_paused());
+        let mut segments: Vec<_> = resumed.flat_map(Shared::segments).collect();
+        segments.sort_unstable_by_key(|segment| segment.address);
         segments
     }
 
@@ -110,5 +82,42 @@ impl Pool {
         assert!(state.records.keys().all(|&id| state.pieces[id].status == Status::Taken));
         let users: usize = state.order.ids().map(|lane| state.order[lane].users).sum();
         assert_eq!(users, state.records.values().map(Vec::len).sum());
+    }
+}
+
+impl Shared {
+    fn segments(&self) -> Vec<Segment> {
+        let Ok(mut state) = self.lock() else {
+            return Vec::new();
+        };
+        state.gather(None);
+        let mut pieces: Vec<_> = state.pieces.iter().collect();
+        pieces.sort_unstable_by_key(|(_, piece)| piece.start);
+        let mut segments: Vec<Segment> = Vec::new();
+        for (id, piece) in pieces {
+            let (block_state, lane) = match piece.status {
+                Status::Taken => (BlockState::Live, self.tickets.get(id).lane()),
+                Status::Free(mark) if mark.lane == LaneId::DONE => (BlockState::Free, mark.lane),
+                Status::Free(mark) => (BlockState::Pending, mark.lane),
+                _ => continue,
+            };
+            let (address, size) = (piece.start, piece.size);
+            let block = SegmentBlock { address, size, state: block_state, stream: lane.0.into() };
+            match segments.last_mut() {
+                Some(last)
+                    if piece.before.is_some() && last.address + last.size as u64 == address =>
+                {
+                    last.size += size;
+                    last.blocks.push(block);
+                }
+                _ => segments.push(Segment {
+                    address,
+                    size,
+                    is_large: piece.zone == Zone::Large,
+                    blocks: vec![block],
+                }),
+            }
+        }
+        segments
     }
 }

@@ -3,7 +3,7 @@
 //! | Without a lock | Under the device's lock |
 //! |---|---|
 //! | `cache`s and the `directory`, over `tickets` | `state`: `pieces`; `order` of each `lane`; `device_events`; `backing` |
-//! | `allocator`, `queue`, `stream`, `resolve`, `global` | `visit`, `search`, `gather`, `grow` by `habit`, `shrink` |
+//! | `allocator`, `queue`, `stream`, `resolve`, `global`, `regions` | `visit`, `search`, `gather`, `grow` by `habit`, `shrink` |
 //! | `pointers`, and over them `raw` with `successions` | `uses` and `free` of `users`, `capture`, `stats`, `inspect` |
 
 mod allocator;
@@ -19,6 +19,7 @@ mod grow;
 mod habit;
 mod inspect;
 mod lane;
+mod ledger;
 mod lock;
 mod mark;
 mod order;
@@ -26,6 +27,7 @@ mod pieces;
 mod pointers;
 mod queue;
 mod raw;
+mod regions;
 mod resolve;
 mod search;
 mod shrink;
@@ -44,6 +46,7 @@ use core::ops::Range;
 use std::sync::{Arc, MutexGuard};
 
 pub use capture::Graph;
+pub use regions::Contents;
 pub(super) use resolve::{cudarc_stream, driver_stream, is_capturing, of_cudarc};
 pub use stats::PoolStats;
 pub use stream::PoolStream;
@@ -51,15 +54,16 @@ pub use stream::PoolStream;
 use self::cache::SharedCaches;
 use self::directory::Directory;
 use self::lane::Kind;
+use self::ledger::Ledger;
 use self::lock::Lock;
 use self::queue::{Keeper, Queue};
+use self::regions::Regions;
 use self::search::Need;
 use self::state::State;
 use self::successions::Successions;
 use self::tickets::{PieceId, Tickets};
 use super::driver::{self, Context};
 use crate::storage::{Error, OutOfMemory, Stream};
-use crate::sync::AtomicU64;
 
 pub(super) mod hidden {
     pub use super::cache::Cache;
@@ -101,8 +105,8 @@ struct Shared {
     directory: Directory,
     shared_caches: Arc<SharedCaches>,
     successions: Successions,
-    /// A copy of the count of driver memory calls, for a look without the lock. It orders nothing.
-    driver_calls: AtomicU64,
+    ledger: Arc<Ledger>,
+    regions: Regions,
     state: Lock<State>,
 }
 
@@ -112,8 +116,12 @@ impl Pool {
     /// Dropping the last clone, stream, graph and storage waits for pending frees and gives the memory
     /// back. What is in a raw block that was never freed, or in a foreign graph that is alive, leaks.
     pub fn new(ordinal: u16) -> Result<Self, Error> {
-        let (context, tickets) = (Context::open(ordinal)?, Arc::<Tickets>::default());
-        let mut state = State::new(context, Arc::clone(&tickets))?;
+        Self::with(Context::open(ordinal)?, Arc::default(), Regions::default())
+    }
+
+    fn with(context: Context, ledger: Arc<Ledger>, regions: Regions) -> Result<Self, Error> {
+        let tickets = Arc::<Tickets>::default();
+        let mut state = State::new(context, Arc::clone(&tickets), Arc::clone(&ledger))?;
         let legacy = Arc::new(Queue::new(Keeper::Legacy(context), state.order.next_id()));
         state.order.open(Kind::Own(Arc::clone(&legacy)), None);
         Ok(Self(Arc::new(Shared {
@@ -124,7 +132,8 @@ impl Pool {
             directory: Directory::default(),
             shared_caches: Arc::clone(&state.shared_caches),
             successions: Successions::default(),
-            driver_calls: AtomicU64::new(state.backing.calls),
+            ledger,
+            regions,
             state: Lock::new(state),
         })))
     }
@@ -139,18 +148,16 @@ impl Pool {
     /// If a block was freed by pointer, or its free could record no event, this waits for the whole
     /// device, as `cudaFree` does. Running out of memory trims too.
     pub fn trim(&self) -> usize {
-        self.0.shrink()
+        self.0.with_regions().map(Shared::shrink).sum()
     }
 
-    /// Stops the pool from growing beyond `limit` bytes, and trims it if it holds more.
+    /// Stops the pool from growing beyond `limit` bytes, and trims it if it holds more. A pool and its
+    /// [regions](Self::region) have one limit between them.
     pub fn set_limit(&self, limit: Option<usize>) {
-        let limit = limit.unwrap_or(usize::MAX);
-        let is_over = self.0.lock().is_ok_and(|mut state| {
-            state.limit = limit;
-            state.backing.reserved > limit
-        });
-        if is_over {
-            self.trim();
+        let ledger = &self.0.ledger;
+        ledger.set_limit(limit.unwrap_or(usize::MAX));
+        if ledger.resident() > ledger.limit() {
+            self.0.shrink_all_that_share_the_limit();
         }
     }
 
@@ -164,14 +171,16 @@ impl Pool {
 
     /// Lets the GPU with the ordinal `peer` read and write this pool's memory, present and future.
     pub fn grant_access(&self, peer: u16) -> Result<(), Error> {
-        let mut state = self.0.lock()?;
-        if state.backing.is_open_to(peer) {
-            return Ok(());
-        }
-        if !Context::open(peer)?.can_access(self.0.context)? {
-            return Err(Error::Unsupported("peer access between these two GPUs"));
-        }
-        Ok(state.backing.open_to(peer)?)
+        self.0.with_regions().try_for_each(|pool| {
+            let mut state = pool.lock()?;
+            if state.backing.is_open_to(peer) {
+                return Ok(());
+            }
+            if !Context::open(peer)?.can_access(pool.context)? {
+                return Err(Error::Unsupported("peer access between these two GPUs"));
+            }
+            Ok(state.backing.open_to(peer)?)
+        })
     }
 }
 
@@ -217,9 +226,8 @@ impl Shared {
             if size > state.backing.total {
                 return Err(state.shortage(size));
             }
-            let taken = take(state, need);
-            self.publish_driver_calls(state);
-            taken
+            self.regions.unless_paused()?;
+            take(state, need)
         };
         match attempt(Need::Ordinary) {
             Err(Error::OutOfMemory(_)) => self.insist(asked, &|| attempt(Need::Pressing)),
@@ -236,7 +244,7 @@ impl Shared {
     ) -> Result<PieceId, Error> {
         for shrink in [false, true] {
             if shrink {
-                self.shrink();
+                self.shrink_all_that_share_the_limit();
             }
             match attempt() {
                 Err(Error::OutOfMemory(_)) => {}

@@ -65,6 +65,7 @@ impl Pool {
         }
         driver::unless_forked()?;
         let shared = &*self.0;
+        shared.regions.unless_paused()?;
         // SAFETY: the caller's contract.
         let id = shared.take_by_pointer(
             size,
@@ -95,7 +96,7 @@ impl Pool {
     #[inline]
     pub unsafe fn free_pointer(&self, pointer: *mut u8) -> Result<(), Error> {
         driver::unless_forked()?;
-        let (shared, address) = (&*self.0, pointer.addr());
+        let (shared, address) = (self.0.holder(pointer), pointer.addr());
         let found = shared.directory.remove(&shared.tickets, address as u64);
         let id = found.ok_or(Error::UnknownPointer(address))?;
         let ticket = shared.tickets.get(id);
@@ -126,7 +127,7 @@ impl Pool {
         stream: *mut c_void,
         device: Option<u16>,
     ) -> Result<(), Error> {
-        let (shared, id) = (&*self.0, self.0.live_block(pointer)?);
+        let (shared, id) = self.0.live_block(pointer)?;
         let device = device.map(Context::open).transpose()?;
         // SAFETY: the caller's contract.
         unsafe { shared.record_by_pointer(id, stream, device) }
@@ -136,10 +137,8 @@ impl Pool {
     /// The request behind a live block from [`allocate_pointer`](Self::allocate_pointer).
     #[inline]
     pub fn request_of(&self, pointer: *const u8) -> Option<Request> {
-        let is_in_range =
-            self.0.range.as_ref().is_none_or(|it| it.contains(&(pointer.addr() as u64)));
-        let id = is_in_range.then(|| self.0.live_block(pointer).ok())??;
-        let ticket = self.0.tickets.get(id);
+        let (shared, id) = self.0.live_block(pointer).ok()?;
+        let ticket = shared.tickets.get(id);
         Some(Request { size: ticket.requested(), stream: ticket.home()?.handle() })
     }
 
@@ -151,11 +150,12 @@ impl Pool {
         pointer: *const u8,
         offset: usize,
     ) -> Result<Option<(Range<u64>, OwnedFd)>, Error> {
-        let ticket = self.0.tickets.get(self.0.live_block(pointer)?);
+        let (shared, id) = self.0.live_block(pointer)?;
+        let ticket = shared.tickets.get(id);
         if offset >= ticket.size() {
             return Ok(None);
         }
-        let state = self.0.lock()?;
+        let state = shared.lock()?;
         let found = state.backing.handle_at(ticket.address() + offset as u64);
         let (start, handle) = found.ok_or(Error::Unsupported("sharing this GPU's memory"))?;
         Ok(Some((start..start + handle.size() as u64, handle.export()?)))
@@ -177,11 +177,15 @@ impl Pool {
 }
 
 impl Shared {
+    /// The block at `pointer`, and this pool or the region of it that holds the block.
     #[inline]
-    pub(super) fn live_block(&self, pointer: *const u8) -> Result<PieceId, Error> {
+    pub(super) fn live_block(&self, pointer: *const u8) -> Result<(&Self, PieceId), Error> {
         driver::unless_forked()?;
-        let found = self.directory.find(&self.tickets, pointer.addr() as u64);
-        found.ok_or(Error::UnknownPointer(pointer.addr()))
+        let holder = self.holder(pointer);
+        let found = holder
+            .may_hold(pointer)
+            .then(|| holder.directory.find(&holder.tickets, pointer.addr() as u64));
+        found.flatten().map(|id| (holder, id)).ok_or(Error::UnknownPointer(pointer.addr()))
     }
 
     #[inline]
@@ -211,7 +215,9 @@ impl Shared {
         }
         self.obtain(size, asked, |state, need| {
             let visit = state.visit_lane(Key::Pointers(home), stream)?;
-            let visit = Visit { may_ask_device: captures == Captures::Announced, ..visit };
+            // Captures are announced to a pool, and not to its regions.
+            let may_ask_device = captures == Captures::Announced && !self.regions.is_region();
+            let visit = Visit { may_ask_device, ..visit };
             state.allocate_by_pointer(visit, size, need, home)
         })
     }

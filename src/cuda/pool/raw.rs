@@ -61,7 +61,7 @@ impl Pool {
         if pointer.is_null() {
             return Ok(());
         }
-        let (shared, id) = (&*self.0, self.0.live_block(pointer)?);
+        let (shared, id) = self.0.live_block(pointer)?;
         let handle = shared.tickets.get(id).home().expect("it is known by pointer").handle();
         // SAFETY: the caller's contract, and that of `allocate_raw`.
         unsafe {
@@ -90,7 +90,8 @@ impl Pool {
         if pointer.is_null() {
             return Ok(());
         }
+        let (shared, id) = self.0.live_block(pointer)?;
         // SAFETY: the caller's contract.
-        unsafe { self.0.record_by_pointer(self.0.live_block(pointer)?, stream, None) }
+        unsafe { shared.record_by_pointer(id, stream, None) }
     }
 }

@@ -64,7 +64,7 @@ impl State {
     fn would_gain_from_device_event(&self, lane: LaneId) -> bool {
         let is_stranded = |other| other != lane && self.order[other].awaits_device();
         // A peer's streams may be using the memory too, and this device's event says nothing of them.
-        !self.backing.is_open_to_peers() && self.order.ids().any(is_stranded)
+        self.backing.peers().is_empty() && self.order.ids().any(is_stranded)
     }
 
     /// The most that `lane` may pay for memory. PyTorch makes no stream wait, and a program may depend

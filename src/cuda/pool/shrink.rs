@@ -41,7 +41,7 @@ impl State {
 
     /// Releases each unit that is free and whose work is done, and says how many bytes.
     pub fn release_idle(&mut self) -> usize {
-        let before = self.backing.reserved;
+        let before = self.backing.reserved - self.backing.paused;
         let runs = Zone::ALL.map(|zone| self.pieces.runs(zone, |mark| mark == Mark::DONE));
         // Such a run is one piece. It keeps its number while it is cut from the end.
         for run in runs.into_iter().flatten().collect::<Vec<_>>() {
@@ -56,7 +56,7 @@ impl State {
                 }
             }
         }
-        before - self.backing.reserved
+        before - (self.backing.reserved - self.backing.paused)
     }
 }
 
@@ -96,8 +96,6 @@ impl Shared {
         if is_proven {
             state.complete(unproven);
         }
-        let released = state.give_back();
-        self.publish_driver_calls(&state);
-        released
+        state.give_back()
     }
 }

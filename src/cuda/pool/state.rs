@@ -9,6 +9,7 @@ use super::cache::{Cache, SharedCaches};
 use super::device_events::DeviceEvents;
 use super::habit::Habit;
 use super::lane::Kind;
+use super::ledger::Ledger;
 use super::mark::{LaneId, Mark};
 use super::order::Order;
 use super::pieces::{Pieces, Status, Zone};
@@ -44,7 +45,6 @@ pub struct State {
     pub strangers: Vec<Context>,
     /// How many lanes may be open before the finished ones are looked for.
     pub sweep_at: usize,
-    pub limit: usize,
     pub may_wait: bool,
     /// The bytes in blocks, live or cached.
     pub taken: usize,
@@ -70,8 +70,12 @@ fn uncount(order: &mut Order, ticket: &Ticket) {
 }
 
 impl State {
-    pub fn new(context: Context, tickets: Arc<Tickets>) -> Result<Self, Error> {
-        let (backing, mut pieces) = (Backing::new(context)?, Pieces::default());
+    pub fn new(
+        context: Context,
+        tickets: Arc<Tickets>,
+        ledger: Arc<Ledger>,
+    ) -> Result<Self, Error> {
+        let (backing, mut pieces) = (Backing::new(context, ledger)?, Pieces::default());
         let mut small_addresses = 0..0;
         if let Some(range) = backing.range() {
             let all = (range.end - range.start) as usize;
@@ -97,7 +101,6 @@ impl State {
             pressed: false,
             strangers: Vec::new(),
             sweep_at: IDLE_LANES,
-            limit: usize::MAX,
             may_wait: true,
             taken: 0,
             births: 0,

@@ -5,7 +5,6 @@ use core::ptr;
 use super::state::State;
 use super::{Pool, Shared};
 use crate::storage::Usage;
-use crate::sync::Relaxed;
 
 /// A pool's counters. Sizes are in bytes, with blocks rounded up to 512.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,10 +35,12 @@ impl State {
         caches.dedup_by_key(|cache| ptr::from_ref(*cache));
         let in_caches = caches.iter().map(|cache| cache.bytes(&self.tickets));
         let live = in_caches.fold(self.taken, usize::saturating_sub);
+        let resident = self.backing.reserved - self.backing.paused;
+        let live = live.min(resident);
         PoolStats {
             live,
-            cached: self.backing.reserved - live,
-            resident: self.backing.reserved,
+            cached: resident - live,
+            resident,
             peak: self.backing.peak,
             driver_calls: self.backing.calls,
             stream_waits: self.waits,
@@ -52,14 +53,18 @@ impl State {
 impl Shared {
     /// All zero in a forked child.
     fn stats(&self) -> PoolStats {
-        self.lock().map(|state| state.stats()).unwrap_or_default()
-    }
-
-    #[inline]
-    pub fn publish_driver_calls(&self, state: &State) {
-        if self.driver_calls.load(Relaxed) != state.backing.calls {
-            self.driver_calls.store(state.backing.calls, Relaxed);
-        }
+        let each = self.with_regions().filter_map(|pool| Some(pool.lock().ok()?.stats()));
+        let sum = |sum: PoolStats, region: PoolStats| PoolStats {
+            live: sum.live + region.live,
+            cached: sum.cached + region.cached,
+            resident: sum.resident + region.resident,
+            peak: self.ledger.peak(),
+            driver_calls: sum.driver_calls + region.driver_calls,
+            stream_waits: sum.stream_waits + region.stream_waits,
+            use_waits: sum.use_waits + region.use_waits,
+            moves: sum.moves + region.moves,
+        };
+        each.reduce(sum).unwrap_or_default()
     }
 
     pub fn usage(&self) -> Usage {
@@ -69,7 +74,8 @@ impl Shared {
 }
 
 impl Pool {
-    /// The counters. While other threads allocate and free, `live` and `cached` are approximate.
+    /// The counters, which include the pool's [regions](Self::region) unless they are paused. While other
+    /// threads allocate and free, `live` and `cached` are approximate.
     pub fn stats(&self) -> PoolStats {
         self.0.stats()
     }
@@ -78,18 +84,20 @@ impl Pool {
     #[doc(hidden)]
     #[inline]
     pub fn generation(&self) -> u64 {
-        self.0.driver_calls.load(Relaxed)
+        self.0.ledger.generation()
     }
 
     /// What the pool holds for blocks of up to 1 MiB, and for larger ones. Without virtual memory
     /// management, all of it counts as the second.
     #[doc(hidden)]
     pub fn resident_by_size(&self) -> [usize; 2] {
-        let Ok(state) = self.0.lock() else {
-            return [0; 2];
-        };
-        let units = state.backing.units_in(state.small_addresses.clone());
-        let small = units.map(|unit| (unit.end - unit.start) as usize).sum();
-        [small, state.backing.reserved - small]
+        let (mut small, mut all) = (0, 0);
+        for state in self.0.with_regions().filter_map(|pool| pool.lock().ok()) {
+            let units = state.backing.units_in(state.small_addresses.clone());
+            let handles = units.filter_map(|unit| state.backing.handle_at(unit.start));
+            small += handles.map(|(_, handle)| handle.size()).sum::<usize>();
+            all += state.backing.reserved - state.backing.paused;
+        }
+        [small, all - small]
     }
 }

@@ -62,3 +62,7 @@ pub const BACKOFF_SPINS: usize = 64;
 
 /// After this many rounds the holder is in the driver, or preempted, and the waiter sleeps.
 pub const BACKOFF_ROUNDS: u32 = 5;
+
+/// The regions that a pool may have. Each reserves nine times the device's memory in addresses, and eight
+/// GPUs of 80 GiB with this many each fill most of a process's 128 TiB.
+pub const REGIONS: usize = 16;

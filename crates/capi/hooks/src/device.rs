@@ -7,6 +7,7 @@ use tensalloc::internal::cuda::unless_forked;
 use tensalloc::storage::Error;
 
 use crate::peers;
+use crate::regions::current_pool;
 
 /// The pool of the GPU with this ordinal, which the first call makes and registers. The other GPUs
 /// that this has been called for can reach it, where the hardware allows.
@@ -34,7 +35,7 @@ pub unsafe fn allocate(
     stream: *mut c_void,
 ) -> Result<*mut c_void, Error> {
     // SAFETY: the caller's contract.
-    Ok(unsafe { pool(device)?.allocate_raw(size, stream) }?.cast())
+    Ok(unsafe { current_pool(device)?.allocate_raw(size, stream) }?.cast())
 }
 
 /// Frees a block on the stream that it was allocated on. Null is ignored.

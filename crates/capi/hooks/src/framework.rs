@@ -9,7 +9,8 @@ use tensalloc::cuda::Pool;
 use tensalloc::internal::cuda::Captures;
 use tensalloc::storage::Error;
 
-use crate::device::{excuse_ending, owner, pool};
+use crate::device::{excuse_ending, owner};
+use crate::regions::current_pool;
 
 /// A block for use on `stream`. Size 0 gives null.
 ///
@@ -23,7 +24,8 @@ pub unsafe fn allocate(
     stream: *mut c_void,
 ) -> Result<*mut c_void, Error> {
     // SAFETY: the caller's contract.
-    Ok(unsafe { pool(device)?.allocate_pointer(size, stream, Captures::Unannounced) }?.cast())
+    Ok(unsafe { current_pool(device)?.allocate_pointer(size, stream, Captures::Unannounced) }?
+        .cast())
 }
 
 /// Frees a block, which is most likely on `device`. Null is ignored.

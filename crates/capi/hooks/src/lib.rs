@@ -10,6 +10,7 @@ mod exception;
 pub mod framework;
 mod library;
 mod peers;
+pub mod regions;
 pub mod torch;
 
 use std::any::Any;

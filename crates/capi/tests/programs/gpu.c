@@ -196,6 +196,34 @@ static void cupy_passes_its_stream_as_the_parameter(void) {
     CHECK(!tensalloc_cupy_alloc(NULL, 4096 * MIB, 0) && SAYS("out of memory"));
 }
 
+static void a_region_is_paused_and_resumed(void) {
+    OK(tensalloc_trim(GPU, NULL));
+    OK(tensalloc_set_region("weights"));
+    if (strstr(getenv("CUDA_SIM"), "vmm=0")) {
+        void *refused;
+        FAILS(tensalloc_pool_alloc(GPU, NULL, MIB, &refused), UNSUPPORTED, "virtual memory");
+        return;
+    }
+    void *tagged = pool_alloc(new_stream(), 64 * MIB), *hooked = tensalloc_cupy_alloc(NULL, MIB, 0);
+    OK(tensalloc_set_region(NULL));
+    void *plain = pool_alloc(NULL, 8 * MIB);
+    write_on(NULL, tagged, 64 * MIB, 3);
+
+    FAILS(tensalloc_pause("weigths", 0), INVALID_ARGUMENT, "no region has the tag");
+    FAILS(tensalloc_pause("weights", 2), INVALID_ARGUMENT, "flags");
+    FAILS(tensalloc_resume(NULL), INVALID_ARGUMENT, "NULL");
+    OK(tensalloc_pause("weights", TENSALLOC_KEEP_CONTENTS));
+    CHECK(stats_of(GPU).live == 8 * MIB && stats_of(GPU).resident < 16 * MIB);
+    tensalloc_cupy_free(NULL, hooked, 0);
+    OK(tensalloc_set_limit(GPU, 70 * MIB));
+    FAILS(tensalloc_resume("weights"), OUT_OF_MEMORY, "cuda:0");
+    OK(tensalloc_pool_free(plain));
+    OK(tensalloc_resume("weights"));
+    CHECK(holds(tagged, 3) && stats_of(GPU).live == 64 * MIB);
+    OK(tensalloc_pool_free(tagged));
+    OK(tensalloc_set_limit(GPU, TENSALLOC_NO_LIMIT));
+}
+
 int main(void) {
     use_device(0);
     wrapped_memory_is_copied();
@@ -209,6 +237,7 @@ int main(void) {
     a_block_outlives_its_threads_stream();
     a_forked_child_may_only_free();
     cupy_passes_its_stream_as_the_parameter();
+    a_region_is_paused_and_resumed();
     CHECK(!cuCtxSynchronize() && stats_of(GPU).live == 0);
     return 0;
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
-use tensalloc::cuda::{Buffer, PinnedBuffer, PinnedPool, Pool, PoolStream};
+use tensalloc::cuda::{Buffer, Contents, PinnedBuffer, PinnedPool, Pool, PoolStream};
 use tensalloc::internal::cuda::{Context, device_count};
 use tensalloc::storage::Error;
 
@@ -15,7 +15,7 @@ use super::pointers;
 /// Given a number of rounds, says what it saw.
 type Check = fn(&Kernels, usize) -> Result<String>;
 
-pub const ALL: [(&str, Check); 11] = [
+pub const ALL: [(&str, Check); 12] = [
     ("kernels", kernels_notice),
     ("streams", |kernels, rounds| streams(kernels, rounds, true)),
     ("streams, waits forbidden", |kernels, rounds| streams(kernels, rounds, false)),
@@ -23,6 +23,7 @@ pub const ALL: [(&str, Check); 11] = [
     ("graph", graph),
     ("pinned copies", pinned),
     ("limit and trim", limit),
+    ("pause and resume", pausing),
     ("blocks by pointer", pointers::unseen_reader),
     ("trim during a capture", pointers::trim_in_capture),
     ("sharing", pointers::export),
@@ -185,6 +186,30 @@ fn limit(kernels: &Kernels, _: usize) -> Result<String> {
     let left = pool.stats().resident;
     ensure!(left == 0, "{left} bytes are left after a trim");
     Ok("a request is refused, fits after a free, and all is given back".into())
+}
+
+/// The graph holds the block's address, and must find its contents in new memory there.
+fn pausing(kernels: &Kernels, _: usize) -> Result<String> {
+    if !kernels.context.has_virtual_memory()? {
+        return Ok("not possible, since cuda:0 has no virtual memory management".into());
+    }
+    let pool = Pool::new(0)?;
+    let region = pool.region("doctor")?;
+    let (mut lane, kept) =
+        (Lane::new(kernels, &pool)?, Lane::new(kernels, region)?.filled(64 * MIB, 5)?);
+    lane.expect_later(&kept, 5)?;
+    let stream = lane.stream.clone();
+    let (graph, recorded) = stream.capture(|| Ok(lane.expect_later(&kept, 5)))?;
+    recorded?;
+    // SAFETY: nothing uses the block until the resume, and it outlives the launch.
+    unsafe {
+        region.pause(Contents::Keep)?;
+        lane.filled(64 * MIB, 6)?;
+        region.resume()?;
+        graph.launch(&stream)?;
+    }
+    lane.finish()?;
+    Ok("a graph reads the same contents at the same address".into())
 }
 
 fn peers(kernels: &Kernels, _: usize) -> Result<String> {

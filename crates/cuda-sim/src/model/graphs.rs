@@ -86,18 +86,22 @@ impl Machine {
     pub fn launch_graph(&mut self, handle: Handle, stream: Stream) -> Result {
         self.forbid_on_captured(stream)?;
         let Executable { graph, queues, end } = self.executables.get(handle)?.clone();
-        let mut outside = Vec::new();
+        let (mut works, mut outside) = (Vec::new(), Vec::new());
         for node in graph.nodes.iter() {
-            for (place, mode) in node.work.accesses().filter(|(place, _)| !place.is_pageable()) {
-                if !self
-                    .locate(place.address, place.len, mode, place.route)
-                    .is_ok_and(|now| now == *place)
-                {
-                    let message =
-                        format!("the memory that was captured at {:#x} is gone", place.address);
-                    return Err(Status::ILLEGAL_ADDRESS.blame(Kind::GraphMemory, message));
+            let mut work = node.work.clone();
+            for (place, mode) in work.accesses_mut().filter(|(place, _)| !place.is_pageable()) {
+                // A graph holds addresses. New memory may take the place of memory that was released, but
+                // captured memory that lives on elsewhere was taken from the graph by mistake.
+                match self.locate(place.address, place.len, mode, place.route) {
+                    Ok(now) if now == *place || self.is_replaced(place, &now) => *place = now,
+                    _ => {
+                        let message =
+                            format!("the memory that was captured at {:#x} is gone", place.address);
+                        return Err(Status::ILLEGAL_ADDRESS.blame(Kind::GraphMemory, message));
+                    }
                 }
             }
+            works.push(work);
             outside.push(
                 match node
                     .event
@@ -113,10 +117,10 @@ impl Machine {
 
         self.enqueue_after(stream, Work::Marker, vec![end])?;
         let mut points: Vec<Point> = Vec::new();
-        for (node, outside) in graph.nodes.iter().zip(outside) {
+        for ((node, work), outside) in graph.nodes.iter().zip(works).zip(outside) {
             let queue = node.lane.checked_sub(1).map_or(stream.queue, |branch| queues[branch]);
             let after = outside.or(node.after.map(|after| points[after].clone()));
-            self.submit(queue, node.work.clone(), after.as_slice());
+            self.submit(queue, work, after.as_slice());
             points.push(self.queues.tail(queue).clone());
         }
         let end = self.queues.tail(stream.queue).clone();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::clock::Clock;
-use super::memory::{Backing, Region};
+use super::memory::{Backing, Place, Region};
 use super::{Handle, Machine, prices};
 use crate::status::{Result, Status, invalid, require};
 use crate::violation::Kind;
@@ -99,6 +99,17 @@ impl Machine {
     pub fn release(&mut self, handle: Handle) -> Result {
         self.held(handle)?.references -= 1;
         self.free_if_unused(handle)
+    }
+
+    /// Whether the bytes that were at `old` are released, and `new` is mapped memory in their place.
+    pub(super) fn is_replaced(&self, old: &Place, new: &Place) -> bool {
+        let is_held = |extent: &Range<u64>| {
+            self.physical
+                .live
+                .values()
+                .any(|it| (it.start..it.start + it.size).contains(&extent.start))
+        };
+        new.extents.iter().all(is_held) && !old.extents.iter().any(is_held)
     }
 
     pub fn check_exportable(&mut self, handle: Handle) -> Result {

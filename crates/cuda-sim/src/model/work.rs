@@ -92,6 +92,17 @@ impl Work {
         };
         reads.iter().map(|place| (place, Mode::Read)).chain(update)
     }
+
+    pub(super) fn accesses_mut(&mut self) -> impl Iterator<Item = (&mut Place, Mode)> {
+        let modes: Vec<_> = self.accesses().map(|(_, mode)| mode).collect();
+        let places = match self {
+            Self::Store { to, .. } | Self::Discard(to) => vec![to],
+            Self::Copy { from, to, .. } | Self::Check { from, errors: to, .. } => vec![from, to],
+            Self::Multiply(_, places) => places.iter_mut().collect(),
+            Self::Marker | Self::Spin | Self::Call { .. } | Self::Release(_) => Vec::new(),
+        };
+        places.into_iter().zip(modes)
+    }
 }
 
 impl Machine {

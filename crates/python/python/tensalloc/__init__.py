@@ -13,6 +13,7 @@ from ._memory import Stats, record, set_limit, stats, trim
 from ._native import VERSION as _VERSION
 from ._native import Storage, step
 from ._paths import get_include, get_library_dir
+from ._regions import pause, region, resume
 from ._storage import from_buffer, from_dlpack
 
 __version__ = _VERSION
@@ -29,7 +30,10 @@ __all__ = [
     "get_include",
     "get_library_dir",
     "install",
+    "pause",
     "record",
+    "region",
+    "resume",
     "set_limit",
     "stats",
     "step",

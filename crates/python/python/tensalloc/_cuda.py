@@ -7,9 +7,16 @@ from typing import Any
 
 from . import _native
 
+_is_installed = False
+
+
+def is_installed() -> bool:
+    return _is_installed
+
 
 def install_cupy() -> str:
     """Return CuPy's version, or raise with the reason."""
+    global _is_installed
     _native.cuda_driver_version()
     cupy = importlib.import_module("cupy")
     if cupy.cuda.runtime.is_hip:
@@ -17,6 +24,7 @@ def install_cupy() -> str:
     # CuPy's hook for C functions passes no stream and cannot fail, so these are Python's.
     malloc = functools.partial(_malloc, cupy.cuda)
     cupy.cuda.set_allocator(cupy.cuda.PythonFunctionAllocator(malloc, _native.cuda_free).malloc)
+    _is_installed = True
     return str(cupy.__version__)
 
 

@@ -7,7 +7,9 @@ import threading
 
 import pytest
 import torch
-from machine import MIB, block, driver, filled, holds, is_tensalloc, lagging
+from machine import IS_SIMULATED, MIB, block, driver, filled, holds, is_tensalloc, lagging
+
+import tensalloc
 
 
 def read_a_side_streams_block_then(disturb):
@@ -203,6 +205,43 @@ def case_other_threads_allocate_during_a_capture():
     graph.replay()
     assert holds(result, 0)
     assert torch.cuda.max_memory_allocated() >= 96 * MIB
+
+
+def case_a_graph_runs_again_after_its_regions_are_paused_and_resumed():
+    if not is_tensalloc():
+        with pytest.raises(RuntimeError, match="call install"), tensalloc.region("weights"):
+            pass
+        return
+    with tensalloc.region("weights"):
+        weights = filled(100, 5)
+        with tensalloc.region("kv_cache"):
+            cache = filled(100, 6)
+        bias = filled(0.01, 7)
+    plain, graph = filled(20, 8), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        cache.copy_(weights)
+
+    free = torch.cuda.mem_get_info()[0]
+    tensalloc.pause("weights")
+    tensalloc.pause("kv_cache", keep=False)
+    assert torch.cuda.memory_reserved() < 30 * MIB
+    assert not IS_SIMULATED or torch.cuda.mem_get_info()[0] == free + 202 * MIB
+    with pytest.raises(RuntimeError, match="paused"), tensalloc.region("weights"):
+        block(1)
+    with pytest.raises(ValueError, match="no region"):
+        tensalloc.resume("wieghts")
+    tensalloc.set_limit(100 * MIB, "cuda:0")
+    with pytest.raises(MemoryError):
+        tensalloc.resume("weights")
+    tensalloc.set_limit(None, "cuda:0")
+    tensalloc.resume("weights")
+    tensalloc.resume("kv_cache")
+
+    graph.replay()
+    assert [holds(cache, 5), holds(bias, 7), holds(plain, 8)] == [True] * 3
+    del weights, cache, bias, plain, graph
+    torch.cuda.empty_cache()
+    assert tensalloc.stats("cuda:0").resident == 0
 
 
 def case_compiled_graphs_branch():

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,10 @@ def install(*, share_streams: bool) -> str:
             _put_in_front(torch, serves=True, share_streams=share_streams)
             torch.UntypedStorage._share_cuda_ = _with_own_handles(torch.UntypedStorage._share_cuda_)
     return str(torch.__version__)
+
+
+def is_installed() -> bool:
+    return _is_receiving and sys.modules["torch"].cuda.get_allocator_backend() == "tensalloc"
 
 
 def _put_in_front(torch: Any, *, serves: bool, share_streams: bool = False) -> None:

@@ -9,7 +9,7 @@ use std::panic::{self, AssertUnwindSafe};
 use tensalloc::cuda::Pool;
 use tensalloc::internal::cuda::{BlockState, Captures, Imported, is_forked};
 use tensalloc::storage::Error;
-use tensalloc_hooks::{describe_panic, device};
+use tensalloc_hooks::{describe_panic, device, regions};
 
 use super::ipc::{self, Ticket};
 
@@ -124,7 +124,7 @@ unsafe extern "C" fn allocate(
     generation: &mut u64,
 ) -> Status {
     status(|| {
-        let pool = device::pool(device)?;
+        let pool = regions::current_pool(device)?;
         let captures = if share_streams { Captures::Announced } else { Captures::Unannounced };
         // SAFETY: the caller passes a stream of the device.
         *pointer = unsafe { pool.allocate_pointer(size, stream, captures) }?;

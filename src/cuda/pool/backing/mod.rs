@@ -1,8 +1,14 @@
 //! The memory behind the pool's addresses. Every driver memory call is made, and counted, here.
 
+mod pause;
+
 use core::ops::Range;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use memmap2::MmapMut;
+
+use super::ledger::Ledger;
 use super::tuning::{ADDRESS_ROOM, HANDLE_MAX};
 use crate::cuda::driver::{Address, Context, DriverError, DriverPool, Handle, OwnedStream, Result};
 
@@ -21,8 +27,10 @@ enum Source {
 #[derive(Debug)]
 struct Unit {
     size: usize,
-    /// `None` for a segment.
+    /// `None` for a segment, and while the unit is paused.
     handle: Option<Handle>,
+    /// While it is paused: its contents, if they are kept.
+    saved: Option<MmapMut>,
 }
 
 #[derive(Debug)]
@@ -37,7 +45,10 @@ pub struct Backing {
     pub granule: usize,
     /// All the memory that the device has.
     pub total: usize,
+    pub ledger: Arc<Ledger>,
+    /// The bytes in all units, and in those that are paused.
     pub reserved: usize,
+    pub paused: usize,
     pub peak: usize,
     pub calls: u64,
 }
@@ -49,7 +60,7 @@ pub struct MapError {
 }
 
 impl Backing {
-    pub fn new(context: Context) -> Result<Self> {
+    pub fn new(context: Context, ledger: Arc<Ledger>) -> Result<Self> {
         let total = context.memory()?.total;
         let (source, granule) = if context.has_virtual_memory()? {
             let granule = context.granularity()?;
@@ -70,7 +81,9 @@ impl Backing {
             devices,
             granule,
             total,
+            ledger,
             reserved: 0,
+            paused: 0,
             peak: 0,
             calls: 1,
         })
@@ -98,7 +111,8 @@ impl Backing {
     }
 
     fn insert(&mut self, start: u64, size: usize, handle: Option<Handle>) {
-        self.units.insert(start, Unit { size, handle });
+        self.units.insert(start, Unit { size, handle, saved: None });
+        self.ledger.add(size);
         self.reserved += size;
         self.peak = self.peak.max(self.reserved);
     }
@@ -131,6 +145,7 @@ impl Backing {
         unsafe { map(self.context, &self.devices, &mut self.calls, to, handle) }?;
         let unit = self.units.remove(&from);
         self.units.extend(unit.map(|unit| (to, unit)));
+        self.ledger.note_change();
         Ok(())
     }
 
@@ -170,6 +185,11 @@ impl Backing {
     /// All work that uses the unit has completed.
     pub unsafe fn release(&mut self, start: u64) -> Result<()> {
         let size = self.units[&start].size;
+        if self.range().is_some() && self.units[&start].handle.is_none() {
+            self.units.remove(&start);
+            (self.reserved, self.paused) = (self.reserved - size, self.paused - size);
+            return Ok(());
+        }
         match &self.source {
             // SAFETY: the caller's contract.
             Source::Range { .. } => unsafe { self.unmap(start, size) }?,
@@ -180,6 +200,7 @@ impl Backing {
         }
         self.calls += 1;
         self.reserved -= size;
+        self.ledger.remove(size);
         if let Some(Unit { handle: Some(handle), .. }) = self.units.remove(&start) {
             // If this fails, dropping the handle tries once more.
             let _ = handle.release();
@@ -198,8 +219,9 @@ impl Backing {
         }
     }
 
-    pub fn is_open_to_peers(&self) -> bool {
-        self.devices.len() > 1
+    /// The other devices that may use the memory.
+    pub fn peers(&self) -> &[u16] {
+        &self.devices[1..]
     }
 
     pub fn is_open_to(&self, ordinal: u16) -> bool {
@@ -211,7 +233,7 @@ impl Backing {
         match &self.source {
             Source::Segments { pool, .. } => pool.share_with(ordinal)?,
             Source::Range { .. } => {
-                for (&start, unit) in &self.units {
+                for (&start, unit) in self.units.iter().filter(|(_, unit)| unit.handle.is_some()) {
                     self.calls += 1;
                     // SAFETY: the mapping is the pool's.
                     unsafe { self.context.set_access(Address(start), unit.size, &[ordinal]) }?;
