@@ -119,6 +119,8 @@ on_load!(redirect_once);
 #[cold]
 fn redirect() -> Option<()> {
     let (libc, own) = (Module::libc()?, Module::own()?);
+    // Loaded after libc, as by `dlopen`, this library is not the process's `malloc`.
+    (own.rank < libc.rank).then_some(())?;
     let (theirs, ours) = (Symbols::of(libc)?, Symbols::of(own)?);
     let segment = libc.segment_of(theirs.entries.addr())?;
     let start = libc.range(segment).start / page_size() * page_size();

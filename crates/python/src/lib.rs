@@ -5,9 +5,9 @@
 //! in a Rust frame.
 
 mod error;
+mod guards;
 mod install;
 mod memory;
-mod reclaimer;
 mod record;
 mod regions;
 mod storage;
@@ -22,13 +22,13 @@ static RECORDS: Records = Records;
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
+    use crate::guards::{NoReclaimer, heed_address_limit};
+    #[pymodule_export]
     use crate::install::cuda::{cuda_allocate, cuda_driver_version, cuda_free, torch_cuda_pools};
     #[pymodule_export]
     use crate::install::{is_preloaded, numpy::install_numpy, torch::install_torch};
     #[pymodule_export]
     use crate::memory::{set_limit, stats, trim};
-    #[pymodule_export]
-    use crate::reclaimer::NoReclaimer;
     #[pymodule_export]
     use crate::record::{Recording, step};
     #[pymodule_export]

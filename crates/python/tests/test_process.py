@@ -1,7 +1,9 @@
 """The package's heap, as a guest in the process."""
 
+import mmap
 import os
 import pickle
+import resource
 
 import pytest
 from support import MIB, isolated
@@ -21,6 +23,13 @@ def test_one_thread_on_both_sides_of_a_fork():
         os._exit(threads())
     assert threads() == 1
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+@isolated
+def test_free_addresses_make_way_for_a_new_limit():
+    tensalloc.Storage(600 * MIB)
+    resource.setrlimit(resource.RLIMIT_AS, (400 * MIB, 400 * MIB))
+    mmap.mmap(-1, 200 * MIB)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to drop it")

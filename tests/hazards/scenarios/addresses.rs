@@ -3,6 +3,8 @@
 use std::sync::Barrier;
 use std::{ptr, thread};
 
+use tensalloc::internal::heap::IS_POSIX_ONLY;
+
 use crate::support::block::{self, Block, Touch, layout};
 use crate::support::chain::Chain;
 use crate::support::runner::{Scenario, scenario};
@@ -23,10 +25,14 @@ pub const SCENARIOS: &[Scenario] = &[
     )
     .address_space(GIB)
     .holds(GIB),
-    scenario!(trim_frees_addresses_under_a_later_limit),
+    scenario!(later_limit_gets_the_free_addresses),
     scenario!(hemmed_in_block_grows_to_nearly_the_limit).address_space(GIB).linux_only(),
+    scenario!(huge_block_does_not_make_the_heap_map_ahead).address_space(GIB),
     scenario!(threads_that_start_at_once_map_little_ahead),
 ];
+
+/// The POSIX back end's reclaimer is a pthread, for which glibc maps a stack and an arena.
+const NEARLY_ALL: usize = GIB - if IS_POSIX_ONLY { 224 * MIB } else { 64 * MIB };
 
 fn untouched(total: usize, size: usize) -> Vec<Block> {
     (0..total / size).map(|_| Block::new(size, Touch::Nothing)).collect()
@@ -47,7 +53,7 @@ fn churn_within(slots: usize, total: usize) {
         blocks.push(Block::new(rng.usize(1..=(total - live).max(1)), Touch::Ends));
     }
     drop(blocks);
-    Block::new(GIB - 64 * MIB, Touch::Ends);
+    Block::new(NEARLY_ALL, Touch::Ends);
 }
 
 /// No hole that one generation leaves can hold a block of the next.
@@ -61,7 +67,7 @@ fn many_blocks_that_keep_growing_are_never_refused() {
         }
         drop(survivors);
     }
-    Block::new(GIB - 64 * MIB, Touch::Ends);
+    Block::new(NEARLY_ALL, Touch::Ends);
 }
 
 fn freed_can_be_mapped(blocks: impl Sized) {
@@ -69,10 +75,13 @@ fn freed_can_be_mapped(blocks: impl Sized) {
     assert!(can_map(850 * MIB), "{} MiB are still mapped", measure::addresses() / MIB);
 }
 
-fn trim_frees_addresses_under_a_later_limit() {
+fn later_limit_gets_the_free_addresses() {
     drop(untouched(900 * MIB, 3 * MIB));
     process::set_limit(process::Limit::AddressSpace, GIB).unwrap();
-    tensalloc::trim();
+    // Only the Linux back end hears of the call.
+    if IS_POSIX_ONLY {
+        tensalloc::trim();
+    }
     assert!(can_map(850 * MIB));
     Block::try_zeroed(layout(20 * MIB, 8), Touch::Pages).unwrap();
 }
@@ -86,6 +95,13 @@ fn hemmed_in_block_grows_to_nearly_the_limit() {
     assert!(!grown.try_resize(GIB));
     grown.resize(MIB);
     assert!(can_map(850 * MIB));
+}
+
+fn huge_block_does_not_make_the_heap_map_ahead() {
+    let _huge = Block::new(780 * MIB, Touch::Nothing);
+    let before = measure::addresses();
+    let _others = untouched(16 * MIB, MIB);
+    assert_under("mapped for 16 MiB", measure::addresses() - before, 40 * MIB);
 }
 
 fn threads_that_start_at_once_map_little_ahead() {

@@ -22,7 +22,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(mlockall_of_future_mappings),
     scenario!(each_system_call_fails_in_turn),
     scenario!(system_calls_fail_at_random).holds(GIB).portable(),
-    scenario!(failed_move_loses_its_destination).holds(GIB),
+    scenario!(failed_move_loses_its_destination).linux_only().holds(GIB),
     scenario!(reclaimer_cannot_start).portable(),
 ];
 
@@ -180,6 +180,7 @@ fn failed_move_loses_its_destination() {
 fn reclaimer_cannot_start() {
     kernel::sabotage(|call| (call == Call::StartThread).then_some(libc::EAGAIN));
     drop(block::large_heap());
+    assert_under("kept with nobody to give it back", tensalloc::stats().cached, 40 * MIB);
     use_every_mechanism();
     let tries = kernel::count(Call::StartThread);
     assert!((1..100).contains(&tries), "{tries} tries to start the reclaimer");

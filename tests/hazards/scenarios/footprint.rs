@@ -18,9 +18,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(memory_freed_by_sleeping_threads_serves_the_next).holds(GIB + 256 * MIB),
     scenario!(producer_and_consumer_of_small_blocks = || hand_over(16, KIB, 256 * KIB)),
     scenario!(producer_and_consumer_of_large_blocks = || hand_over(64 * KIB, 4 * MIB, 4 * MIB)),
-    scenario!(buffers_replaced_by_larger_ones = || grow_buffers(replace)).holds(GIB),
-    scenario!(buffers_grown_by_realloc = || grow_buffers(reallocate)).holds(GIB),
-    scenario!(shapes_that_never_repeat).holds(GIB),
+    scenario!(buffers_replaced_by_larger_ones = || grow_buffers(replace)).linux_only().holds(GIB),
+    scenario!(buffers_grown_by_realloc = || grow_buffers(reallocate)).linux_only().holds(GIB),
+    scenario!(shapes_that_never_repeat).linux_only().holds(GIB),
     scenario!(grazed_buffers_lose_huge_pages),
     scenario!(far_alignment_maps_no_gap),
     scenario!(tiny_program_stays_tiny),
@@ -29,7 +29,8 @@ pub const SCENARIOS: &[Scenario] = &[
             kernel::use_huge_pages_by_default();
             tiny_program_stays_tiny();
         }
-    ),
+    )
+    .linux_only(),
     scenario!(parked_threads_hold_little),
     scenario!(sparse_zeroed_block_stays_sparse),
     scenario!(
@@ -44,7 +45,8 @@ pub const SCENARIOS: &[Scenario] = &[
             kernel::use_huge_pages_by_default();
             sparse_zeroed_block_stays_sparse();
         }
-    ),
+    )
+    .linux_only(),
     scenario!(huge_zeroed_blocks_are_never_memset),
     scenario!(untouched_blocks_cost_no_pages_and_few_mappings),
 ];

@@ -1,8 +1,8 @@
 //! Libraries that watch for pages to go, or put marks on them, as RDMA libraries do.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::support::block::{self, Block, LARGE_HEAP, Touch, layout};
 use crate::support::chain::Chain;
@@ -16,6 +16,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(hook_that_comes_late_never_runs_on_the_reclaimer).linux_only(),
     scenario!(hook_hears_of_a_moves_source).linux_only(),
     scenario!(hook_may_call_the_heap).linux_only(),
+    scenario!(hook_is_not_called_inside_fork).linux_only(),
     scenario!(dontfork_stays_behind = || mark_stays_behind(libc::MADV_DONTFORK, libc::MADV_DOFORK))
         .linux_only(),
     scenario!(
@@ -85,12 +86,11 @@ fn hook_hears_of_a_moves_source() {
 
 /// Over its limit, the heap purges in the middle of flushing a bin.
 fn hook_may_call_the_heap() {
-    static DEPTH: AtomicUsize = AtomicUsize::new(0);
+    static IS_INSIDE: AtomicBool = AtomicBool::new(false);
     unsafe extern "C" fn allocating(start: *mut c_void, len: usize, advice: c_int) -> c_int {
-        if DEPTH.fetch_add(1, Relaxed) == 0 {
-            drop([64; 600].map(|size| Block::try_new(layout(size, 8), Touch::Ends)));
-        }
-        DEPTH.fetch_sub(1, Relaxed);
+        assert!(!IS_INSIDE.swap(true, Relaxed), "the hook would deadlock on its own lock");
+        drop([64; 600].map(|size| Block::try_new(layout(size, 8), Touch::Ends)));
+        IS_INSIDE.store(false, Relaxed);
         // SAFETY: the caller's contract.
         unsafe { watching(start, len, advice) }
     }
@@ -103,6 +103,14 @@ fn hook_may_call_the_heap() {
     tensalloc::set_limit(None);
     assert_at_least("told to the hook", TOLD.load(Relaxed), 32 * MIB);
     Churn::new(1, Touch::Ends).run(1000);
+}
+
+/// Its library may hold a lock from its own handler before the fork to its handler after.
+fn hook_is_not_called_inside_fork() {
+    drop(block::large_heap());
+    hook_madvise(watching);
+    Fork::run(|| u8::from(TOLD.load(Relaxed) != 0)).join();
+    assert_eq!(TOLD.load(Relaxed), 0);
 }
 
 /// Marks a block, frees it, and returns its pages.

@@ -14,6 +14,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(dropped_by_raw_system_calls).linux_only(),
     scenario!(dropped_where_there_is_no_proc).linux_only(),
     scenario!(capability_kept_across_setuid_still_serves).linux_only(),
+    scenario!(signal_to_every_thread_ends_it).linux_only(),
     scenario!(memory_freed_before_the_drop_returns),
 ];
 
@@ -109,6 +110,18 @@ fn capability_kept_across_setuid_still_serves() {
         assert_eq!(libc::syscall(libc::SYS_capset, &header, &sets), 0);
         check(libc::setgid(NOBODY));
     }
+}
+
+/// libpsx waits until each thread has answered its signal or exited.
+fn signal_to_every_thread_ends_it() {
+    let _live = Block::written(32 * MIB);
+    let [reclaimer] = process::other_threads()[..] else { panic!("there is no reclaimer") };
+    // SAFETY: the calls take integers.
+    assert_eq!(
+        unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), reclaimer, libc::SIGSYS) },
+        0
+    );
+    assert!(idle_until(5, || measure::threads() == 1));
 }
 
 fn memory_freed_before_the_drop_returns() {

@@ -5,6 +5,8 @@ use std::sync::Barrier;
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
+use tensalloc::internal::global::Absence;
+
 use crate::support::block::{self, Block, LARGE_HEAP};
 use crate::support::chain::Chain;
 use crate::support::process::{self, BareThread, Fork, check};
@@ -20,6 +22,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(libc_stays_single_threaded).linux_only(),
     scenario!(one_thread_on_both_sides_of_a_fork).linux_only(),
     scenario!(fork_among_threads_keeps_memory_warm),
+    scenario!(survives_overlapping_calls_that_end_it).linux_only(),
+    scenario!(raw_clone_with_the_parents_id_does_not_wait_for_it).linux_only(),
+    scenario!(raw_clone_frees_and_waits).linux_only(),
     scenario!(unshare_finds_one_thread).linux_only(),
     scenario!(not_confined_to_a_pinned_threads_cpu).linux_only(),
     scenario!(process_ends_with_its_last_thread).linux_only(),
@@ -105,6 +110,52 @@ fn fork_among_threads_keeps_memory_warm() {
     Fork::run(|| 0).join();
     assert_at_least("cached after the fork", tensalloc::stats().cached, LARGE_HEAP / 2);
     assert_eq!(measure::threads(), 3);
+}
+
+fn survives_overlapping_calls_that_end_it() {
+    BareThread::spawn(|| process::sleep_for_good());
+    let _live = Block::written(32 * MIB);
+    let (first, second) = (Absence::begin(), Absence::begin());
+    drop(first);
+    assert_eq!(measure::threads(), 2);
+    drop(second);
+    assert_eq!(measure::threads(), 3);
+}
+
+fn raw_clone_frees_and_waits() {
+    let blocks = block::large_heap();
+    let mut status = -1;
+    // SAFETY: the program has one thread, so the child may do anything.
+    unsafe {
+        if libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0usize, 0usize, 0usize, 0usize) == 0 {
+            drop(blocks);
+            assert_shrinks_to(48 * MIB);
+            libc::_exit(0);
+        }
+        libc::wait(&mut status);
+    }
+    assert_eq!(status, 0);
+}
+
+/// The first process of a container starts a nested one, as sandboxing tools do.
+fn raw_clone_with_the_parents_id_does_not_wait_for_it() {
+    // SAFETY: the calls take integers, and the raw clone's child makes only system calls.
+    unsafe {
+        if libc::unshare(libc::CLONE_NEWPID) != 0 {
+            return eprintln!("left out: the scenario needs a namespace");
+        }
+        Fork::run(|| {
+            let _live = Block::written(32 * MIB);
+            let flags = libc::CLONE_NEWPID | libc::SIGCHLD;
+            if libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) == 0 {
+                libc::_exit(libc::setgid(libc::getgid()));
+            }
+            let mut status = -1;
+            libc::wait(&mut status);
+            u8::from(status != 0)
+        })
+        .join();
+    }
 }
 
 /// Unsharing the address space needs no privilege, and fails if another thread exists.

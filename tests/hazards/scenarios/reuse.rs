@@ -17,9 +17,10 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(loop_at_256_mib_never_enters_the_kernel = || steady_loop(256 * MIB)),
     scenario!(doubling_a_vec_copies_nothing = double_in_turn::<1>).holds(2 * GIB + 256 * MIB),
     scenario!(doubling_two_vecs_in_turn_copies_nothing = double_in_turn::<2>)
+        .linux_only()
         .holds(2 * GIB + 256 * MIB),
     scenario!(warm_pages_serve_another_thread_at_another_size),
-    scenario!(scattered_warm_pages_move_under_a_new_block),
+    scenario!(scattered_warm_pages_move_under_a_new_block).linux_only(),
 ];
 
 /// The number of the first system call that was trapped, plus one.

@@ -93,9 +93,12 @@ pub fn warm(start: *const u8, len: usize) -> usize {
     pages * page
 }
 
-/// Whether the kernel gives huge pages to a mapping that asks for them.
+/// Whether the heap can ask for huge pages, and the kernel then gives them.
 pub fn huge_pages_available() -> bool {
     const LEN: usize = 16 * MIB;
+    if tensalloc::internal::heap::IS_POSIX_ONLY {
+        return false;
+    }
     let before = huge();
     let probe = kernel::map(ptr::null_mut(), LEN, libc::PROT_READ | libc::PROT_WRITE, 0).unwrap();
     // SAFETY: the mapping is this function's own.

@@ -192,7 +192,7 @@ impl<'a> Model<'a> {
         if self.heap.reclaimer.take_start() {
             assert!(!self.has_reclaimer, "a second reclaimer was asked for");
             if self.faults && busy % 8 == 7 {
-                return self.heap.note_failed_start();
+                return self.heap.note_interruption();
             }
             self.has_reclaimer = true;
         }

@@ -7,12 +7,14 @@ use crate::os::Os;
 use crate::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release, const_fn};
 
 const THREAD: u32 = 1;
+const ENDED_EARLY: u32 = 1 << 7;
 const HOLD: u32 = 1 << 8;
 
 /// Counts one heap's reclaimers, and the holds that end them and let none start.
 pub struct Headcount {
-    /// Bits 0..8: reclaimers that are starting, running or ending. Bits 8..32: holds. One word, so
-    /// that a start and a hold cannot miss each other.
+    /// Bits 0..7: reclaimers that are starting, running or ending. Bit 7: a hold has ended one, and
+    /// nobody has made up for that. Bits 8..32: holds. One word, so that a start and a hold cannot
+    /// miss each other.
     counts: AtomicU32,
     /// The one reclaimer that is no longer counted and that the kernel may still list, or zero.
     ended: AtomicU64,
@@ -34,7 +36,7 @@ impl Headcount {
 
     /// Whether a thread is counted.
     pub fn has_thread(&self) -> bool {
-        !self.counts.load(Relaxed).is_multiple_of(HOLD)
+        !self.counts.load(Relaxed).is_multiple_of(ENDED_EARLY)
     }
 
     /// Calls `spawn` if the thread is due and there is no hold. It says whether it started one.
@@ -42,13 +44,10 @@ impl Headcount {
         if self.counts.load(Relaxed) >= HOLD || !heap.reclaimer.take_start() {
             return;
         }
-        if self.counts.fetch_add(THREAD, Relaxed) >= HOLD {
-            heap.note_interruption();
-        } else if spawn() {
+        if self.counts.fetch_add(THREAD, Relaxed) < HOLD && spawn() {
             return;
-        } else {
-            heap.note_failed_start();
         }
+        heap.note_interruption();
         self.counts.fetch_sub(THREAD, Relaxed);
     }
 
@@ -85,12 +84,13 @@ impl Headcount {
         pause: impl Fn(),
         await_exit: impl FnOnce(u64),
     ) -> bool {
-        let was_running = !self.counts.fetch_add(HOLD, Relaxed).is_multiple_of(HOLD);
+        let was_running = !self.counts.fetch_add(HOLD, Relaxed).is_multiple_of(ENDED_EARLY);
         if was_running {
+            self.counts.fetch_or(ENDED_EARLY, Relaxed);
             wake(&self.counts);
         }
         // Acquire pairs with the Release in `end`.
-        while !self.counts.load(Acquire).is_multiple_of(HOLD) {
+        while !self.counts.load(Acquire).is_multiple_of(ENDED_EARLY) {
             pause();
         }
         let ended = self.ended.load(Relaxed);
@@ -101,8 +101,13 @@ impl Headcount {
         was_running
     }
 
-    /// Ends a hold.
-    pub fn release(&self) {
-        self.counts.fetch_sub(HOLD, Relaxed);
+    /// Ends a hold. Says whether it was the last of some that ended a thread, in which case the caller
+    /// must make up for that thread.
+    pub fn release(&self) -> bool {
+        let is_last = |counts| counts / HOLD == 1;
+        let step =
+            |counts| Some((counts - HOLD) & !(if is_last(counts) { ENDED_EARLY } else { 0 }));
+        let (Ok(counts) | Err(counts)) = self.counts.fetch_update(Relaxed, Relaxed, step);
+        is_last(counts) && counts & ENDED_EARLY != 0
     }
 }

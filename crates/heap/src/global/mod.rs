@@ -25,6 +25,7 @@ pub mod internal {
     #[cfg(not(tensalloc_loom))]
     pub use super::backend::{
         by_pointer::{ByPointer, allocate, allocate_zeroed, free, reallocate},
+        heed_address_limit,
         preloaded::{Table, is_preloaded},
         reclaimer::Absence,
         records::Records,

@@ -289,8 +289,9 @@ impl<'a> Local<'a> {
         }
     }
 
+    /// The cache's number. One that was never given to a thread has none.
     #[inline]
-    pub(super) fn id(self) -> Option<Id> {
+    pub(crate) fn id(self) -> Option<Id> {
         Id::from_bits(self.cache.id.get())
     }
 

@@ -4,7 +4,7 @@ use super::Heap;
 use super::cache::Local;
 use super::geometry::PAGE;
 use super::pages::Headroom;
-use super::tuning::CONFINED_IDLE_ONE_IN;
+use super::tuning::{CONFINED_IDLE_ONE_IN, UNATTENDED_IDLE};
 use crate::os::Os;
 use crate::sync::Relaxed;
 
@@ -51,6 +51,20 @@ impl<O: Os> Heap<O> {
             self.empty_caches(None);
             self.pool.purge_idle(missing);
         }
+    }
+
+    /// Looks at the limit on addresses, which may have been changed, and keeps clear of it.
+    pub fn heed_address_limit(&self) {
+        let before = self.pool.ceilings.addresses();
+        if self.pool.look_at_addresses() != before && self.pool.crowds_addresses() {
+            self.yield_addresses();
+        }
+    }
+
+    /// For a process that can have no reclaimer: keeps only as much free as glibc might.
+    pub fn yield_surplus(&self) {
+        let usage = self.usage();
+        self.yield_memory((usage.resident - usage.live).saturating_sub(UNATTENDED_IDLE));
     }
 
     /// Unmaps every free frame, and says whether there was one.

@@ -18,11 +18,9 @@ use crate::sync::{Acquire, AtomicU8, AtomicU64, AtomicUsize, Relaxed, Release};
 /// Sees to it that a large heap has one reclaimer thread, and a small one none.
 pub struct Reclaimer {
     state: AtomicU8,
-    /// After a failed start, the size in pages that the heap must reach before the next try.
-    retry_from: AtomicUsize,
     watch: Watch,
 }
-blank!(Reclaimer { state, retry_from, watch });
+blank!(Reclaimer { state, watch });
 
 impl Reclaimer {
     /// The heap has grown while large, since the thread last looked.
@@ -31,7 +29,7 @@ impl Reclaimer {
 
     /// Asks for the thread if the heap, which has just grown, is large at `resident` pages.
     pub(super) fn note_growth(&self, resident: usize) {
-        if resident >= RECLAIM_FROM.max(self.retry_from.load(Relaxed)) {
+        if resident >= RECLAIM_FROM {
             // Release pairs with `should_stop` and `reset`, which then see the growth.
             self.state.fetch_or(Self::WANTED, Release);
         }
@@ -121,15 +119,8 @@ blank!(Watch {
 });
 
 impl<O: Os> Heap<O> {
-    /// Records that the thread could not be started. It is asked for again once the heap has grown
-    /// by a quarter.
-    pub fn note_failed_start(&self) {
-        let resident = self.pool.budget.resident();
-        self.reclaimer.retry_from.store(resident + resident / 4, Relaxed);
-        self.reclaimer.reset();
-    }
-
-    /// Records that the thread has ended early. It is due again at once if the heap is large.
+    /// Records that the thread has ended early, or could not be started.
+    /// It is due again at once if the heap is large.
     pub fn note_interruption(&self) {
         self.reclaimer.reset();
         self.note_growth();
@@ -151,7 +142,6 @@ impl<O: Os> Heap<O> {
 
     /// One tick of the reclaimer. Returns the time to the next, or `None` if the thread is to exit.
     pub fn tick(&self, clocks: Clocks, may_open_files: bool) -> Option<Duration> {
-        self.reclaimer.retry_from.store(0, Relaxed);
         let pause = self.tend(clocks, may_open_files);
         let is_small = || self.pool.budget.resident() < RECLAIM_FROM;
         (!self.reclaimer.should_stop(is_small)).then_some(pause)
@@ -175,6 +165,7 @@ impl<O: Os> Heap<O> {
             watch.cpu_then.set(cpu);
             watch.calls_then.store(calls, Relaxed);
         }
+        self.heed_address_limit();
         let headroom = may_open_files.then(|| self.yield_to_cgroup()).flatten();
         let is_critical = || {
             headroom.is_some_and(Headroom::is_critical) && watch.last_squeeze.take_period(now, TICK)

@@ -193,6 +193,8 @@ pub const CGROUP_MARGIN_MAX: usize = pages(512 * MIB);
 /// Under a limit of the system's, this share of it may stay idle regardless, so that a loop whose
 /// blocks are small beside the limit stays warm.
 pub const CONFINED_IDLE_ONE_IN: usize = 16;
+/// The free bytes that stay where the kernel allows no reclaimer. glibc keeps up to twice as many.
+pub const UNATTENDED_IDLE: usize = 32 * MIB;
 /// Under a limit on addresses, a block of this share of it gets a mapping of its own.
 pub const APART_ONE_IN: usize = 32;
 /// The least growth between two looks at the cgroup.

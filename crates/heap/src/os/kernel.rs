@@ -101,6 +101,10 @@ unsafe impl Os for Kernel {
         native::written_pages()
     }
 
+    fn allows_release(&self) -> bool {
+        native::hooks::allow_release()
+    }
+
     fn is_mapped(&self, extent: Extent) -> bool {
         native::is_mapped(extent)
     }

@@ -28,8 +28,9 @@ pub use errno::Errno;
 pub use kernel::Kernel;
 #[cfg(linux_back_end)]
 use linux as native;
+pub use native::hooks;
 #[cfg(not(tensalloc_loom))]
-pub use native::{hooks, thread};
+pub use native::thread;
 #[cfg(not(linux_back_end))]
 use posix as native;
 pub use report::fatal;
@@ -38,6 +39,14 @@ pub use report::warn;
 
 /// Whether the back end makes only POSIX calls, as on macOS.
 pub const IS_POSIX_ONLY: bool = !cfg!(linux_back_end);
+
+/// How the heap's owner lets a hook call back into the heap.
+pub struct Shield {
+    /// Runs a call that may reach a hook.
+    pub run: fn(&mut dyn FnMut()),
+    /// Whether the calling thread is inside `run`.
+    pub is_inside: fn() -> bool,
+}
 
 /// A range of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,6 +173,11 @@ pub unsafe trait Os: Sync {
     /// A function that says whether the kernel page that holds an address has been written since it
     /// was mapped or purged, or `None` if the kernel will not tell.
     fn written_pages(&self) -> impl FnMut(usize) -> Option<bool>;
+
+    /// Whether this thread may purge, move and unmap pages just now.
+    fn allows_release(&self) -> bool {
+        true
+    }
 
     /// Whether all of `extent` is mapped, as far as can be told.
     fn is_mapped(&self, _extent: Extent) -> bool {

@@ -9,6 +9,8 @@ pub struct Module {
     /// What the loader added to the addresses in the file.
     pub base: usize,
     pub headers: &'static [libc::Elf64_Phdr],
+    /// How many modules were loaded before it. The loader looks for symbols in that order.
+    pub rank: usize,
 }
 
 impl Module {
@@ -24,7 +26,7 @@ impl Module {
     }
 
     fn containing(addr: usize) -> Option<Self> {
-        type Search = (usize, Option<Module>);
+        type Search = (usize, usize, Option<Module>);
         unsafe extern "C" fn visit(
             info: *mut libc::dl_phdr_info,
             _: usize,
@@ -32,21 +34,20 @@ impl Module {
         ) -> c_int {
             // SAFETY: the loader describes a mapped module, and `search` is the one below. The
             // module is kept only if it is one of the two that are never unloaded.
-            let (module, (addr, found)) = unsafe {
+            let (headers, base, (addr, rank, found)) = unsafe {
                 let headers =
                     core::slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
-                (
-                    Module { base: (*info).dlpi_addr as usize, headers },
-                    &mut *search.cast::<Search>(),
-                )
+                (headers, (*info).dlpi_addr as usize, &mut *search.cast::<Search>())
             };
+            let module = Module { base, headers, rank: *rank };
+            *rank += 1;
             *found = module.segment_of(*addr).map(|_| module);
             found.is_some().into()
         }
-        let mut search: Search = (addr, None);
+        let mut search: Search = (addr, 0, None);
         // SAFETY: `visit` is given the state that it expects.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        search.1
+        search.2
     }
 
     /// The addresses that `header` describes.

@@ -94,6 +94,19 @@ fn a_hook_that_allocates_sees_every_purge() {
 }
 
 #[test]
+fn a_program_at_a_fixed_address_that_names_munmap_has_no_hook() {
+    let flags = ["-no-pie", "-fno-pie"].map(String::from);
+    let mut command = std::process::Command::new(compile_as("fixed_address", "wrappers.c", flags));
+    stdout(preloaded(command.arg("naming_munmap_is_no_hook")));
+}
+
+#[test]
+fn loaded_late_it_leaves_libc_alone() {
+    let mut command = guest::PROGRAM.case("dlopen_leaves_libc_alone");
+    stdout(command.env("LIBRARY", support::library()));
+}
+
+#[test]
 fn glibcs_variables_keep_every_page() {
     let tunables = "glibc.malloc.trim_threshold=0xffffffffffffffff:glibc.malloc.mmap_max=0";
     let variables = [("MALLOC_TRIM_THRESHOLD_", "-1"), ("MALLOC_MMAP_MAX_", "0")];

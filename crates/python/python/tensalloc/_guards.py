@@ -1,19 +1,19 @@
-"""Ends the reclaimer thread around the functions of `os` that must not find it running.
+"""Wraps the functions of `os` and `resource` that the heap must know of.
 
-`unshare` and `setns` need a process of one thread. The others give up a privilege, and would leave
-it with a thread that libc does not know, until that thread next looks. The preloaded library wraps
-libc's own functions, which an extension module cannot do.
+`unshare` and `setns` need a process of one thread. The `setuid` family gives up a privilege, and
+would leave it with the reclaimer thread until that next looks. A new resource limit may leave no
+room for the heap's free addresses. The preloaded library wraps libc's own functions instead, which
+an extension module cannot do.
 """
 
 import functools
 import os
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+import resource
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 
 from . import _native
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 _NAMES = (
     *("unshare", "setns", "setgroups", "initgroups"),
@@ -21,20 +21,31 @@ _NAMES = (
 )
 
 
-def _guarded(function: Callable[_P, _R]) -> Callable[_P, _R]:
+@contextmanager
+def _heeding_limits() -> Iterator[None]:
+    yield
+    _native.heed_address_limit()
+
+
+def _wrap(module: ModuleType, name: str, guard: Callable[[], AbstractContextManager[None]]) -> None:
+    function = getattr(module, name)
+
     @functools.wraps(function)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with _native.NoReclaimer():
+    def wrapper(*args: object, **kwargs: object) -> object:
+        with guard():
             return function(*args, **kwargs)
 
     # So that `pickle` finds it again.
-    wrapper.__module__ = "os"
-    return wrapper
+    wrapper.__module__ = module.__name__
+    setattr(module, name, wrapper)
 
 
 def guard_os_calls() -> None:
     """Wrap those of the functions that this version of Python has."""
-    if not _native.is_preloaded():
-        for name in _NAMES:
-            if hasattr(os, name):
-                setattr(os, name, _guarded(getattr(os, name)))
+    if _native.is_preloaded():
+        return
+    for name in _NAMES:
+        if hasattr(os, name):
+            _wrap(os, name, _native.NoReclaimer)
+    for name in ("setrlimit", "prlimit"):
+        _wrap(resource, name, _heeding_limits)

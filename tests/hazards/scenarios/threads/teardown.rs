@@ -7,6 +7,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use tensalloc::internal::heap::IS_POSIX_ONLY;
+
 use crate::support::block::{Block, Touch};
 use crate::support::process::{BareThread, check};
 use crate::support::runner::emulated;
@@ -27,7 +29,8 @@ const LIVES: [fn(); 4] = [
         arm(&EVERY_ROUND, 1);
     },
     || arm(&EVERY_ROUND, 1),
-    || arm(&LAST_ROUND_ONLY, 1),
+    // POSIX cannot tell that the owner of a cache has died, so there this life would leak one.
+    || arm(if IS_POSIX_ONLY { &EVERY_ROUND } else { &LAST_ROUND_ONLY }, 1),
     || FAREWELL.with_borrow_mut(|farewell| farewell.0 = Some(Block::written(300))),
 ];
 

@@ -1,8 +1,10 @@
-//! Wrappers for the calls of libc's that must not find the reclaimer running.
+//! Wrappers for the calls of libc's that the heap must know of.
 //!
-//! `unshare` and `setns` need a process of one thread. The others give up a privilege, and would leave
+//! `unshare` and `setns` need a process of one thread. Most others give up a privilege, and would leave
 //! it with a thread that libc does not know. Each wrapper ends the thread and calls the real function.
 //! A later call to the heap starts a new thread, which inherits what the program has then.
+//!
+//! After `setrlimit`, the heap gives up the addresses that it no longer has room for.
 //!
 //! The wrappers get libc's names as weak symbols, which is enough for a program that links this crate.
 //! The preloaded library exports them. A change that passes them by, as a raw system call does, the
@@ -10,10 +12,11 @@
 
 use core::arch::global_asm;
 use core::ffi::{CStr, c_int, c_void};
+use core::mem::MaybeUninit;
 use core::ptr;
 
-use super::preloaded::Role;
-use super::reclaimer::{restricting_one_thread, without_reclaimer};
+use super::heed_address_limit;
+use super::reclaimer::{self, Absence};
 use crate::os::module::Module;
 use crate::os::process;
 use crate::sync::{AtomicPtr, Relaxed};
@@ -29,15 +32,6 @@ struct Real {
 }
 
 impl Real {
-    /// The preloaded library comes before libc, and passes its calls on. Any other module's calls go
-    /// where they would have gone without the wrapper, which may be to the preloaded library.
-    fn bind(&self, role: Role, own: Option<Module>) {
-        let first = process::find_symbol(self.name);
-        let is_own = own.is_none_or(|own| own.segment_of(first.addr()).is_some());
-        let skips = role == Role::Provider || is_own;
-        self.code.store(if skips { process::find_next_symbol(self.name) } else { first }, Relaxed);
-    }
-
     fn get(&self) -> Function {
         // It is unbound only while an earlier constructor calls it.
         let bound = Some(self.code.load(Relaxed)).filter(|code| !code.is_null());
@@ -63,7 +57,7 @@ macro_rules! with_guarded_calls {
     ($each:ident) => {
         $each! {
             unshare setns setuid setgid seteuid setegid setreuid setregid setresuid setresgid
-            setgroups initgroups capset prctl
+            setgroups initgroups capset prctl setrlimit setrlimit64 prlimit prlimit64
         }
     };
 }
@@ -87,13 +81,23 @@ macro_rules! wrappers {
             ///
             /// As for libc's function of this name.
             pub unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize) -> c_int {
+                let sets_limit = match Name::$name {
+                    Name::setrlimit | Name::setrlimit64 => true,
+                    Name::prlimit | Name::prlimit64 => c != 0,
+                    _ => false,
+                };
+                let _absence = match Name::$name {
+                    Name::setrlimit | Name::setrlimit64 | Name::prlimit | Name::prlimit64 => None,
+                    Name::prctl if !restricts(a) => None,
+                    Name::prctl | Name::capset => Absence::begin_if_alone(),
+                    _ => Some(Absence::begin()),
+                };
                 // SAFETY: the caller's contract.
-                let call = || unsafe { REAL[Name::$name as usize].get()(a, b, c, d, e) };
-                match Name::$name {
-                    Name::prctl if !restricts(a) => call(),
-                    Name::prctl | Name::capset => restricting_one_thread(call),
-                    _ => without_reclaimer(call),
+                let status = unsafe { REAL[Name::$name as usize].get()(a, b, c, d, e) };
+                if sets_limit && status == 0 && reclaimer::is_allowed() {
+                    heed_address_limit();
                 }
+                status
             }
 
             // Two releases of this crate can meet in one object file, under link-time optimisation.
@@ -128,8 +132,28 @@ macro_rules! jump {
 
 with_guarded_calls!(wrappers);
 
+/// Whether the loader knows this module's wrappers by libc's names. It does in a program and in the
+/// preloaded library, and does not in a library that rustc has linked.
+fn are_exported() -> bool {
+    let linked = libc::unshare as *const c_void;
+    let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: `found` is writable, and is null pointers unless the call fills it.
+    unsafe {
+        libc::dladdr(linked, found.as_mut_ptr());
+        found.assume_init().dli_saddr.cast_const() == linked
+    }
+}
+
 /// Finds the real functions, at load. Later the loader's lock may be another thread's, or a parent's.
-pub(super) fn bind(role: Role) {
-    let own = Module::own();
-    REAL.iter().for_each(|real| real.bind(role, own));
+///
+/// A wrapper that other modules can reach passes its calls on to the next. A private one sends them
+/// where they would have gone without it, which may be to the preloaded library.
+pub(super) fn bind() {
+    let (own, are_exported) = (Module::own(), are_exported());
+    let is_foreign =
+        |code: &*mut c_void| own.is_some_and(|own| own.segment_of(code.addr()).is_none());
+    for Real { name, code } in &REAL {
+        let first = (!are_exported).then(|| process::find_symbol(name)).filter(is_foreign);
+        code.store(first.unwrap_or_else(|| process::find_next_symbol(name)), Relaxed);
+    }
 }

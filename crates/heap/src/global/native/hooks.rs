@@ -1,10 +1,9 @@
 //! What runs without being called: the constructor and the fork handlers.
 
-use super::preloaded::{self, Role};
 use super::thread::{self, Slot, ThreadLocal};
-use super::{HEAP, reclaimer, settings};
+use super::{HEAP, preloaded, reclaimer, settings};
 use crate::on_load::on_load;
-use crate::os::{self, process};
+use crate::os::{self, Shield, process};
 
 on_load!(first start);
 
@@ -12,17 +11,18 @@ on_load!(first start);
 /// without a cache.
 fn start() {
     process::pin_module();
-    let role = preloaded::connect();
-    if role == Role::Alone {
+    if !preloaded::connect() {
         start_heap::<ThreadLocal>();
     }
     #[cfg(all(linux_back_end, target_env = "gnu", not(target_feature = "crt-static")))]
-    super::guards::bind(role);
+    super::guards::bind();
 }
 
 /// Readies this copy's own heap.
 pub extern "C" fn start_heap<S: Slot>() {
-    os::hooks::init(thread::without_cache::<S>);
+    os::hooks::init(
+        const { &Shield { run: thread::without_cache::<S>, is_inside: thread::is_in_hook::<S> } },
+    );
     os::thread::init();
     settings::apply();
     process::on_fork(before_fork, in_parent::<S>, in_child::<S>);
@@ -34,11 +34,14 @@ extern "C" fn before_fork() {
     reclaimer::before_fork();
 }
 
+// A hook's library may hold its lock across the fork, so both run as if inside the hook already.
 extern "C" fn in_parent<S: Slot>() {
-    reclaimer::after_fork(thread::existing::<S>());
+    let local = thread::existing::<S>();
+    thread::without_cache::<S>(&mut || reclaimer::after_fork(local));
 }
 
 extern "C" fn in_child<S: Slot>() {
     reclaimer::allow();
-    process::keeping_errno(|| HEAP.after_fork(thread::existing::<S>()));
+    let local = thread::existing::<S>();
+    thread::without_cache::<S>(&mut || process::keeping_errno(|| HEAP.after_fork(local)));
 }

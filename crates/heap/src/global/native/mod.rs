@@ -110,7 +110,9 @@ fn allocated(local: Option<Local<'_>>, block: Option<usize>, size: usize) -> *mu
     if let Some(observer) = observe::current() {
         (observer.allocated)(block, size);
     }
-    reclaimer::start_if_due(local, || size);
+    if reclaimer::is_due() {
+        reclaimer::start_when_overdue(local, size);
+    }
     block
 }
 
@@ -120,9 +122,9 @@ fn freeing(local: Option<Local<'_>>, block: *mut u8, free: impl FnOnce()) {
     if let Some(observer) = observe::current() {
         (observer.freeing)(block);
     }
-    // First, while the block still has a size.
-    reclaimer::start_if_due(local, || HEAP.usable_size(block.addr()).unwrap_or(0));
+    let size = reclaimer::is_due().then(|| HEAP.usable_size(block.addr()).unwrap_or(0));
     free();
+    size.into_iter().for_each(|size| reclaimer::start_when_overdue(local, size));
 }
 
 /// Runs `resize`, which gives the block `old` of `old_size` bytes the new `size`, as observed.
@@ -138,7 +140,7 @@ fn resizing(
     if let Some(observer) = observer {
         (observer.freeing)(old);
     }
-    let weight = HEAP.reclaimer.is_due().then(|| size.max(old_size()));
+    let weight = reclaimer::is_due().then(|| size.max(old_size()));
     let new = resize().map_or(ptr::null_mut(), pointer);
     if let Some(observer) = observer {
         (observer.allocated)(new, size);
@@ -146,7 +148,9 @@ fn resizing(
             (observer.allocated)(old, old_size());
         }
     }
-    reclaimer::start_if_due(local, || weight.unwrap_or(size));
+    if reclaimer::is_due() {
+        reclaimer::start_when_overdue(local, weight.unwrap_or(size));
+    }
     new
 }
 
@@ -237,6 +241,11 @@ pub fn yield_memory(bytes: usize) {
 /// there were any. As for [`yield_memory`], not where that is hooked.
 pub fn yield_addresses() -> bool {
     !os::hooks::are_present() && HEAP.yield_addresses()
+}
+
+/// Makes the heap keep clear of a limit on addresses that the program has just set.
+pub fn heed_address_limit() {
+    keeping_errno(|| HEAP.heed_address_limit());
 }
 
 /// [`set_limit`](crate::set_limit), for this copy's own heap. `usize::MAX` is no limit.

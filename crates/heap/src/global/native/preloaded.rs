@@ -96,30 +96,20 @@ extern "C" fn own_heap() -> usize {
     (&raw const HEAP).addr()
 }
 
-/// How this copy of the crate stands to the preloaded library.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    /// There is none.
-    Alone,
-    /// This is that library's own copy.
-    Provider,
-    Client,
-}
-
-/// Looks for the preloaded library. If this is that library's own copy, starts its heap.
-pub(super) fn connect() -> Role {
+/// Looks for the preloaded library, and says whether it is there. If this is that library's own
+/// copy, starts its heap.
+pub(super) fn connect() -> bool {
     let symbol = process::find_symbol(SYMBOL).cast::<Table>();
     // SAFETY: the name stands for this layout, and the library is never unloaded.
     let Some(table) = (unsafe { symbol.as_ref() }) else {
-        return Role::Alone;
+        return false;
     };
     if (table.heap)() == own_heap() {
         (table.start)();
-        Role::Provider
     } else {
         TABLE.store(symbol, Relaxed);
-        Role::Client
     }
+    true
 }
 
 /// The table that this copy's calls go to, if they do not go to its own heap.

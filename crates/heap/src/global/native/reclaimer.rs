@@ -10,15 +10,15 @@ use crate::global::headcount::Headcount;
 use crate::heap::{Clocks, Local};
 use crate::os::thread::{self, Thread, sleep};
 use crate::os::{Kernel, Os, hooks, process};
-use crate::sync::{AtomicBool, AtomicUsize, Relaxed};
+use crate::sync::{AtomicU64, AtomicUsize, Relaxed};
 
 /// The process that the heap was started or forked in. Zero before the constructor.
 static PROCESS: AtomicUsize = AtomicUsize::new(0);
 
 static HEADCOUNT: Headcount = Headcount::none();
 
-/// Whether a fork that is under way has ended the thread.
-static ENDED_FOR_FORK: AtomicBool = AtomicBool::new(false);
+/// The second, by the monotonic clock, in which the kernel last refused the thread.
+static REFUSED_IN: AtomicU64 = AtomicU64::new(0);
 
 /// How often a hold looks whether the thread has gone.
 const POLL: Duration = Duration::from_micros(20);
@@ -28,36 +28,52 @@ const EXIT_POLLS: usize = 10_000;
 /// Lets this process, which has no reclaimer yet, start one.
 pub fn allow() {
     HEADCOUNT.clear();
-    ENDED_FOR_FORK.store(false, Relaxed);
+    thread::note_fork();
     PROCESS.store(thread::process_id(), Relaxed);
 }
 
 /// Before the constructor the settings are unread. In the child of a `vfork`, a thread would die at
 /// `exec` and the parent would never know.
-fn is_allowed() -> bool {
-    PROCESS.load(Relaxed) == thread::process_id()
+pub fn is_allowed() -> bool {
+    PROCESS.load(Relaxed) == thread::process_id() && !thread::is_unnoted_fork()
 }
 
-/// For a slow call that allocates or frees `bytes`, at a point where its cache is in order.
+/// Whether the heap is large and has no thread.
 #[inline]
-pub fn start_if_due(local: Option<Local<'_>>, bytes: impl FnOnce() -> usize) {
-    if HEAP.reclaimer.is_due() && HEAP.is_reclaimer_overdue(local, bytes()) {
+pub fn is_due() -> bool {
+    HEAP.reclaimer.is_due() || thread::is_unnoted_fork()
+}
+
+/// Ends a slow call that has found the thread due, and has allocated or freed `bytes`.
+#[inline]
+pub fn start_when_overdue(local: Option<Local<'_>>, bytes: usize) {
+    if HEAP.is_reclaimer_overdue(local, bytes) {
         start();
     }
 }
 
+/// Starts the thread. Where there can be none, the caller gives memory back itself.
 #[cold]
 fn start() {
     if !settings::may_reclaim() {
-        // So that it is not due again.
-        HEAP.reclaimer.take_start();
-    } else if hooks::are_present() {
-        HEAP.stand_in_for_reclaimer(process::now(), || {
-            thread::clock(libc::CLOCK_PROCESS_CPUTIME_ID)
-        });
-    } else if is_allowed() {
+        return;
+    }
+    let now = thread::clock(libc::CLOCK_MONOTONIC);
+    let is_refused = || !is_allowed() || REFUSED_IN.load(Relaxed) == now.as_secs();
+    let is_hooked = hooks::are_present();
+    if !is_hooked && !is_refused() {
+        let spawn = || {
+            let started = thread::spawn(reclaim);
+            REFUSED_IN.store(if started { 0 } else { now.as_secs() }, Relaxed);
+            started
+        };
         // A handler that forked here would wait for a thread that is counted and not yet started.
-        thread::without_signals(|| HEADCOUNT.start(&HEAP, || thread::spawn(reclaim)));
+        thread::without_signals(|| HEADCOUNT.start(&HEAP, spawn));
+    }
+    if is_hooked {
+        HEAP.stand_in_for_reclaimer(now, || thread::clock(libc::CLOCK_PROCESS_CPUTIME_ID));
+    } else if is_refused() {
+        HEAP.yield_surplus();
     }
 }
 
@@ -101,69 +117,61 @@ fn hold() -> bool {
 
 /// While one of these exists, the process has no thread of the heap's. It leaves `errno` alone.
 pub struct Absence {
-    /// Whether the thread is to be started again at the end, or `None` if nothing is held.
-    comes_back: Option<bool>,
+    /// The process that has the hold, if any does. A signal handler may fork meanwhile.
+    process: Option<usize>,
+    has_trimmed: bool,
 }
 
 impl Absence {
+    /// Returns once the thread has gone.
     pub fn begin() -> Self {
-        let comes_back = is_allowed().then(|| {
-            let was_running = process::keeping_errno(hold);
-            let comes_back = was_running && thread::count() > 1;
-            if was_running && !comes_back {
-                HEAP.trim(None);
-            }
-            comes_back
-        });
-        Self { comes_back }
+        let process = is_allowed().then(|| PROCESS.load(Relaxed));
+        // The trim comes first, since the program may be about to forbid the calls that it makes.
+        let has_trimmed = process.is_some() && process::keeping_errno(hold) && thread::count() <= 1;
+        if has_trimmed {
+            HEAP.trim(None);
+        }
+        Self { process, has_trimmed }
+    }
+
+    /// The same for a call that restricts only the calling thread, if it is the program's only one.
+    /// While its other threads keep a privilege, so may the reclaimer.
+    pub fn begin_if_alone() -> Option<Self> {
+        (HEADCOUNT.has_thread() && thread::count() <= 2).then(Self::begin)
     }
 }
 
 impl Drop for Absence {
     fn drop(&mut self) {
-        if let Some(comes_back) = self.comes_back {
-            HEADCOUNT.release();
-            if comes_back {
-                start();
-            }
+        if self.process == Some(PROCESS.load(Relaxed)) && HEADCOUNT.release() && !self.has_trimmed {
+            make_up();
         }
     }
 }
 
-/// Runs `call` while the process has no thread of the heap's.
-pub fn without_reclaimer<T>(call: impl FnOnce() -> T) -> T {
-    let _absence = Absence::begin();
-    call()
-}
-
-/// The same for a `call` that restricts only the calling thread. If the program has others, they keep
-/// the privilege, and the reclaimer may keep it for as long as they do.
-pub fn restricting_one_thread<T>(call: impl FnOnce() -> T) -> T {
-    if HEADCOUNT.has_thread() && thread::count() <= 2 { without_reclaimer(call) } else { call() }
-}
-
-/// Ends the thread, so that a program with none of its own has one thread on both sides of the fork.
-pub fn before_fork() {
-    if !thread::IS_PTHREAD && is_allowed() && hold() {
-        ENDED_FOR_FORK.store(true, Relaxed);
-    }
-}
-
-/// In the parent. The thread comes back at once if the program has others among which to miss it.
-pub fn after_fork(local: Option<Local<'_>>) {
-    if thread::IS_PTHREAD || !is_allowed() {
-        return;
-    }
-    HEADCOUNT.release();
-    HEAP.postpone_reclaimer(local);
-    if !ENDED_FOR_FORK.swap(false, Relaxed) {
-        return;
-    }
+/// Makes up for a thread that was ended early. It comes back at once only if the program has other
+/// threads, among which nobody will count it.
+fn make_up() {
     if thread::count() > 1 {
         start();
     }
     if HEAP.reclaimer.is_due() {
         HEAP.trim(None);
+    }
+}
+
+/// Ends the thread, so that a program with none of its own has one thread on both sides of the fork.
+pub fn before_fork() {
+    if !thread::IS_PTHREAD && is_allowed() {
+        hold();
+    }
+}
+
+/// In the parent.
+pub fn after_fork(local: Option<Local<'_>>) {
+    HEAP.postpone_reclaimer(local);
+    if !thread::IS_PTHREAD && is_allowed() && HEADCOUNT.release() {
+        make_up();
     }
 }
 

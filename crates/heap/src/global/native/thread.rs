@@ -19,6 +19,10 @@ pub static NOT_YET: Cache = unsafe { core::mem::zeroed() };
 // SAFETY: as above.
 static NO_LONGER: Cache = unsafe { core::mem::zeroed() };
 
+/// Stands in while a thread is inside another library's hook.
+// SAFETY: as above.
+static IN_HOOK: Cache = unsafe { core::mem::zeroed() };
+
 /// The [`ExitHook`] that gives caches back. Until there is one, no thread gets a cache.
 static EXIT_HOOK: AtomicUsize = AtomicUsize::new(0);
 
@@ -78,8 +82,7 @@ pub fn fast<S: Slot>() -> Local<'static> {
 /// The calling thread's cache, if it has one.
 #[inline]
 pub fn existing<S: Slot>() -> Option<Local<'static>> {
-    Some(fast::<S>())
-        .filter(|local| !ptr::eq(local.cache(), &NOT_YET) && !ptr::eq(local.cache(), &NO_LONGER))
+    Some(fast::<S>()).filter(|local| local.id().is_some())
 }
 
 /// The calling thread's cache, which its first call creates.
@@ -113,10 +116,15 @@ pub fn without_cache<S: Slot>(call: &mut dyn FnMut()) {
     let cache = S::get();
     // SAFETY: one is a stand-in, and the other is what the thread had.
     unsafe {
-        S::set(&NO_LONGER);
+        S::set(&IN_HOOK);
         call();
         S::set(cache);
     }
+}
+
+/// Whether the calling thread is inside [`without_cache`].
+pub fn is_in_hook<S: Slot>() -> bool {
+    ptr::eq(S::get(), &IN_HOOK)
 }
 
 /// The thread's cache by the `value` of its hook. macOS resets thread-locals while a thread exits,

@@ -84,7 +84,7 @@ impl<O: Os> Pool<O> {
     #[cold]
     pub fn surrender(&self, pages: usize) -> bool {
         let mut unmapped = 0;
-        while unmapped < pages && !self.is_pinned() {
+        while unmapped < pages && !self.is_pinned() && self.os.allows_release() {
             let most = (pages - unmapped).min(REGION).next_multiple_of(FRAME);
             let claim =
                 idle_frames(most, None).find_map(|want| self.map.claim_first(want, Kind::Any));
@@ -137,7 +137,9 @@ impl<O: Os> Pool<O> {
     /// So threads that all find the heap full do not each add a step.
     fn map_step(&self, pages: usize, map: impl Fn(usize) -> bool) -> bool {
         self.look_at_addresses();
-        let (least, resident) = (pages.next_multiple_of(FRAME), self.budget.resident());
+        let apart: usize = self.apart.blocks().map(Run::len).sum();
+        let (least, resident) =
+            (pages.next_multiple_of(FRAME), self.budget.resident().saturating_sub(apart));
         let step = |mapped: usize| {
             let ahead = MAP_STEP.of(resident).saturating_sub(mapped.saturating_sub(resident));
             least.max(ahead.next_multiple_of(FRAME))

@@ -15,11 +15,9 @@ use core::sync::atomic::{self, Ordering::Relaxed};
 use super::task::thread_id;
 use crate::os::caller::{keeping_errno, uncancelled};
 use crate::os::module::Module;
+use crate::os::{Shield, pointer};
 
-/// Runs a call that may come back into the heap.
-pub type Shield = fn(&mut dyn FnMut());
-
-static SHIELD: atomic::AtomicPtr<()> = atomic::AtomicPtr::new(core::ptr::null_mut());
+static SHIELD: atomic::AtomicPtr<Shield> = atomic::AtomicPtr::new(core::ptr::null_mut());
 /// Whether some library defines a function of libc's that the heap's code may call.
 static INTERPOSED: atomic::AtomicBool = atomic::AtomicBool::new(false);
 /// The id of the thread that must not run a hook, or zero.
@@ -50,8 +48,8 @@ macro_rules! target_of {
 }
 
 /// Looks for the hooks that are made at load, and sets what [`call`] runs them under.
-pub fn init(shield: Shield) {
-    SHIELD.store(shield as *mut (), Relaxed);
+pub fn init(shield: &'static Shield) {
+    SHIELD.store(core::ptr::from_ref(shield).cast_mut(), Relaxed);
     // The compiler puts calls to the string functions into any code, the reclaimer's too.
     let targets = [
         target_of!("madvise"),
@@ -65,6 +63,13 @@ pub fn init(shield: Shield) {
     let is_libcs = |libc: Module, target| libc.segment_of(target).is_some() || is_plt_entry(target);
     let plain = Module::libc().is_none_or(|libc| targets.iter().all(|&to| is_libcs(libc, to)));
     INTERPOSED.store(!plain, Relaxed);
+    if plain && are_present() && targets[..2].iter().any(|&target| is_plt_entry(target)) {
+        // SAFETY: the ranges are empty. The calls make the loader fill in where the entries lead.
+        unsafe {
+            libc::madvise(core::ptr::null_mut(), 0, libc::MADV_NORMAL);
+            libc::munmap(core::ptr::null_mut(), 0);
+        }
+    }
 }
 
 /// Whether `target` only stands for a function that is defined elsewhere. A program at a fixed
@@ -76,7 +81,7 @@ fn is_plt_entry(target: usize) -> bool {
     let mut symbol: *const libc::Elf64_Sym = core::ptr::null();
     // SAFETY: both results are writable, and the symbol is null or in the module's table.
     unsafe {
-        let target = crate::os::pointer(target).cast();
+        let target = pointer(target).cast();
         libc::dladdr1(target, info.as_mut_ptr(), (&raw mut symbol).cast(), RTLD_DL_SYMENT);
         symbol.as_ref().is_some_and(|symbol| symbol.st_shndx == 0)
     }
@@ -100,8 +105,20 @@ pub fn are_present() -> bool {
 #[cfg(target_arch = "x86_64")]
 fn is_plain_call(code: usize, number: libc::c_long) -> bool {
     const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
-    let mov_eax_and_syscall = [0xb8, number as u8, 0, 0, 0, 0x0f, 0x05];
-    starts_with(code + if starts_with(code, ENDBR64) { 4 } else { 0 }, mov_eax_and_syscall)
+    let skip = |code, prefix: bool, len: usize| code + usize::from(prefix) * len;
+    let body = |code| skip(code, starts_with(code, ENDBR64), 4);
+    // An entry of a procedure linkage table is `jmp [rip + offset]`, perhaps with a `bnd` prefix.
+    let mut code = body(code);
+    let jump = skip(code, starts_with(code, [0xf2]), 1);
+    if starts_with(jump, [0xff, 0x25]) {
+        // SAFETY: the instruction has that operand, and itself reads that word.
+        code = body(unsafe {
+            let offset = pointer(jump + 2).cast::<i32>().read_unaligned() as isize;
+            pointer((jump + 6).wrapping_add_signed(offset)).cast::<usize>().read_unaligned()
+        });
+    }
+    // `mov eax, number` and `syscall`.
+    starts_with(code, [0xb8, number as u8, 0, 0, 0, 0x0f, 0x05])
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -118,7 +135,7 @@ fn is_plain_call(code: usize, number: libc::c_long) -> bool {
 /// It stops at the first byte that differs, and so never reads past the end of a function.
 fn starts_with<const N: usize>(code: usize, bytes: [u8; N]) -> bool {
     // SAFETY: code is readable. The read is volatile, since a hook may be being written there.
-    (0..N).all(|at| unsafe { crate::os::pointer(code + at).read_volatile() } == bytes[at])
+    (0..N).all(|at| unsafe { pointer(code + at).read_volatile() } == bytes[at])
 }
 
 /// Runs `work`, during which [`call`] refuses the calling thread. It is for one thread at a time.
@@ -129,6 +146,18 @@ pub(super) fn barred(work: impl FnOnce()) {
     let _ = BARRED.compare_exchange(id, 0, Relaxed, Relaxed);
 }
 
+fn shield() -> Option<&'static Shield> {
+    // SAFETY: the pointer is null or came from a static reference.
+    unsafe { SHIELD.load(Relaxed).as_ref() }
+}
+
+/// Whether the calling thread may let pages go now. If that runs a hook, it must be neither the
+/// reclaimer nor inside a hook already, which may hold a lock of its own.
+pub fn allow_release() -> bool {
+    !are_present()
+        || BARRED.load(Relaxed) != thread_id() && !shield().is_some_and(|it| (it.is_inside)())
+}
+
 /// Runs a call to libc that a hook may take over, unless this thread is the reclaimer.
 pub(super) fn call<T>(mut hooked: impl FnMut() -> T) -> Option<T> {
     if BARRED.load(Relaxed) == thread_id() {
@@ -136,9 +165,8 @@ pub(super) fn call<T>(mut hooked: impl FnMut() -> T) -> Option<T> {
     }
     let mut result = None;
     let mut run = || result = Some(keeping_errno(|| uncancelled(&mut hooked)));
-    // SAFETY: the pointer is null or came from a `Shield`.
-    match unsafe { core::mem::transmute::<*mut (), Option<Shield>>(SHIELD.load(Relaxed)) } {
-        Some(shield) => shield(&mut run),
+    match shield() {
+        Some(shield) => (shield.run)(&mut run),
         None => run(),
     }
     result

@@ -118,7 +118,8 @@ unsafe fn discard(extent: Extent) -> bool {
     // SAFETY: the caller's contract.
     unsafe {
         if hooks::are_present() {
-            hooks::call(|| libc::madvise(start, extent.len, libc::MADV_DONTNEED)) == Some(0)
+            hooks::allow_release()
+                && hooks::call(|| libc::madvise(start, extent.len, libc::MADV_DONTNEED)) == Some(0)
         } else {
             madvise(extent, libc::MADV_DONTNEED)
         }
@@ -220,7 +221,7 @@ pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
         })
     });
     // SAFETY: the caller's contract.
-    if !supported || !unsafe { clear_marks(from) } {
+    if !supported || !hooks::allow_release() || !unsafe { clear_marks(from) } {
         return Err(MoveError::Refused);
     }
     check_one_mapping(from)?;

@@ -59,6 +59,24 @@ fn decimal(mut number: usize, digits: &mut [u8; 20]) -> &[u8] {
     &digits[start..]
 }
 
+/// Whether a signal has been sent to the calling thread in particular, which blocks them all.
+///
+/// libcap's libpsx drops privileges by signalling every thread that `/proc` lists, and waits for each
+/// to answer or exit.
+pub fn is_signalled(may_open_files: bool) -> bool {
+    let mut pending = 0u64;
+    // SAFETY: the kernel writes one word.
+    let _ = unsafe { syscall!(SYS_rt_sigpending, &raw mut pending, 8) };
+    // That includes signals for the process as a whole, which only the file tells apart.
+    let mut is_own = true;
+    if pending != 0 && may_open_files {
+        file::for_each_line(&[b"/proc/thread-self/status"], |line| {
+            is_own &= line != b"SigPnd:\t0000000000000000";
+        });
+    }
+    pending != 0 && is_own
+}
+
 /// Compares the calling thread with the thread that started it, and with the main thread.
 pub struct Watch {
     creator: usize,

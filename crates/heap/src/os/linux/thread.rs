@@ -5,7 +5,7 @@
 //! return, the thread never enters libc and has no thread-local storage.
 
 use core::arch::asm;
-// Not `crate::sync`: these are written at load, before there is a thread to read them.
+// Not `crate::sync`: these are written at load, or publish only what the kernel has mapped.
 use core::sync::atomic::{self, Ordering::Relaxed};
 use core::time::Duration;
 
@@ -59,9 +59,9 @@ impl Thread {
         self.may_open_files
     }
 
-    /// Whether the program has given up something that this thread still has.
+    /// Whether the program has given up something that this thread still has, or is about to.
     pub fn is_outdated(&self) -> bool {
-        !self.privileges.is_current()
+        privileges::is_signalled(self.may_open_files) || !self.privileges.is_current()
     }
 
     /// The longest that it may go without asking [`is_outdated`](Self::is_outdated).
@@ -73,6 +73,37 @@ impl Thread {
 /// Notes what later threads are to start with.
 pub fn init() {
     FIRST_CPUS.iter().zip(own_cpus()).for_each(|(first, cpus)| first.store(cpus, Relaxed));
+}
+
+/// A byte of a page that every new process gets as zeros, or null before the first thread.
+static FORK_MARK: atomic::AtomicPtr<atomic::AtomicBool> =
+    atomic::AtomicPtr::new(core::ptr::null_mut());
+
+fn fork_mark() -> Option<&'static atomic::AtomicBool> {
+    // SAFETY: the pointer is null or to a page that is never unmapped.
+    unsafe { FORK_MARK.load(Relaxed).as_ref() }
+}
+
+fn make_fork_mark() {
+    if let Some(page) = Mapping::new(page_size()) {
+        // SAFETY: the page is new, and the advice matters only to a child.
+        unsafe {
+            let _ = syscall!(SYS_madvise, page.0.addr, page.0.len, libc::MADV_WIPEONFORK);
+            crate::os::pointer(page.0.addr).write(1);
+        }
+        FORK_MARK.store(crate::os::pointer(page.keep()).cast(), Relaxed);
+    }
+}
+
+/// Records that the fork handler has run in this process.
+pub fn note_fork() {
+    fork_mark().into_iter().for_each(|mark| mark.store(true, Relaxed));
+}
+
+/// Whether this process is a copy of one that had a reclaimer, made with no fork handler. In a new
+/// namespace it can have the same process id.
+pub fn is_unnoted_fork() -> bool {
+    fork_mark().is_some_and(|mark| !mark.load(Relaxed))
 }
 
 fn own_cpus() -> Cpus {
@@ -112,6 +143,9 @@ pub fn spawn(main: fn(&Thread)) -> bool {
         return false;
     };
     Kernel.advise(mapping.0, Backing::Small);
+    if fork_mark().is_none() {
+        make_fork_mark();
+    }
     let addr = mapping.0.addr;
     let (start, pointer) = (addr + STACK_TOP - size_of::<Start>(), addr + THREAD_POINTER);
     // SAFETY: the mapping is new, and the thread's alone once it exists.

@@ -9,9 +9,12 @@ use super::caller::keeping_errno;
 use super::{Backing, Extent, MoveError, Room, mapping, pointer};
 
 /// Every call here goes through libc, on threads that libc knows, so a hook needs no care.
-#[cfg(not(tensalloc_loom))]
 pub mod hooks {
-    pub fn init(_shield: fn(&mut dyn FnMut())) {}
+    pub fn init(_shield: &'static crate::os::Shield) {}
+
+    pub fn allow_release() -> bool {
+        true
+    }
 
     pub fn are_present() -> bool {
         false

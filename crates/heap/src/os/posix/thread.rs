@@ -34,6 +34,13 @@ impl Thread {
 
 pub fn init() {}
 
+pub fn note_fork() {}
+
+/// POSIX makes no process without the fork handlers.
+pub fn is_unnoted_fork() -> bool {
+    false
+}
+
 pub fn process_id() -> usize {
     std::process::id() as usize
 }

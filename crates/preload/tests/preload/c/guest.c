@@ -3,6 +3,7 @@
 #include "case.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 static char *written(size_t size) {
@@ -65,10 +66,10 @@ CASE(free_memory_yields_to_mmap) {
     CHECK(status_of("VmHWM:") << 10 < 280 * MIB);
 }
 
-// The limit comes only after the free.
+// The limit comes only after the free, and by a call that libc does not see.
 CASE(mmap_gets_the_addresses_of_free_memory) {
     free(written(300 * MIB));
-    CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){400 * MIB, 400 * MIB}) == 0);
+    CHECK(syscall(SYS_prlimit64, 0, RLIMIT_AS, &(struct rlimit){400 * MIB, 400 * MIB}, NULL) == 0);
     mapped(300 * MIB);
 }
 
@@ -89,4 +90,9 @@ CASE(no_thread_keeps_root) {
     written(32 * MIB);
     if (setuid(65534) != 0) return;
     CHECK(status_of("Threads:") == 1);
+}
+
+CASE(dlopen_leaves_libc_alone) {
+    void *before = dlsym(RTLD_DEFAULT, "free");
+    CHECK(dlopen(getenv("LIBRARY"), RTLD_NOW) && dlsym(RTLD_DEFAULT, "free") == before);
 }

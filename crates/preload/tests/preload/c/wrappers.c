@@ -45,3 +45,8 @@ CASE(a_hook_that_allocates_sees_every_purge) {
     CHECK(status_of("Threads:") == 1);
     CHECK(malloc_trim(0) && resident() < 16 * MIB && purged >= 64 * MIB && foreign_calls == 0);
 }
+
+CASE(naming_munmap_is_no_hook) {
+    int (*volatile release)(void *, size_t) = munmap;
+    CHECK(malloc(32 * MIB) && status_of("Threads:") == 2);
+}

@@ -1,8 +1,13 @@
-//! Keeps the reclaimer thread away during a call that must not find it. See `_guards.py`.
+//! What `_guards.py` needs around the calls that the heap must know of.
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tensalloc::internal::global::Absence;
+use tensalloc::internal::global::{self, Absence};
+
+#[pyfunction]
+pub fn heed_address_limit() {
+    global::heed_address_limit();
+}
 
 /// A context manager, within which the process has no thread of the heap's.
 #[pyclass(module = "tensalloc._native")]
