@@ -102,3 +102,23 @@ fn a_block_may_fill_the_device() -> Outcome {
         scratch(&builder, 64 * MIB).map(drop)
     })
 }
+
+/// An ordinary growth looks at only some of the gaps, and a shortage must find the rest.
+#[test]
+fn a_full_pool_with_more_gaps_than_a_growth_looks_at_wastes_none() -> Outcome {
+    const GAPS: usize = 600;
+    on(stalled(), |_, pool| {
+        pool.set_limit(Some(GAPS * 8 * MIB));
+        let builder = pool.stream()?.builder();
+        let mut blocks = (0..2 * GAPS)
+            .map(|_| builder.zeroed(4 * MIB).map(Some))
+            .collect::<Result<Vec<_>, _>>()?;
+        blocks.iter_mut().step_by(2).for_each(|block| *block = None);
+        for _ in 0..GAPS / 4 {
+            blocks.push(Some(builder.zeroed(8 * MIB)?));
+        }
+        blocks.push(Some(builder.zeroed(GAPS * 2 * MIB)?));
+        assert_eq!(pool.stats().cached, 0);
+        Ok(())
+    })
+}

@@ -21,6 +21,8 @@ use crate::storage::{Error, OutOfMemory};
 /// Where a block can go once a hole is filled.
 struct Site {
     hole: PieceId,
+    /// The piece at the start of `extent`. It keeps its number when what follows it merges with it.
+    first: PieceId,
     /// How much of the hole, from its start.
     missing: usize,
     /// The hole with the free memory on either side, which must stay where it is.
@@ -32,20 +34,24 @@ fn len(range: &Range<u64>) -> usize {
 }
 
 impl State {
-    /// Makes a run of `size` bytes that `visit` can use. After a failure, what was mapped is free.
-    pub fn grow(&mut self, visit: Visit<'_>, size: usize, need: Need) -> Result<(), Error> {
+    /// Makes a run of `size` bytes that `visit` can use, and returns its first piece. After a failure, what
+    /// was mapped is free.
+    pub fn grow(&mut self, visit: Visit<'_>, size: usize, need: Need) -> Result<PieceId, Error> {
         if self.backing.range().is_none() {
             return self.add_segment(visit.lane, size, need);
         }
-        self.unmap_vacated();
-        let mut site = self.site(visit.lane, size).ok_or_else(|| self.shortage(size))?;
+        self.unmap_vacated(need.scan());
+        let site = self
+            .site(visit.lane, size, need.scan())
+            .or_else(|| self.site(visit.lane, size, usize::MAX));
+        let mut site = site.ok_or_else(|| self.shortage(size))?;
         if need == Need::Ordinary && self.habit.is_looping() {
             let margin = (self.peak_taken / LOOP_MARGIN).min(HANDLE_MAX);
             let margin = margin.next_multiple_of(self.backing.granule);
             site.missing = self.pieces[site.hole].size.min(site.missing + margin);
         }
         let may_move = self.may_move(size, site.missing, need);
-        let idle = if may_move { self.choose_idle(visit.lane, &site) } else { Vec::new() };
+        let idle = if may_move { self.choose_idle(visit.lane, &site, need) } else { Vec::new() };
         let fresh = site.missing.saturating_sub(idle.iter().map(len).sum());
         let ledger = Arc::clone(&self.backing.ledger);
         let _growing =
@@ -67,7 +73,7 @@ impl State {
             self.fill(at, size, mapped, mark)?;
             at += size as u64;
         }
-        Ok(())
+        Ok(site.first)
     }
 
     pub fn shortage(&self, size: usize) -> Error {
@@ -96,25 +102,24 @@ impl State {
         if self.order[lane].is_graph() { Mark::DONE } else { self.order.mark(lane) }
     }
 
-    /// The site that lacks the least.
-    fn site(&self, lane: LaneId, size: usize) -> Option<Site> {
+    /// The site that lacks the least, among the `most` latest holes.
+    fn site(&self, lane: LaneId, size: usize, most: usize) -> Option<Site> {
         let usable = |mark| self.order.price(lane, mark) <= self.budget(lane);
-        let holes =
-            self.pieces.holes().iter().filter(|&&id| self.pieces[id].zone == Zone::of(size));
-        let sites = holes.filter_map(|&hole| {
+        let sites = self.pieces.holes(Zone::of(size)).take(most).filter_map(|hole| {
             let piece = &self.pieces[hole];
             let before = self.pieces.reach(piece.before, |piece| piece.before, usable);
             let after = self.pieces.reach(piece.after, |piece| piece.after, usable);
             let missing = size.saturating_sub(before).next_multiple_of(self.backing.granule);
             let missing = missing.min(piece.size);
             let extent = piece.start - before as u64..piece.end() + after as u64;
-            (len(&extent) >= size).then_some(Site { hole, missing, extent })
+            let first = self.pieces.start_of_run_before(hole, usable);
+            (len(&extent) >= size).then_some(Site { hole, first, missing, extent })
         });
         sites.min_by_key(|site| (site.missing, site.extent.start))
     }
 
     /// Idle units that cover as much of what `site` lacks as they can.
-    fn choose_idle(&self, lane: LaneId, site: &Site) -> Vec<Range<u64>> {
+    fn choose_idle(&self, lane: LaneId, site: &Site, need: Need) -> Vec<Range<u64>> {
         // A graph's memory stays at its addresses, even while the capture could reuse it.
         let price = |mark| match self.order[lane].is_graph() {
             true if self.order.is_done(mark) => Price::Nothing,
@@ -123,7 +128,8 @@ impl State {
         };
         let mut idle = Vec::new();
         for zone in Zone::ALL {
-            for run in self.pieces.runs(zone, |mark| price(mark) <= self.budget(lane)) {
+            for run in self.pieces.runs(zone, need.scan(), |mark| price(mark) <= self.budget(lane))
+            {
                 for unit in self.backing.units_in(run.range()) {
                     let pieces = self.pieces.overlapping(run.first, unit.clone());
                     let dearest = pieces.filter_map(|id| self.pieces[id].mark()).map(price).max();
@@ -183,7 +189,8 @@ impl State {
         mapped: Result<(), MapError>,
         mark: Mark,
     ) -> Result<(), Error> {
-        let hole = self.pieces.holes().iter().copied().find(|&id| self.pieces[id].start == start);
+        let zone = if self.small_addresses.contains(&start) { Zone::Small } else { Zone::Large };
+        let hole = self.pieces.holes(zone).find(|&id| self.pieces[id].start == start);
         let hole = hole.expect("a hole starts there");
         let Err(MapError { error, still_mapped }) = mapped else {
             self.pieces.take(hole, size);
@@ -199,11 +206,11 @@ impl State {
 
     fn vacate(&mut self, id: PieceId, mark: Mark) {
         self.pieces.put(id, Status::Vacated(mark));
-        self.vacated.push(id);
+        self.vacated.push_back(id);
     }
 
     /// Grows a pool that has no range. The driver's pool does the moving, of what it is given back.
-    fn add_segment(&mut self, lane: LaneId, size: usize, need: Need) -> Result<(), Error> {
+    fn add_segment(&mut self, lane: LaneId, size: usize, need: Need) -> Result<PieceId, Error> {
         if self.may_move(size, size, need) {
             self.gather(Some(lane));
             let _ = self.order.fence_own(lane);
@@ -215,7 +222,6 @@ impl State {
         let _growing =
             ledger.admit(whole, self.backing.total).ok_or_else(|| self.shortage(size))?;
         let start = self.backing.add_segment(whole).map_err(|e| e.into_storage(device, size))?;
-        self.pieces.add(Zone::of(size), start, whole, Status::Free(Mark::DONE));
-        Ok(())
+        Ok(self.pieces.add(Zone::of(size), start, whole, Status::Free(Mark::DONE)))
     }
 }

@@ -5,7 +5,7 @@ use super::order::Price;
 use super::pieces::{Run, Zone};
 use super::state::State;
 use super::tickets::PieceId;
-use super::tuning::LONG_BIN_SCAN;
+use super::tuning::GROWTH_SCAN;
 use super::visit::Visit;
 use crate::storage::Error;
 
@@ -15,6 +15,13 @@ pub enum Need {
     Ordinary,
     /// The device or the limit has refused to let the pool grow.
     Pressing,
+}
+
+impl Need {
+    /// How many entries of a list to look at.
+    pub fn scan(self) -> usize {
+        if self == Self::Pressing { usize::MAX } else { GROWTH_SCAN }
+    }
 }
 
 impl State {
@@ -39,7 +46,8 @@ impl State {
         if let Some(id) = self.fit(visit.lane, size) {
             return Ok(id);
         }
-        self.pieces.prune_notable(|range| self.backing.units_in(range).next().is_some());
+        self.pieces
+            .prune_notable(need.scan(), |range| self.backing.units_in(range).next().is_some());
         let mut run = self.find_run(visit.lane, size, need);
         if run.is_none() && visit.may_ask_device && self.would_gain_from_device_event(visit.lane) {
             self.ask_after_device();
@@ -48,16 +56,14 @@ impl State {
             }
             run = self.find_run(visit.lane, size, need);
         }
-        let run = match run {
-            Some(run) => run,
-            None => {
-                self.grow(visit, size, need)?;
-                self.find_run(visit.lane, size, need).expect("the pool has grown to fit")
-            }
+        let first = match run {
+            Some(run) => run.first,
+            None => self.grow(visit, size, need)?,
         };
-        let range = run.start..run.start + size as u64;
-        self.follow(visit, run.first, range.clone())?;
-        Ok(self.pieces.take_range(run.first, range))
+        let start = self.pieces[first].start;
+        let range = start..start + size as u64;
+        self.follow(visit, first, range.clone())?;
+        Ok(self.pieces.take_range(first, range))
     }
 
     /// Whether an event on the device could free memory that `lane` cannot use now.
@@ -76,12 +82,12 @@ impl State {
 
     /// The smallest run that holds `size` bytes, among the cheapest.
     fn find_run(&self, lane: LaneId, size: usize, need: Need) -> Option<Run> {
-        let most = if need == Need::Pressing { usize::MAX } else { LONG_BIN_SCAN };
+        let most = need.scan();
         let prices = [Price::Nothing, Price::Wait].into_iter();
         prices.filter(|&price| price <= self.budget(lane)).find_map(|price| {
             let usable = |mark| self.order.price(lane, mark) <= price;
             let lone = self.pieces.runs_from(self.pieces.about_as_large(size, most), usable);
-            let runs = self.pieces.runs(Zone::of(size), usable).chain(lone);
+            let runs = self.pieces.runs(Zone::of(size), most, usable).chain(lone);
             runs.filter(|run| run.size >= size).min_by_key(|run| (run.size, run.start))
         })
     }

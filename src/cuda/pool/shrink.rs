@@ -6,14 +6,17 @@ use super::pieces::{Status, Zone};
 use super::state::State;
 
 impl State {
-    /// Unmaps the addresses that moved memory has left, where their work is done.
-    pub fn unmap_vacated(&mut self) {
+    /// Unmaps the addresses that moved memory has left, where their work is done. It gives up after
+    /// `most` that must stay, and starts after those the next time.
+    pub fn unmap_vacated(&mut self, most: usize) {
         let mark_of = |state: &Self, id| match state.pieces[id].status {
             Status::Vacated(mark) => mark,
             status => unreachable!("a vacated piece is {status:?}"),
         };
-        let mut polled = Vec::new();
-        for id in core::mem::take(&mut self.vacated) {
+        let (mut polled, mut staying) = (Vec::new(), Vec::new());
+        while staying.len() < most
+            && let Some(id) = self.vacated.pop_front()
+        {
             let mark = mark_of(self, id);
             if !self.order.is_done(mark) && !polled.contains(&mark.lane) {
                 polled.push(mark.lane);
@@ -25,15 +28,16 @@ impl State {
             if self.order.is_done(mark) && unsafe { self.backing.unmap(start, size) }.is_ok() {
                 self.pieces.put(id, Status::Hole);
             } else {
-                self.vacated.push(id);
+                staying.push(id);
             }
         }
+        self.vacated.extend(staying);
     }
 
     /// Releases all that is known to be idle, and says how many bytes.
     pub fn give_back(&mut self) -> usize {
         self.gather(None);
-        self.unmap_vacated();
+        self.unmap_vacated(usize::MAX);
         let released = self.release_idle();
         self.backing.flush();
         released
@@ -42,7 +46,8 @@ impl State {
     /// Releases each unit that is free and whose work is done, and says how many bytes.
     pub fn release_idle(&mut self) -> usize {
         let before = self.backing.reserved - self.backing.paused;
-        let runs = Zone::ALL.map(|zone| self.pieces.runs(zone, |mark| mark == Mark::DONE));
+        let runs =
+            Zone::ALL.map(|zone| self.pieces.runs(zone, usize::MAX, |mark| mark == Mark::DONE));
         // Such a run is one piece. It keeps its number while it is cut from the end.
         for run in runs.into_iter().flatten().collect::<Vec<_>>() {
             for unit in self.backing.units_in(run.range()).collect::<Vec<_>>().into_iter().rev() {

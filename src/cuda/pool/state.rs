@@ -1,7 +1,7 @@
 //! What the device's lock guards, and the count of the blocks that are taken.
 
 use core::ops::Range;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::backing::Backing;
@@ -35,7 +35,7 @@ pub struct State {
     pub holds: Holds,
     pub shared_caches: Arc<SharedCaches>,
     pub device_events: DeviceEvents,
-    pub vacated: Vec<PieceId>,
+    pub vacated: VecDeque<PieceId>,
     /// Empty between calls. It is kept so that a drain need not allocate.
     drained: Vec<PieceId>,
     pub habit: Habit,
@@ -95,7 +95,7 @@ impl State {
             holds: Holds::default(),
             shared_caches: Arc::default(),
             device_events: DeviceEvents::new(context),
-            vacated: Vec::new(),
+            vacated: VecDeque::new(),
             drained: Vec::new(),
             habit: Habit::default(),
             pressed: false,

@@ -30,8 +30,9 @@ pub const ADDRESS_ROOM: usize = 8;
 /// How many pieces of one bin a search compares.
 pub const BIN_SCAN: usize = 16;
 
-/// How many it compares before the pool grows. A fit that this misses is found in a shortage.
-pub const LONG_BIN_SCAN: usize = 256;
+/// How many entries of any list one growth looks at, so that its time does not depend on the pool's size.
+/// Real models have far fewer. In a shortage it looks at all.
+pub const GROWTH_SCAN: usize = 256;
 
 /// The events that one stream may have pending. Beyond that, the newest is recorded again.
 pub const FENCES: usize = 8;

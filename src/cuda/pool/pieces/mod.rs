@@ -26,7 +26,8 @@ pub struct Pieces {
     spare: Vec<PieceId>,
     /// By lane, then by zone.
     shelves: Vec<[Bins; 2]>,
-    holes: Vec<PieceId>,
+    /// The head of each zone's list.
+    holes: [Option<PieceId>; 2],
     notable: Notable,
 }
 
@@ -48,10 +49,11 @@ impl IndexMut<PieceId> for Pieces {
 
 impl Pieces {
     /// Adds addresses that have no neighbours.
-    pub fn add(&mut self, zone: Zone, start: u64, size: usize, status: Status) {
+    pub fn add(&mut self, zone: Zone, start: u64, size: usize, status: Status) -> PieceId {
         let (birth, before, after, shelved) = ((0, LaneId::DONE), None, None, Default::default());
         let id = self.store(Piece { start, size, status, zone, birth, before, after, shelved });
         self.list(id);
+        id
     }
 
     /// Forgets a taken piece that has no neighbours.

@@ -24,14 +24,20 @@ impl Notable {
         }
     }
 
-    pub fn retain(&mut self, keep: impl Fn(PieceId) -> bool) {
-        self.members.retain(|&id| {
+    /// Drops members that fail `keep`, from the latest back, until `most` have passed.
+    pub fn prune(&mut self, most: usize, keep: impl Fn(PieceId) -> bool) {
+        let mut kept = Vec::new();
+        while kept.len() < most
+            && let Some(id) = self.members.pop()
+        {
             self.is_member[id.index()] = keep(id);
-            self.is_member[id.index()]
-        });
+            kept.extend(self.is_member[id.index()].then_some(id));
+        }
+        self.members.extend(kept.into_iter().rev());
     }
 
+    /// The latest first.
     pub fn iter(&self) -> impl Iterator<Item = PieceId> {
-        self.members.iter().copied()
+        self.members.iter().rev().copied()
     }
 }

@@ -58,7 +58,7 @@ pub struct Piece {
     /// The neighbours by address.
     pub before: Option<PieceId>,
     pub after: Option<PieceId>,
-    /// Where it stands while it is free.
+    /// Where it stands while it is free or a hole.
     pub(super) shelved: Shelved,
 }
 

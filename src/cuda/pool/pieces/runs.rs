@@ -23,8 +23,14 @@ impl Run {
 
 impl Pieces {
     /// The longest runs of pieces whose marks are `usable`, but for single pieces with no whole handle.
-    pub fn runs(&self, zone: Zone, usable: impl Fn(Mark) -> bool) -> impl Iterator<Item = Run> {
-        self.runs_from(self.notable().filter(move |&id| self[id].zone == zone), usable)
+    /// Only the `most` latest [`notable`](Self::notable) pieces are tried as their starts.
+    pub fn runs(
+        &self,
+        zone: Zone,
+        most: usize,
+        usable: impl Fn(Mark) -> bool,
+    ) -> impl Iterator<Item = Run> {
+        self.runs_from(self.notable().take(most).filter(move |&id| self[id].zone == zone), usable)
     }
 
     /// Those of the longest runs of `usable` pieces that start with one of `firsts`.
@@ -45,11 +51,11 @@ impl Pieces {
         self.notable.iter().filter(|&id| self[id].mark().is_some())
     }
 
-    /// Drops from [`notable`](Self::notable) the pieces that need not be there.
-    pub fn prune_notable(&mut self, holds_handle: impl Fn(Range<u64>) -> bool) {
+    /// Drops from [`notable`](Self::notable) the pieces that need not be there, until its `most` latest do.
+    pub fn prune_notable(&mut self, most: usize, holds_handle: impl Fn(Range<u64>) -> bool) {
         let all = &self.all;
         let is_free = |id: PieceId| all[id.index()].mark().is_some();
-        self.notable.retain(|id| {
+        self.notable.prune(most, |id| {
             let piece = &all[id.index()];
             let is_in_run = piece.before.is_some_and(is_free) || piece.after.is_some_and(is_free);
             is_free(id) && (is_in_run || holds_handle(piece.start..piece.end()))
@@ -70,6 +76,12 @@ impl Pieces {
         if is_notable {
             self.notable.add(id);
         }
+    }
+
+    /// The first of the `usable` pieces that lie in a row just before `id`, or `id` if there are none.
+    pub fn start_of_run_before(&self, id: PieceId, usable: impl Fn(Mark) -> bool) -> PieceId {
+        let before = core::iter::successors(self[id].before, |&id| self[id].before);
+        before.take_while(|&id| self[id].mark().is_some_and(&usable)).last().unwrap_or(id)
     }
 
     /// The bytes in the `usable` pieces that lie in a row, from `first` in the direction of `step`.

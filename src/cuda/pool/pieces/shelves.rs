@@ -6,7 +6,7 @@ use crate::cuda::pool::mark::{LaneId, Mark};
 use crate::cuda::pool::tickets::PieceId;
 use crate::cuda::pool::tuning::BIN_SCAN;
 
-/// The bin of a free piece, and its neighbours there.
+/// The bin of a free piece, and the neighbours of a free piece or a hole in its list.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Shelved {
     bin: Bin,
@@ -50,8 +50,9 @@ impl Pieces {
         })
     }
 
-    pub fn holes(&self) -> &[PieceId] {
-        &self.holes
+    /// The latest first.
+    pub fn holes(&self, zone: Zone) -> impl Iterator<Item = PieceId> {
+        self.bin(self.holes[zone as usize])
     }
 
     pub(super) fn shelf(&self, lane: usize, zone: Zone) -> impl Iterator<Item = PieceId> {
@@ -76,26 +77,36 @@ impl Pieces {
                 let (bins, bin) = (&mut self.shelves[lane.index()][zone as usize], Bin::of(size));
                 let older = bins.head(bin);
                 bins.set_head(bin, Some(id));
-                if let Some(older) = older {
-                    self[older].shelved.newer = Some(id);
-                }
-                self[id].shelved = Shelved { bin, newer: None, older };
+                self.link(id, bin, older);
                 self.note_free(id);
             }
-            Status::Hole => self.holes.push(id),
+            Status::Hole => {
+                let older = self.holes[zone as usize].replace(id);
+                self.link(id, Bin::default(), older);
+            }
             _ => {}
         }
+    }
+
+    /// Puts a piece at the head of the list that started with `older`.
+    #[inline]
+    fn link(&mut self, id: PieceId, bin: Bin, older: Option<PieceId>) {
+        if let Some(older) = older {
+            self[older].shelved.newer = Some(id);
+        }
+        self[id].shelved = Shelved { bin, newer: None, older };
     }
 
     #[inline]
     pub(super) fn unlist(&mut self, id: PieceId) {
         let Piece { status, zone, shelved: Shelved { bin, newer, older }, .. } = self[id];
-        let Status::Free(Mark { lane, .. }) = status else {
-            return self.holes.retain(|&hole| hole != id);
-        };
-        match newer {
-            Some(newer) => self[newer].shelved.older = older,
-            None => self.shelves[lane.index()][zone as usize].set_head(bin, older),
+        debug_assert!(matches!(status, Status::Free(_) | Status::Hole));
+        match (newer, status) {
+            (Some(newer), _) => self[newer].shelved.older = older,
+            (None, Status::Free(Mark { lane, .. })) => {
+                self.shelves[lane.index()][zone as usize].set_head(bin, older)
+            }
+            (None, _) => self.holes[zone as usize] = older,
         }
         if let Some(older) = older {
             self[older].shelved.newer = newer;
@@ -104,7 +115,7 @@ impl Pieces {
 
     /// Panics unless the chains, the shelves and the holes agree.
     pub fn check(&self) {
-        let mut listed: Vec<_> = self.holes.clone();
+        let mut listed: Vec<_> = Zone::ALL.into_iter().flat_map(|zone| self.holes(zone)).collect();
         for (lane, zone) in (0..self.shelves.len()).flat_map(|l| Zone::ALL.map(|z| (l, z))) {
             for id in self.shelf(lane, zone) {
                 let piece = &self[id];
