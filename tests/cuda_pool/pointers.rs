@@ -6,7 +6,9 @@ use std::{ptr, thread};
 
 use cuda_sim::{Config, Failure, Kind, Schedule};
 use tensalloc::cuda::Pool;
-use tensalloc::internal::cuda::{Address, CaptureMode, Captures, Context, Imported, StreamRef};
+use tensalloc::internal::cuda::{
+    Address, CaptureMode, Captures, Context, Event, Imported, StreamRef,
+};
 
 use crate::support::*;
 
@@ -251,4 +253,57 @@ fn memory_that_a_peer_may_be_using_stays_with_its_stream() -> Outcome {
         assert_ne!(give(pool, take(pool, other.handle(), LEN, Captures::Announced)?)?, block);
         Ok(peer.synchronize()?)
     })
+}
+
+/// Every program here is correct on PyTorch's allocator, so the simulator must see no race.
+#[test]
+fn random_programs_that_keep_the_rule_never_race() -> Outcome {
+    const CAPACITY: usize = 128 * MIB;
+    for seed in 0..48 {
+        let schedule = [Schedule::Random, Schedule::Lag(6), Schedule::Manual][seed as usize % 3];
+        let config =
+            Config { schedule, seed, capacity: CAPACITY as u64, vmm: seed % 8 != 7, ..stalled() };
+        on(config, |sim, pool| {
+            let streams = [(); 4].map(|()| Foreign::new().unwrap());
+            let (captures, mut random) =
+                (BOTH[usize::from(seed % 4 != 0)], fastrand::Rng::with_seed(seed));
+            // The readers that each stream has yet to wait for. It does so only before its next write.
+            let mut owed = [(); 4].map(|()| Vec::<Event>::new());
+            let mut live = Vec::new();
+            for _ in 0..400 {
+                sim.tick();
+                match random.u8(..32) {
+                    0 => _ = pool.trim(),
+                    1 => sim.complete(),
+                    2..17 if live.len() < 10 => {
+                        let (home, most) = (random.usize(..3), 1 << random.u8(18..25));
+                        let len = random.usize(1..most);
+                        owed[home]
+                            .drain(..)
+                            .try_for_each(|read| streams[home].driver().wait(&read))?;
+                        live.push((take(pool, streams[home].handle(), len, captures)?, home, len));
+                    }
+                    _ if live.is_empty() => {}
+                    _ => {
+                        let (block, home, len) = live.swap_remove(random.usize(..live.len()));
+                        let user = streams[random.usize(..4)].driver();
+                        user.wait_for(streams[home].driver())?;
+                        write(user.handle(), block, len)?;
+                        if random.bool() {
+                            // SAFETY: the stream outlives the block.
+                            unsafe { pool.record_pointer(block, user.handle(), None) }?;
+                        } else {
+                            owed[home].push(Event::new(user.context())?);
+                            owed[home].last().unwrap().record(user)?;
+                        }
+                        give(pool, block)?;
+                    }
+                }
+                pool.check();
+            }
+            assert!(pool.stats().peak > 16 * MIB);
+            live.into_iter().try_for_each(|(block, ..)| give(pool, block).map(drop))
+        })?;
+    }
+    Ok(())
 }

@@ -1,5 +1,19 @@
 //! One device's pool. `docs/cuda.md` follows an allocation through it.
 //!
+//! The invariant: every free byte carries a mark that follows all work that may use it. A stream gets the
+//! byte only if its own later work follows that mark, and the byte is unmapped only once the mark is done.
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | lane | A timeline of work: a stream, its part in a capture, or its blocks that are known by pointer |
+//! | mark | A sync point on a lane. An event, or the end of all the device's work, proves it done |
+//! | piece | A stretch of addresses: a block, free memory, or a hole with no memory behind it |
+//! | ticket | A block's header, which is on the host and is read without the lock |
+//! | unit | One of the driver's handles, which is mapped, moved and released as a whole |
+//! | queue | The state of a stream that the pool keeps alive |
+//! | visit | One call's stream, resolved to its lane |
+//! | habit | The detector of loops, in which moving memory does not pay |
+//!
 //! | Without a lock | Under the device's lock |
 //! |---|---|
 //! | `cache`s and the `directory`, over `tickets` | `state`: `pieces`; `order` of each `lane`; `device_events`; `backing` |
