@@ -15,6 +15,8 @@ SIMULATE = Path(__file__).parents[2] / "cuda-sim" / "runtime" / "run.sh"
 
 @pytest.fixture(scope="module")
 def simulate(tmp_path_factory):
+    # In older ones, Tensor.zero_ is a kernel, which the simulator does not run.
+    pytest.importorskip("torch", minversion="2.16")
     cache = str(tmp_path_factory.mktemp("cache"))
     env = {"PYTHON": sys.executable, "CUDA_SIM": "schedule=eager", "XDG_CACHE_HOME": cache}
 
