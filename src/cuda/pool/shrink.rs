@@ -6,8 +6,8 @@ use super::pieces::{Status, Zone};
 use super::state::State;
 
 impl State {
-    /// Unmaps the addresses that moved memory has left, where their work is done. It gives up after
-    /// `most` that must stay, and starts after those the next time.
+    /// Unmaps the addresses that moved memory has left, where their work is done. It goes from the
+    /// oldest on, and gives up after `most` that must stay.
     pub fn unmap_vacated(&mut self, most: usize) {
         let mark_of = |state: &Self, id| match state.pieces[id].status {
             Status::Vacated(mark) => mark,
@@ -31,7 +31,7 @@ impl State {
                 staying.push(id);
             }
         }
-        self.vacated.extend(staying);
+        staying.into_iter().rev().for_each(|id| self.vacated.push_front(id));
     }
 
     /// Releases all that is known to be idle, and says how many bytes.
