@@ -1,8 +1,8 @@
 """PyTorch's GPU allocators side by side: its own in both modes, tensalloc, and tensalloc's C hooks.
 
-    python benches/cuda/pytorch.py models            # needs a card, torchvision and transformers
-    python benches/cuda/pytorch.py traces TRACE...   # also under crates/cuda-sim/runtime/run.sh
+    python benches/cuda/pytorch.py TRACE...
 
+It runs on a card, or under crates/cuda-sim/runtime/run.sh, where the expandable mode crashes.
 Every run is a fork of its own. A cell of the table has that run's figures, or its error.
 """
 
@@ -10,15 +10,12 @@ from __future__ import annotations
 
 import ctypes
 import multiprocessing
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -29,7 +26,6 @@ import tensalloc
 from tensalloc._torch_cuda import _build
 
 MIB = 1 << 20
-STEPS = 30
 
 Peak = Callable[[], int]
 
@@ -71,69 +67,6 @@ ALLOCATORS = {
     "tensalloc": use_tensalloc,
     "C hooks": use_c_hooks,
 }
-
-
-def train_resnet18() -> Iterator[torch.Tensor]:
-    from torchvision.models import resnet18
-
-    model = resnet18().cuda()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    while True:
-        images, labels = torch.randn(64, 3, 224, 224, device="cuda"), torch.arange(64).cuda()
-        loss = torch.nn.functional.cross_entropy(model(images), labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield loss
-
-
-def train_gpt2_on_varying_lengths() -> Iterator[torch.Tensor]:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    with torch.device("cuda"):
-        model = GPT2LMHeadModel(GPT2Config(attn_implementation="eager"))
-    optimizer = torch.optim.AdamW(model.parameters())
-    while True:
-        tokens = torch.randint(50_000, (8, int(torch.randint(128, 1024, ()))), device="cuda")
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield loss
-
-
-def serve_bert_on_four_streams() -> Iterator[torch.Tensor]:
-    from transformers import BertConfig, BertModel
-
-    with torch.device("cuda"):
-        model = BertModel(BertConfig(attn_implementation="eager")).eval().requires_grad_(False)
-    streams = [torch.cuda.Stream() for _ in range(4)]
-    torch.cuda.synchronize()
-    while True:
-        answers = []
-        for stream in streams:
-            shape = int(torch.randint(1, 33, ())), int(torch.randint(32, 512, ()))
-            with torch.cuda.stream(stream):
-                tokens = torch.randint(30_000, shape, device="cuda")
-                answers.append(model(tokens).pooler_output.sum())
-        torch.cuda.synchronize()
-        yield torch.stack(answers).sum()
-
-
-def run_model(model: Callable[[], Iterator[torch.Tensor]], use: Callable[[], Peak]) -> str:
-    """Peak reserved memory, the median step, and a checksum of every step's loss."""
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    peak = use()
-    torch.manual_seed(1)
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
-    steps, losses, times = model(), array("d"), []
-    for _ in range(STEPS):
-        start = time.perf_counter()
-        losses.append(next(steps).item())
-        times.append(time.perf_counter() - start)
-    return f"{peak() // MIB} MiB, {statistics.median(times) * 1e3:.1f} ms, {zlib.crc32(losses):08x}"
 
 
 def read_trace(path: Path, first_stream: int) -> tuple[array[int], int]:
@@ -193,10 +126,7 @@ def print_table(rows: dict[str, Callable[[Callable[[], Peak]], str]]) -> None:
         print("|", name, "|", " | ".join(cells), "|", flush=True)
 
 
-def main(what: str, *paths: str) -> None:
-    if what == "models":
-        models = [train_resnet18, train_gpt2_on_varying_lengths, serve_bert_on_four_streams]
-        return print_table({model.__name__: partial(run_model, model) for model in models})
+def main(*paths: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "replay.so"), Path(__file__).with_name("replay.cpp")
         subprocess.run(["c++", source, *_build._flags(torch), "-o", library], check=True)
