@@ -19,7 +19,10 @@ pub use storage::{Storage, WeakStorage};
 use tensalloc_heap::on_load;
 use tensalloc_heap::sync;
 #[doc(inline)]
-pub use tensalloc_heap::{Stats, Tensalloc, set_limit, stats, trim};
+pub use tensalloc_heap::{
+    HugePages, Stats, Tensalloc, ThreadStats, reset_peak, set_decay_time, set_huge_pages,
+    set_limit, set_move_pages, set_reclaim, stats, thread_stats, trim,
+};
 
 /// For this workspace's models, fuzzers and libraries. Anything here may change in any release, and
 /// its safe functions may have preconditions that nothing checks.

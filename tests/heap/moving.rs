@@ -3,7 +3,7 @@
 use tensalloc::internal::heap::{Heap, MoveError};
 
 use crate::model::caller::{Block, Caller};
-use crate::model::fake::{FRAME_BYTES, FakeOs, KIB, MIB, Machine};
+use crate::model::fake::{FakeOs, HUGE_PAGE_BYTES, KIB, MIB, Machine};
 use crate::support::{bytes, check, frames, heap_on};
 
 /// Leaves `holes` idle frames apart from each other, then asks for as much in longer blocks.
@@ -68,11 +68,12 @@ fn a_relocation_that_fails_at_any_piece_keeps_the_contents() {
             // With no room behind it, the block cannot grow in place.
             let heap = heap_on(Machine { packed: true, ..Machine::default() });
             let (os, caller) = (heap.os(), Caller::cached(&heap));
-            let size = (PIECES + 1) * FRAME_BYTES - 100 * KIB;
+            let size = (PIECES + 1) * HUGE_PAGE_BYTES - 100 * KIB;
             let mut live = caller.take(1, bytes(size));
-            let first = live[0].addr.next_multiple_of(FRAME_BYTES);
-            let whole = (live[0].addr + size - first) / FRAME_BYTES;
-            (0..whole).for_each(|frame| os.state().ledger.set_apart(first + frame * FRAME_BYTES));
+            let first = live[0].addr.next_multiple_of(HUGE_PAGE_BYTES);
+            let whole = (live[0].addr + size - first) / HUGE_PAGE_BYTES;
+            (0..whole)
+                .for_each(|frame| os.state().ledger.set_apart(first + frame * HUGE_PAGE_BYTES));
 
             os.state().machine.failing_move = Some((moved_first, error));
             assert!(caller.realloc(&mut live[0], 3 * size));

@@ -21,7 +21,7 @@ struct Reclaimer<'a> {
 
 impl<'a> Reclaimer<'a> {
     fn start(heap: &'a Heap<FakeOs>) -> Self {
-        assert!(heap.reclaimer.take_start(), "a large heap asked for no reclaimer");
+        assert!(heap.demand().take_start(), "a large heap asked for no reclaimer");
         let clocks = Clocks { now: Duration::ZERO, cpu: Duration::ZERO };
         Self { heap, clocks, wakes: Some(clocks.now) }
     }

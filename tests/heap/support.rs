@@ -5,7 +5,7 @@ use std::alloc::Layout;
 use tensalloc::internal::heap::{Heap, PAGE};
 
 use crate::model::caller::{self, Block, Caller};
-use crate::model::fake::{FRAME_BYTES, FakeOs, Machine};
+use crate::model::fake::{FakeOs, HUGE_PAGE_BYTES, Machine};
 
 pub fn heap_on(machine: Machine) -> Heap<FakeOs> {
     Heap::new(FakeOs::new(0, PAGE, machine))
@@ -18,7 +18,7 @@ pub fn check(heap: &Heap<FakeOs>, live: &[Block]) {
 
 /// Exactly `count` frames.
 pub fn frames(count: usize) -> Layout {
-    Layout::from_size_align(count * FRAME_BYTES, FRAME_BYTES).unwrap()
+    Layout::from_size_align(count * HUGE_PAGE_BYTES, HUGE_PAGE_BYTES).unwrap()
 }
 
 pub fn bytes(size: usize) -> Layout {

@@ -14,20 +14,38 @@
 #[cfg(feature = "allocator-api2")]
 mod allocator_api2;
 // The hidden modules are for this workspace, whose crates pin each other's exact versions.
+#[cfg(has_heap)]
+mod geometry;
 #[doc(hidden)]
 pub mod global;
 #[cfg(has_heap)]
 mod heap;
+mod huge_pages;
 #[cfg(unix)]
 #[doc(hidden)]
 pub mod on_load;
 #[cfg(has_heap)]
 #[doc(hidden)]
 pub mod os;
+#[cfg(has_heap)]
+mod pages;
+#[cfg(has_heap)]
+mod policy;
+#[cfg(has_heap)]
+mod records;
+#[cfg(has_heap)]
+mod spans;
 #[doc(hidden)]
 pub mod sync;
+#[cfg(has_heap)]
+mod thread_cache;
 
-pub use global::{Stats, Tensalloc, set_limit, stats, trim};
+pub use global::figures::{Stats, ThreadStats};
+pub use global::{
+    Tensalloc, reset_peak, set_decay_time, set_huge_pages, set_limit, set_move_pages, set_reclaim,
+    stats, thread_stats, trim,
+};
+pub use huge_pages::HugePages;
 
 /// For this workspace's models, fuzzers and libraries. Anything here may change in any release, and
 /// its safe functions may have preconditions that nothing checks.
@@ -38,14 +56,18 @@ pub mod internal {
     /// The heap as a value, and the layer that it stands on.
     #[cfg(has_heap)]
     pub mod heap {
+        pub use crate::HugePages;
+        pub use crate::geometry::{HUGE_PAGE, PAGE, SMALL_MAX};
         pub use crate::global::observer_slot::ObserverSlot;
-        pub use crate::heap::geometry::{FRAME, PAGE, SMALL_MAX};
-        pub use crate::heap::{Cache, Clocks, Heap, HugePages, Local};
-        pub use crate::os::{Backing, Blank, Extent, Kernel, MoveError, Os, Room, pointer};
+        pub use crate::heap::{Clocks, Heap};
+        pub use crate::os::{
+            Backing, Blank, Extent, Kernel, MoveError, Os, Presence, Room, pointer,
+        };
         pub use crate::os::{Errno, IS_POSIX_ONLY, intercept};
+        pub use crate::thread_cache::{Cache, Local, Reason};
     }
     #[cfg(tensalloc_count)]
     pub use crate::sync::counted::counts;
     #[cfg(tensalloc_loom)]
-    pub use crate::sync::modelled::bound_stale_reads;
+    pub use crate::sync::modelled::{bound_stale_reads, model_light_fences};
 }

@@ -23,7 +23,7 @@ mod mmap;
 mod runtime;
 mod slot;
 
-use tensalloc::internal::global::{ByPointer, Records, Table};
+use tensalloc::internal::global::{ByPointer, Controls, Records, Table};
 use tensalloc::internal::profile::recorder;
 
 use crate::slot::InitialExec;
@@ -37,3 +37,6 @@ static RECORDS: Records = Records;
 /// Each copy of the crate looks for this at load. Ours then starts the heap, and the others use it.
 #[unsafe(export_name = "tensalloc_preloaded_heap_v1")]
 static TABLE: Table = Table::new::<InitialExec>(recorder::CALLS);
+
+#[unsafe(export_name = "tensalloc_preloaded_controls_v1")]
+static CONTROLS: Controls = Controls::new::<InitialExec>();

@@ -94,7 +94,6 @@ impl World {
     /// A thread with a cache of its own.
     pub fn cached(&self) -> User<'_> {
         let local = self.heap.acquire_cache().expect("no cache is left");
-        local.cache().set_open(true);
         User { world: self, local: Some(local) }
     }
 

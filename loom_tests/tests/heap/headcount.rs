@@ -68,7 +68,7 @@ fn the_holder_restarts_the_thread_that_it_ended() {
         let hold_and_restart = || {
             process.hold();
             process.headcount.release();
-            assert!(world.heap.reclaimer.is_due() && process.start(2));
+            assert!(world.heap.demand().is_due() && process.start(2));
         };
         world.race(|| process.run_until_held(1), hold_and_restart);
     });
@@ -90,9 +90,9 @@ fn a_hold_outlasts_an_earlier_thread_that_is_slow_to_go() {
 fn growth_against_an_interruption_leaves_the_thread_due() {
     model(DEEP, |world| {
         world.uncached().cycle(pages(2));
-        assert!(world.heap.reclaimer.take_start());
+        assert!(world.heap.demand().take_start());
         world.heap.trim(None);
         world.race(|| world.heap.note_interruption(), || world.uncached().alloc(pages(2)));
-        assert!(world.heap.reclaimer.is_due());
+        assert!(world.heap.demand().is_due());
     });
 }

@@ -1,6 +1,6 @@
 //! Moving idle frames under a new block and a block's own frames elsewhere, with calls that fail.
 
-use tensalloc::internal::heap::{FRAME, MoveError, PAGE};
+use tensalloc::internal::heap::{HUGE_PAGE, MoveError, PAGE};
 use tensalloc_loom::heap::{Fault, SHALLOW, World, model, pages};
 
 const ERRORS: [MoveError; 3] = [MoveError::Split, MoveError::Refused, MoveError::Broken];
@@ -8,8 +8,8 @@ const ERRORS: [MoveError; 3] = [MoveError::Split, MoveError::Refused, MoveError:
 /// Leaves one idle frame with a live one behind it, so that a larger block has to go elsewhere.
 fn idle_frame(world: &World) {
     let user = world.uncached();
-    let [idle, _] = [(); 2].map(|()| user.alloc(pages(FRAME)));
-    user.cycle(pages(2 * FRAME));
+    let [idle, _] = [(); 2].map(|()| user.alloc(pages(HUGE_PAGE)));
+    user.cycle(pages(2 * HUGE_PAGE));
     world.heap.trim(None);
     user.free(idle);
 }
@@ -19,13 +19,13 @@ fn idle_frame(world: &World) {
 fn move_against(rival: fn(&World)) {
     model(SHALLOW, |world| {
         idle_frame(world);
-        world.uncached().alloc_zeroed(pages(FRAME + 1));
-        assert_eq!(world.os().moved(), FRAME);
+        world.uncached().alloc_zeroed(pages(HUGE_PAGE + 1));
+        assert_eq!(world.os().moved(), HUGE_PAGE);
     });
     model(SHALLOW, move |world| {
         idle_frame(world);
         let user = world.uncached();
-        world.race(|| user.alloc_zeroed(pages(FRAME + 1)), || rival(world));
+        world.race(|| user.alloc_zeroed(pages(HUGE_PAGE + 1)), || rival(world));
     });
 }
 
@@ -50,7 +50,7 @@ fn a_failed_move_against_a_claim() {
             idle_frame(world);
             world.os().inject(Fault::Move(error), 0);
             let user = world.uncached();
-            world.race(|| user.alloc_zeroed(pages(FRAME + 1)), || user.alloc_zeroed(pages(2)));
+            world.race(|| user.alloc_zeroed(pages(HUGE_PAGE + 1)), || user.alloc_zeroed(pages(2)));
         });
     }
 }
@@ -58,7 +58,7 @@ fn a_failed_move_against_a_claim() {
 /// A block of two frames that cannot grow where it is.
 fn hemmed_in(world: &World) -> usize {
     let user = world.uncached();
-    let [block, _] = [pages(2 * FRAME), pages(2)].map(|layout| user.alloc(layout));
+    let [block, _] = [pages(2 * HUGE_PAGE), pages(2)].map(|layout| user.alloc(layout));
     block
 }
 
@@ -66,8 +66,11 @@ fn hemmed_in(world: &World) -> usize {
 fn relocation_against_a_claim() {
     model(SHALLOW, |world| {
         let (user, block) = (world.uncached(), hemmed_in(world));
-        world.race(|| user.realloc(block, (2 * FRAME + 1) * PAGE), || user.alloc_zeroed(pages(2)));
-        assert!(world.os().moved() >= 2 * FRAME);
+        world.race(
+            || user.realloc(block, (2 * HUGE_PAGE + 1) * PAGE),
+            || user.alloc_zeroed(pages(2)),
+        );
+        assert!(world.os().moved() >= 2 * HUGE_PAGE);
     });
 }
 
@@ -79,7 +82,7 @@ fn a_relocation_that_fails_halfway_against_a_release() {
         // The two frames are tried together, then one moves and the other does not.
         world.os().inject(Fault::Move(MoveError::Split), 0);
         world.os().inject(Fault::Move(MoveError::Broken), 1);
-        world.race(|| user.realloc(block, (2 * FRAME + 1) * PAGE), || user.free(neighbour));
+        world.race(|| user.realloc(block, (2 * HUGE_PAGE + 1) * PAGE), || user.free(neighbour));
         assert!(world.os().has_failed());
     });
 }
@@ -89,7 +92,7 @@ fn mending_that_fails_against_a_claim() {
     model(SHALLOW, |world| {
         idle_frame(world);
         let user = world.uncached();
-        user.cycle(pages(FRAME + 1));
+        user.cycle(pages(HUGE_PAGE + 1));
         world.os().inject(Fault::Remap, 0);
         let (_, block) = world.race(|| world.heap.trim(None), || user.alloc_zeroed(pages(2)));
         // The block may have kept the frame from being mended so far.

@@ -6,7 +6,7 @@ use tensalloc_loom::heap::{DEEP, HALF, World, model};
 
 fn observe(world: &World, slot: &ObserverSlot<()>, observer: Option<&'static ()>) {
     slot.set(observer);
-    slot.follow(|open| world.heap.set_caches_open(open));
+    slot.follow(|open| world.heap.set_observed(!open));
 }
 
 fn is_open(local: Local<'_>) -> bool {
@@ -19,7 +19,7 @@ fn a_new_observer_against_a_new_cache() {
         let slot = ObserverSlot::empty();
         let new_cache = || {
             let local = world.heap.acquire_cache().unwrap();
-            slot.follow(|open| local.cache().set_open(open));
+            slot.follow(|open| local.cache().set_closed(Reason::Observed, !open));
             local
         };
         let ((), local) = world.race(|| observe(world, &slot, Some(&())), new_cache);

@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use tensalloc::internal::heap::{FRAME, PAGE};
+use tensalloc::internal::heap::{HUGE_PAGE, PAGE};
 use tensalloc_loom::heap::{DEEP, Fault, MIDDLING, SHALLOW, WHOLE, model, pages};
 
 #[test]
@@ -154,10 +154,10 @@ fn unmapping_free_frames_against_a_claim_of_one() {
     model(SHALLOW, |world| {
         let user = world.uncached();
         // With every address in use, every other frame is freed.
-        let frames: Vec<usize> = iter::from_fn(|| user.try_alloc(pages(FRAME))).collect();
+        let frames: Vec<usize> = iter::from_fn(|| user.try_alloc(pages(HUGE_PAGE))).collect();
         frames.iter().step_by(2).for_each(|&frame| user.free(frame));
         let (too_long, _) =
-            world.race(|| user.try_alloc(pages(FRAME + 1)), || user.alloc_zeroed(pages(2)));
+            world.race(|| user.try_alloc(pages(HUGE_PAGE + 1)), || user.alloc_zeroed(pages(2)));
         assert_eq!(too_long, None);
     });
 }

@@ -36,7 +36,7 @@ fn decay_against_reuse() {
 /// Starts the reclaimer, and leaves the heap small enough for it to stop.
 fn about_to_stop(world: &World) {
     world.uncached().cycle(pages(2));
-    assert!(world.heap.reclaimer.take_start());
+    assert!(world.heap.demand().take_start());
     world.heap.trim(None);
 }
 
@@ -46,7 +46,7 @@ fn growth_against_the_reclaimers_exit_leaves_it_running_or_due() {
         about_to_stop(world);
         let (next_tick, _) =
             world.race(|| world.heap.tick(START, true), || world.uncached().alloc(pages(2)));
-        assert_ne!(next_tick.is_some(), world.heap.reclaimer.is_due());
+        assert_ne!(next_tick.is_some(), world.heap.demand().is_due());
     });
 }
 
@@ -57,7 +57,7 @@ fn a_hollow_span_that_fills_against_the_reclaimers_exit_leaves_it_running_or_due
         user.alloc(WHOLE);
         about_to_stop(world);
         let (next_tick, _) = world.race(|| world.heap.tick(START, true), || user.alloc(WHOLE));
-        assert_ne!(next_tick.is_some(), world.heap.reclaimer.is_due());
+        assert_ne!(next_tick.is_some(), world.heap.demand().is_due());
     });
 }
 
@@ -65,7 +65,7 @@ fn a_hollow_span_that_fills_against_the_reclaimers_exit_leaves_it_running_or_due
 fn one_of_two_threads_starts_the_reclaimer() {
     model(DEEP, |world| {
         world.uncached().alloc(pages(2));
-        let start = || world.heap.reclaimer.take_start();
+        let start = || world.heap.demand().take_start();
         let (one, other) = world.race(start, start);
         assert_ne!(one, other);
     });

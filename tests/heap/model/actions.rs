@@ -7,7 +7,7 @@ use std::time::Duration;
 use tensalloc::internal::heap::{HugePages, SMALL_MAX};
 
 use super::caller::{Block, Caller};
-use super::fake::{FRAME_BYTES, GIB, KIB, MIB, name_thread};
+use super::fake::{GIB, HUGE_PAGE_BYTES, KIB, MIB, name_thread};
 use super::{Model, Step, THREADS, room};
 
 /// What a run may hold at once, which keeps its steps quick.
@@ -111,12 +111,12 @@ impl<'a> Model<'a> {
                     _ => {}
                 }
             }
-            (62, _) => heap.set_caches_open(a % 4 != 0),
+            (62, _) => heap.set_observed(a % 4 == 0),
             (63, _) => match (a % 8, chosen) {
                 (0..3, _) => self.fork(thread),
                 (3, _) => self.alloc(caller, Layout::array::<u8>(absurd(b)).unwrap(), b > 127),
                 (4, Some(index)) => self.realloc(caller, index, absurd(b)),
-                (5, _) if b < 64 => heap.disable_moves(),
+                (5, _) if b < 64 => heap.set_moves(false),
                 (6.., _) => self.use_up_mappings(caller),
                 _ => {}
             },
@@ -189,7 +189,7 @@ impl<'a> Model<'a> {
 
     /// Plays the reclaimer thread.
     fn tick(&mut self, seconds: u8, busy: u8) {
-        if self.heap.reclaimer.take_start() {
+        if self.heap.demand().take_start() {
             assert!(!self.has_reclaimer, "a second reclaimer was asked for");
             if self.faults && busy % 8 == 7 {
                 return self.heap.note_interruption();
@@ -209,7 +209,7 @@ impl<'a> Model<'a> {
         if self.heap.os().machine().mappings > 1000 || self.counts().crowded > 0 {
             return;
         }
-        let layout = Layout::from_size_align(FRAME_BYTES, FRAME_BYTES).unwrap();
+        let layout = Layout::from_size_align(HUGE_PAGE_BYTES, HUGE_PAGE_BYTES).unwrap();
         for turn in 0..1100 {
             self.heap.set_huge_pages([HugePages::Never, HugePages::Always][turn % 2]);
             let Some(addr) = self.heap.alloc(None, layout, false) else {

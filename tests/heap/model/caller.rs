@@ -4,7 +4,7 @@ use std::alloc::Layout;
 
 use tensalloc::internal::heap::{Extent, Heap, Local, pointer};
 
-use super::fake::{FRAME_BYTES, FakeOs};
+use super::fake::{FakeOs, HUGE_PAGE_BYTES};
 
 /// A live block. Some bytes of it are marked: both ends, and at least one in each frame.
 #[must_use]
@@ -17,7 +17,7 @@ pub struct Block {
 impl Block {
     fn marks(&self) -> impl Iterator<Item = usize> + use<> {
         let size = self.layout.size();
-        (0..size).step_by((size / 3).clamp(1, FRAME_BYTES)).chain([size - 1])
+        (0..size).step_by((size / 3).clamp(1, HUGE_PAGE_BYTES)).chain([size - 1])
     }
 
     /// Never zero, and seldom what another block or another offset would have.
@@ -51,7 +51,6 @@ impl<'a> Caller<'a> {
     /// A caller with an open cache, if the heap can make one.
     pub fn cached(heap: &'a Heap<FakeOs>) -> Self {
         let local = heap.acquire_cache();
-        local.inspect(|local| local.cache().set_open(true));
         Self { heap, local }
     }
 

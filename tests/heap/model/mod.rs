@@ -12,7 +12,7 @@ use std::time::Duration;
 use tensalloc::internal::heap::{Cache, Clocks, Extent, Heap, HugePages, Room};
 
 use self::caller::{Block, Caller};
-use self::fake::{Counts, FRAME_BYTES, FakeOs, GIB, KIB, MIB, Machine};
+use self::fake::{Counts, FakeOs, GIB, HUGE_PAGE_BYTES, KIB, MIB, Machine};
 
 /// An action, the thread that takes it, and two arguments. Every value is valid. The first step of
 /// a run chooses the machine instead.
@@ -151,7 +151,9 @@ impl Model<'_> {
         let state = self.heap.os().state();
         if state.counts.injected + state.counts.crowded == 0 {
             for Extent { addr, len } in cold {
-                for edge in [addr, addr + len].into_iter().filter(|edge| edge % FRAME_BYTES != 0) {
+                for edge in
+                    [addr, addr + len].into_iter().filter(|edge| edge % HUGE_PAGE_BYTES != 0)
+                {
                     assert!(
                         !state.ledger.is_huge(edge),
                         "the huge frame at {edge:#x} is partly cold"

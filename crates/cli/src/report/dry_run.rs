@@ -4,10 +4,9 @@
 use std::alloc::Layout;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
 use tensalloc::internal::heap::{
-    Backing, Blank, Cache, Extent, Heap, Kernel, Local, MoveError, Os, PAGE, Room,
+    Backing, Blank, Cache, Extent, Heap, Kernel, Local, MoveError, Os, PAGE, Presence, Room,
 };
 
 /// What `malloc` gives. A trace does not record alignment.
@@ -31,7 +30,7 @@ impl DryRun {
     pub fn on_heap() -> Self {
         // A heap never gives its tables back, so there is no more to lose by leaking it.
         let heap: &Heap<_> = Box::leak(Box::new(Heap::new(Imaginary::default())));
-        let cache = heap.acquire_cache().map(Local::cache).inspect(|cache| cache.set_open(true));
+        let cache = heap.acquire_cache().map(Local::cache);
         Self { heap: cache.map(|cache| (heap, cache)) }
     }
 
@@ -130,7 +129,12 @@ unsafe impl Os for Imaginary {
         Ok(())
     }
 
-    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool> {
+    // A trace does not say what is written, so the dry run takes it that everything is.
+    fn scan(&self, _: Extent, _: impl FnMut(usize, Presence)) -> bool {
+        true
+    }
+
+    fn data_probe(&self) -> impl FnMut(usize) -> Option<bool> {
         |_| Some(true)
     }
 
@@ -151,10 +155,6 @@ unsafe impl Os for Imaginary {
     }
 
     /// A clock that stands still makes the same trace give the same picture.
-    fn now(&self) -> Duration {
-        Duration::ZERO
-    }
-
     unsafe fn zero(&self, _: Extent) {}
 
     unsafe fn copy(&self, _: Extent, _: usize) {}

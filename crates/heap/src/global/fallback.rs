@@ -2,7 +2,11 @@
 
 pub use std::alloc::System as Allocator;
 
-use super::{Observer, Stats};
+use core::time::Duration;
+
+use super::Observer;
+use super::figures::{Stats, ThreadStats};
+use crate::huge_pages::HugePages;
 
 pub fn usable_size(_block: *const u8) -> Option<usize> {
     None
@@ -17,5 +21,19 @@ pub fn trim() -> usize {
 }
 
 pub fn set_limit(_bytes: Option<usize>) {}
+
+pub fn reset_peak() {}
+
+pub fn thread_stats() -> ThreadStats {
+    ThreadStats::default()
+}
+
+pub fn set_huge_pages(_when: HugePages) {}
+
+pub fn set_move_pages(_enabled: bool) {}
+
+pub fn set_reclaim(_enabled: bool) {}
+
+pub fn set_decay_time(_time: Duration) {}
 
 pub fn observe(_observer: Option<&'static Observer>) {}

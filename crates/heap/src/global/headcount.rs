@@ -41,7 +41,7 @@ impl Headcount {
 
     /// Calls `spawn` if the thread is due and there is no hold. It says whether it started one.
     pub fn start(&self, heap: &Heap<impl Os>, spawn: impl FnOnce() -> bool) {
-        if self.counts.load(Relaxed) >= HOLD || !heap.reclaimer.take_start() {
+        if self.counts.load(Relaxed) >= HOLD || !heap.demand().take_start() {
             return;
         }
         if self.counts.fetch_add(THREAD, Relaxed) < HOLD && spawn() {

@@ -3,12 +3,17 @@
 #[cfg_attr(all(has_heap, not(tensalloc_loom)), path = "native/mod.rs")]
 #[cfg_attr(any(not(has_heap), tensalloc_loom), path = "fallback.rs")]
 mod backend;
+pub mod figures;
 #[cfg(has_heap)]
 mod headcount;
 #[cfg(has_heap)]
 pub mod observer_slot;
 
 use core::alloc::{GlobalAlloc, Layout};
+use core::time::Duration;
+
+use self::figures::{Stats, ThreadStats};
+use crate::huge_pages::HugePages;
 
 #[cfg(all(has_heap, not(tensalloc_loom)))]
 pub use backend::preloaded;
@@ -25,6 +30,7 @@ pub mod internal {
     #[cfg(not(tensalloc_loom))]
     pub use super::backend::{
         by_pointer::{ByPointer, allocate, allocate_zeroed, free, reallocate},
+        controls::Controls,
         heed_address_limit,
         preloaded::{Table, is_preloaded},
         reclaimer::Absence,
@@ -124,22 +130,6 @@ unsafe impl GlobalAlloc for Tensalloc {
     }
 }
 
-/// What the heap holds, in bytes. From [`stats`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// In blocks that the program has not freed, at their usable sizes. It includes the free small
-    /// blocks in threads' caches, which are under 7 MiB a thread.
-    pub live: usize,
-    /// Free, and kept warm for reuse: `resident` less `live`.
-    pub cached: usize,
-    /// Handed out or kept warm, which is what [`set_limit`] counts. Pages that the program was given
-    /// and never touched count here, though they are not in memory. The heap's metadata does not.
-    pub resident: usize,
-    /// The most that `resident` has been.
-    pub peak: usize,
-}
-
 /// What the heap holds now. It stops no thread, and takes time in proportion to their number.
 ///
 /// ```
@@ -154,8 +144,9 @@ pub fn stats() -> Stats {
 
 /// Returns free memory to the kernel now, and says how many bytes.
 ///
-/// That is all of it but the pages that hold small blocks in other threads' caches. There is seldom
-/// a need: the heap does the same within 10 seconds of the program going idle.
+/// Each other thread keeps a few small blocks. So that the call stays cheap in a loop, a heap with over
+/// 64 MiB of small blocks leaves the pages between them until a 4,096th as much has been freed since it
+/// last took them. There is seldom a need: the heap does the same within 10 seconds of going idle.
 ///
 /// ```
 /// # use tensalloc_heap as tensalloc;
@@ -187,6 +178,81 @@ pub fn trim() -> usize {
 /// ```
 pub fn set_limit(bytes: Option<usize>) {
     backend::set_limit(bytes);
+}
+
+/// Makes [`Stats::peak`] what is resident now, so that it shows the most from here on.
+///
+/// ```
+/// # use tensalloc_heap as tensalloc;
+/// tensalloc::reset_peak();
+/// let stats = tensalloc::stats();
+/// assert_eq!(stats.peak, stats.resident);
+/// ```
+pub fn reset_peak() {
+    backend::reset_peak();
+}
+
+/// The bytes that the calling thread has allocated and freed since it first called this.
+///
+/// The first call starts the counting and returns zeros. From then on that thread's calls for small
+/// blocks take a few times as long. Threads that never ask pay nothing.
+///
+/// ```
+/// # use tensalloc_heap as tensalloc;
+/// # #[global_allocator]
+/// # static ALLOC: tensalloc::Tensalloc = tensalloc::Tensalloc;
+/// let before = tensalloc::thread_stats();
+/// drop(std::hint::black_box(vec![0u8; 4096]));
+/// let after = tensalloc::thread_stats();
+/// assert!(after.allocated - before.allocated == 4096 || tensalloc::Tensalloc::IS_SYSTEM);
+/// assert_eq!(after.allocated, after.freed);
+/// ```
+pub fn thread_stats() -> ThreadStats {
+    backend::thread_stats()
+}
+
+/// Chooses when the heap asks for transparent huge pages, for the pages that it faults in from now on.
+/// It overrides `TENSALLOC_HUGE_PAGES`.
+///
+/// ```
+/// # use tensalloc_heap as tensalloc;
+/// tensalloc::set_huge_pages(tensalloc::HugePages::Never);
+/// ```
+pub fn set_huge_pages(when: HugePages) {
+    backend::set_huge_pages(when);
+}
+
+/// Chooses whether idle pages are moved under new blocks, and by `realloc`. It overrides
+/// `TENSALLOC_MOVE_PAGES`.
+///
+/// ```
+/// # use tensalloc_heap as tensalloc;
+/// tensalloc::set_move_pages(false);
+/// ```
+pub fn set_move_pages(enabled: bool) {
+    backend::set_move_pages(enabled);
+}
+
+/// Chooses whether a large heap has the thread that gives unused memory back. After `false` that thread
+/// has gone, and it is for the program to call [`trim`]. It overrides `TENSALLOC_RECLAIM`.
+///
+/// ```
+/// # use tensalloc_heap as tensalloc;
+/// tensalloc::set_reclaim(false);
+/// ```
+pub fn set_reclaim(enabled: bool) {
+    backend::set_reclaim(enabled);
+}
+
+/// Chooses the time within which unused memory goes back to the kernel. The default is 10 seconds, and
+/// [`Duration::MAX`] is never. It overrides `TENSALLOC_DECAY_TIME`, and takes effect within a second.
+///
+/// ```
+/// # use tensalloc_heap as tensalloc;
+/// tensalloc::set_decay_time(std::time::Duration::from_secs(120));
+/// ```
+pub fn set_decay_time(time: Duration) {
+    backend::set_decay_time(time);
 }
 
 /// Sees every call to the heap. Its functions run inside those calls, so they must not allocate.

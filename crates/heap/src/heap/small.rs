@@ -1,92 +1,90 @@
-//! The slow paths of small blocks: a bin that is empty or full, and the spans that refill it.
+//! The slow paths of small blocks: a bin that is empty or full, and finding the span to refill it.
 
-use super::Heap;
-use super::cache::Local;
-use super::class::Class;
-use super::free_list::Shard;
-use super::pages::{Claim, Entry, Fill, Tag, Want, Zone};
-use super::slab::Id;
-use super::span::Refusal;
-use super::tuning::{FREES_PER_CHECK, METADATA_ROOM};
+use super::parts::Parts;
+use super::pressure;
 use crate::os::Os;
+use crate::pages::{Fill, Request, Zone};
+use crate::policy::tuning::FREES_PER_CHECK;
+use crate::records::Id;
+use crate::spans::{Class, Shard};
 use crate::sync::Cell;
+use crate::thread_cache::{Figure, Local, move_down};
 
-fn shard_of(local: Option<Local<'_>>) -> Shard {
-    local.map_or(Shard::FIRST, Local::shard)
+/// One call for a block of one class.
+pub struct Small<'a, O> {
+    parts: &'a Parts<O>,
+    local: Option<Local<'a>>,
+    class: Class,
 }
 
-/// Moves all but the first `by` of `slots` to the start.
-fn move_down(slots: &[Cell<usize>], by: usize) {
-    slots.iter().zip(&slots[by..]).for_each(|(slot, block)| slot.set(block.get()));
-}
+impl<'a, O: Os> Small<'a, O> {
+    #[inline]
+    pub fn new(parts: &'a Parts<O>, local: Option<Local<'a>>, class: Class) -> Self {
+        Self { parts, local, class }
+    }
 
-impl<O: Os> Heap<O> {
-    pub(super) fn alloc_small(&self, local: Option<Local<'_>>, class: Class) -> Option<usize> {
-        if let Some(local) = local {
-            if let Some(block) = local.pop(class) {
+    pub fn alloc(&self) -> Option<usize> {
+        if let Some(bins) = self.local.and_then(Local::bins) {
+            if let Some(block) = bins.pop(self.class) {
                 return Some(block);
             }
-            let slots = local.grow(class);
+            let slots = bins.grow(self.class);
             // Half, so that neither the next few allocations nor the next few frees miss.
-            let filled = self.refill(Some(local), class, &slots[..slots.len() / 2]);
+            let filled = self.refill(&slots[..slots.len() / 2]);
             if filled > 0 {
-                local.set_len(class, filled);
-                return local.pop(class);
+                bins.set_len(self.class, filled);
+                return bins.pop(self.class);
             }
         }
         let one = [Cell::new(0)];
-        let found = self.refill(local, class, &one) > 0 || {
-            self.give_up_caches(local);
-            self.scavenge(local, class, &one)
-        };
-        found.then(|| one[0].get())
+        (self.refill(&one) > 0 || self.scavenge(&one)).then(|| one[0].get())
     }
 
-    #[inline]
-    pub(super) fn free_small(&self, local: Option<Local<'_>>, class: Class, block: usize) {
-        self.put_small(local, class, block);
-        self.after_free(local, 0);
+    pub fn free(&self, block: usize) {
+        if !self.put_in_bin(block) {
+            self.flush(&[Cell::new(block)]);
+        }
+        pressure::after_free(self.parts, self.local, 0);
     }
 
-    fn put_small(&self, local: Option<Local<'_>>, class: Class, block: usize) {
-        if let Some(local) = local {
-            if local.is_check_due() {
-                self.tally(Some(local), 0, FREES_PER_CHECK as usize);
-                // A block from another thread's span could stay on top of this bin for good, sharing
-                // a cache line with that thread's blocks.
-                if self.span_of(block, class).1.shard() != local.shard().0 {
-                    return self.flush(Some(local), class, &[Cell::new(block)]);
-                }
-            }
-            if local.push(class, block) {
-                return;
-            }
-            let blocks = local.blocks(class);
-            if local.grow(class).len() == blocks.len() {
-                // The newer half is likelier to be in the CPU's cache, so it stays.
-                let (older, newer) = blocks.split_at(blocks.len() / 2);
-                self.free_list.touch(local.shard(), class, self.pool.budget.reviews());
-                self.flush(Some(local), class, older);
-                move_down(blocks, older.len());
-                local.set_len(class, newer.len());
-            }
-            if local.push(class, block) {
-                return;
+    fn put_in_bin(&self, block: usize) -> bool {
+        let (Some(local), class) = (self.local, self.class) else { return false };
+        if local.is_check_due() {
+            self.parts.threads().count(self.local, Figure::Calls, FREES_PER_CHECK as usize);
+            // A block from another thread's span could stay on top of this bin for good, sharing
+            // a cache line with that thread's blocks.
+            if self.parts.spans(None).span_of(block, class).1.shard() != local.shard().0 {
+                return false;
             }
         }
-        self.flush(local, class, &[Cell::new(block)]);
+        let Some(bins) = local.bins() else { return false };
+        if bins.push(class, block) {
+            return true;
+        }
+        let blocks = bins.blocks(class);
+        if bins.grow(class).len() == blocks.len() {
+            // The newer half is likelier to be in the CPU's cache, so it stays.
+            let (older, newer) = blocks.split_at(blocks.len() / 2);
+            self.flush(older);
+            move_down(blocks, older.len());
+            bins.set_len(class, newer.len());
+        }
+        bins.push(class, block)
+    }
+
+    fn flush(&self, blocks: &[Cell<usize>]) {
+        self.parts.threads().count(self.local, Figure::Calls, 1);
+        self.parts.flush(self.local, self.class, blocks);
     }
 
     /// Fills the first of `slots` with blocks, and says how many.
-    fn refill(&self, local: Option<Local<'_>>, class: Class, slots: &[Cell<usize>]) -> usize {
-        let shard = shard_of(local);
-        self.free_list.touch(shard, class, self.pool.budget.reviews());
+    fn refill(&self, slots: &[Cell<usize>]) -> usize {
+        let shard = self.local.map_or(Shard::FIRST, Local::shard);
         let mut unfilled = slots.len();
         while unfilled > 0 {
-            let new = || (unfilled == slots.len()).then(|| self.find_span(local, class))?;
-            let span = self.free_list.pop(shard, class).or_else(new);
-            let Some(taken) = span.and_then(|id| self.take_blocks(local, id, &slots[..unfilled]))
-            else {
+            let new = || (unfilled == slots.len()).then(|| self.find_span())?;
+            let span = self.parts.free_list().pop(shard, self.class).or_else(new);
+            let Some(taken) = span.and_then(|id| self.take_blocks(id, &slots[..unfilled])) else {
                 move_down(slots, unfilled);
                 break;
             };
@@ -97,13 +95,14 @@ impl<O: Os> Heap<O> {
 
     /// When memory is short: one block from any shard's span, or from the smallest new one.
     #[cold]
-    fn scavenge(&self, local: Option<Local<'_>>, class: Class, one: &[Cell<usize>; 1]) -> bool {
+    fn scavenge(&self, one: &[Cell<usize>; 1]) -> bool {
+        self.parts.give_up_caches(self.local);
         let new_span = || {
-            let pages = self.take_any(Self::span_shape(class), Fill::Anything)?;
-            self.open_span(shard_of(local), class, pages)
+            let pages = self.parts.take_any(self.shape(), Fill::Anything)?;
+            self.parts.spans(self.local).open(self.class, pages)
         };
-        while let Some(id) = self.free_list.steal(class, None).or_else(new_span) {
-            match self.take_blocks(local, id, one) {
+        while let Some(id) = self.parts.free_list().steal(self.class).or_else(new_span) {
+            match self.take_blocks(id, one) {
                 Some(0) => {}
                 taken => return taken.is_some(),
             }
@@ -111,104 +110,54 @@ impl<O: Os> Heap<O> {
         false
     }
 
-    /// Fills the last of `slots` from a span that the caller has off its list, and says how many.
-    /// Fails if the span's pages were purged and the limit has no room for them.
-    fn take_blocks(
-        &self,
-        local: Option<Local<'_>>,
-        id: Id,
-        slots: &[Cell<usize>],
-    ) -> Option<usize> {
-        let (span, shard) = (self.free_list.spans.get(id), shard_of(local));
-        let mut hold = match span.hold() {
-            Ok(hold) => hold,
-            Err(Refusal::Held) => return Some(0),
-            Err(Refusal::Retired) => {
-                self.free_list.recycle(id, shard);
-                return Some(0);
-            }
-        };
-        span.set_shard(shard.0);
-        let (class, run) = (span.class(), span.run());
-        if hold.is_hollow() {
-            if !self.pool.rewarm(run) {
-                self.discharge(local, id, hold.end());
-                return None;
-            }
-            hold.set_hollow(false);
-            self.note_growth();
-        }
-        // The lowest address goes on top, so that blocks come out in address order.
-        let (mut unfilled, size) = (slots, class.size());
-        hold.take(slots.len(), |word, mut bits, count| {
-            let (rest, row) = unfilled.split_at(unfilled.len() - count);
-            let base = run.start.addr() + 64 * word * size;
-            let lowest = bits.trailing_zeros() as usize;
-            if (bits >> lowest).trailing_ones() as usize == count {
-                let mut block = base + (lowest + count) * size;
-                for slot in row {
-                    block -= size;
-                    slot.set(block);
-                }
-            } else {
-                for slot in row.iter().rev() {
-                    slot.set(base + bits.trailing_zeros() as usize * size);
-                    bits &= bits - 1;
-                }
-            }
-            unfilled = rest;
-        });
-        self.discharge(local, id, hold.end());
-        let count = slots.len() - unfilled.len();
-        self.tally(local, count * size, 1);
+    fn take_blocks(&self, id: Id, slots: &[Cell<usize>]) -> Option<usize> {
+        let count = self.parts.spans(self.local).take_blocks(id, slots)?;
+        self.parts.threads().count(self.local, Figure::SmallTaken, count * self.class.size());
+        self.parts.threads().count(self.local, Figure::Calls, 1);
         Some(count)
     }
 
-    fn span_shape(class: Class) -> Want<'static> {
-        Want::exactly(class.span_pages(), class.span_align(), Zone::Spans)
+    fn shape(&self) -> Request<'static> {
+        Request::exactly(self.class.span_pages(), self.class.span_align(), Zone::Spans)
     }
 
     /// A span for a shard whose list is empty: from warm pages, another shard, or cold pages.
     #[cold]
-    fn find_span(&self, local: Option<Local<'_>>, class: Class) -> Option<Id> {
-        let shape = Self::span_shape(class);
-        let supply = match local.and_then(|local| local.cache().stash.take_supply()) {
-            Some(supply) if shape.place(supply.run()).is_some() => supply,
+    fn find_span(&self) -> Option<Id> {
+        let (parts, local, shape) = (self.parts, self.local, self.shape());
+        let release = |pages| parts.pages().memory().release(pages);
+        let reserve = match local.and_then(|local| local.cache().reserve().take_pages()) {
+            Some(reserve) if shape.place(reserve.run()).is_some() => reserve,
             remnant => {
-                remnant.into_iter().for_each(|pages| self.pool.release(pages));
-                let want = Want {
-                    most: local.map_or(shape.pages, |local| local.next_supply(shape.pages)),
-                    ..shape.by(local.map(|local| &local.shelves().seeker))
-                };
-                match self.take_warm(local, want, Fill::Anything) {
+                remnant.into_iter().for_each(release);
+                let most =
+                    local.map_or(shape.pages, |local| local.reserve().next_size(shape.pages));
+                let request = Request { most, ..shape.by(local.map(Local::cursor)) };
+                match parts.take_warm(local, request, Fill::Anything) {
                     Some(warm) => warm,
-                    None => match self.free_list.steal(class, Some(self.pool.budget.reviews())) {
+                    None => match self.steal() {
                         Some(stolen) => return Some(stolen),
-                        None => self.take_any(want, Fill::Anything)?,
+                        None => parts.take_any(request, Fill::Anything)?,
                     },
                 }
             }
         };
-        let fit = shape.first_from(supply.run().start);
-        let (skipped, pages, rest) = supply.isolate(fit);
-        self.pool.release(skipped);
+        let fit = shape.first_from(reserve.run().start);
+        let (skipped, pages, rest) = reserve.isolate(fit);
+        release(skipped);
         match local {
-            Some(local) => local.put_supply(rest),
-            None => self.pool.release(rest),
+            Some(local) => local.reserve().put_pages(rest),
+            None => release(rest),
         }
-        self.open_span(shard_of(local), class, pages)
+        parts.spans(local).open(self.class, pages)
     }
 
-    fn open_span(&self, shard: Shard, class: Class, pages: Claim) -> Option<Id> {
-        let descriptor = || self.free_list.descriptor(shard, &self.pool.os);
-        let make_room = || self.free_list.collect_retired() || self.pool.surrender(METADATA_ROOM);
-        let Some(id) = descriptor().or_else(|| make_room().then(descriptor)?) else {
-            self.pool.release(pages);
-            return None;
-        };
-        self.pool.map.set_entries(pages.run(), Entry::Span(id));
-        self.pool.map.set_tags(pages.run(), Tag::of_span(pages.run().start, class));
-        self.free_list.spans.get(id).open(pages, class);
-        Some(id)
+    /// Another shard's span, if the heap would otherwise grow with much room left inside spans.
+    fn steal(&self) -> Option<Id> {
+        let stolen =
+            self.parts.are_spans_slack().then(|| self.parts.free_list().steal(self.class))??;
+        // It counts as growth, so that a new epoch looks again whether there still is such room.
+        self.parts.pages().committer().clock().advance(self.class.span_pages());
+        Some(stolen)
     }
 }

@@ -1,7 +1,6 @@
 //! The real operating system: what is the same on every back end.
 
 use core::ptr::NonNull;
-use core::time::Duration;
 
 use super::intercept::{self, Call};
 use super::mapping::{self, Mapping, page_size};
@@ -97,8 +96,29 @@ unsafe impl Os for Kernel {
         unsafe { native::move_pages(from, to) }
     }
 
-    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool> {
-        native::written_pages()
+    #[cfg(linux_back_end)]
+    fn scan(&self, extent: Extent, visit: impl FnMut(usize, super::Presence)) -> bool {
+        native::scan(extent, visit).is_some()
+    }
+
+    #[cfg(linux_back_end)]
+    fn data_probe(&self) -> impl FnMut(usize) -> Option<bool> {
+        native::data_probe()
+    }
+
+    #[cfg(linux_back_end)]
+    fn anonymous_memory(&self) -> Option<usize> {
+        native::anonymous_memory()
+    }
+
+    #[cfg(linux_back_end)]
+    fn split(&self, part: Extent) {
+        native::split(part);
+    }
+
+    #[cfg(linux_back_end)]
+    fn fence_all_threads(&self) -> bool {
+        native::fence_all_threads()
     }
 
     fn allows_release(&self) -> bool {
@@ -119,13 +139,6 @@ unsafe impl Os for Kernel {
 
     fn room(&self) -> Option<Room> {
         native::room()
-    }
-
-    fn now(&self) -> Duration {
-        #[cfg(tensalloc_loom)]
-        return Duration::ZERO;
-        #[cfg(not(tensalloc_loom))]
-        super::process::now()
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -187,7 +200,7 @@ mod tests {
                 ("remap", &|| _ = Kernel.remap(unaligned)),
                 ("advise", &|| _ = Kernel.advise(unaligned, Backing::Small)),
                 ("move_pages", &|| _ = Kernel.move_pages(from.0, to.0.addr)),
-                ("written_pages", &|| _ = Kernel.written_pages()(usize::MAX)),
+                ("data_probe", &|| _ = Kernel.data_probe()(4096)),
                 ("room", &|| _ = Kernel.room()),
                 ("has_exited", &|| _ = Kernel.has_exited(no_thread)),
             ]

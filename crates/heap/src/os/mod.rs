@@ -20,7 +20,6 @@ pub mod process;
 mod report;
 
 use core::ptr::{self, NonNull};
-use core::time::Duration;
 
 pub use blank::Blank;
 pub(crate) use blank::blank;
@@ -95,6 +94,17 @@ pub enum Backing {
     Huge,
 }
 
+/// Whether a page is in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// It has not been touched since it was mapped or purged.
+    Absent,
+    /// It has been written.
+    Own,
+    /// It was only read, or is shared with another process since a fork.
+    Unknown,
+}
+
 /// Why [`Os::move_pages`] moved nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MoveError {
@@ -116,6 +126,9 @@ pub struct Room {
 }
 
 /// The system calls under a heap. Each may fail, and says what is then left.
+///
+/// The methods without a body are what every system must have. Each of the others is a capability, whose
+/// default says that the system lacks it, and the heap then does without.
 ///
 /// # Safety
 ///
@@ -170,9 +183,29 @@ pub unsafe trait Os: Sync {
     /// The caller owns both ranges, which are disjoint, and needs none of the bytes at `to`.
     unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError>;
 
-    /// A function that says whether the kernel page that holds an address has been written since it
-    /// was mapped or purged, or `None` if the kernel will not tell.
-    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool>;
+    /// Tells `visit` the address and the presence of each 4 KiB of `extent`, and says whether it could.
+    fn scan(&self, _extent: Extent, _visit: impl FnMut(usize, Presence)) -> bool {
+        false
+    }
+
+    /// A function that says whether the 4 KiB at an address hold anything but zeros, or `None` if the
+    /// kernel will not tell. The page may be the program's, and in any state. Asking does not fault it in.
+    fn data_probe(&self) -> impl FnMut(usize) -> Option<bool> {
+        |_| None
+    }
+
+    /// The bytes of the process's anonymous memory that are resident.
+    fn anonymous_memory(&self) -> Option<usize> {
+        None
+    }
+
+    /// Breaks up the huge page that `part` is a part of, so that a purge of that part frees memory.
+    fn split(&self, _part: Extent) {}
+
+    /// Makes every thread of the process pass a full fence before this returns, and says whether it could.
+    fn fence_all_threads(&self) -> bool {
+        false
+    }
 
     /// Whether this thread may purge, move and unmap pages just now.
     fn allows_release(&self) -> bool {
@@ -215,9 +248,6 @@ pub unsafe trait Os: Sync {
 
     /// Whether `thread`, of this process, has certainly run its last instruction.
     fn has_exited(&self, thread: u64) -> bool;
-
-    /// Monotonic time. It only steers how much a thread keeps.
-    fn now(&self) -> Duration;
 
     /// As [`zero`](Self::zero), for bytes that will have left the CPU's cache before their first use.
     ///

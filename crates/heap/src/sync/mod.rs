@@ -37,6 +37,16 @@ pub use core::hint::spin_loop;
 #[cfg(tensalloc_loom)]
 pub use loom::{cell::UnsafeCell, hint::spin_loop};
 
+/// One half of a fence that costs no instruction. It acts as a `SeqCst` fence towards a thread that calls
+/// `Os::fence_all_threads`, which is the other half.
+#[cfg(not(tensalloc_loom))]
+#[inline]
+pub fn light_fence() {
+    core::sync::atomic::compiler_fence(SeqCst);
+}
+#[cfg(tensalloc_loom)]
+pub use modelled::light_fence;
+
 /// [`core::cell::UnsafeCell`] with the calls of loom's, which checks each one for races.
 #[cfg(not(tensalloc_loom))]
 pub struct UnsafeCell<T>(core::cell::UnsafeCell<T>);

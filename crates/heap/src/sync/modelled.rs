@@ -10,6 +10,19 @@ use super::mutation::in_force;
 
 thread_local! {
     static STALE_READS_LEFT: Cell<usize> = const { Cell::new(usize::MAX) };
+    static HAS_HEAVY_FENCES: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Makes each light fence of the execution that is starting a real one, or none. Only a model with the
+/// other half wants them: in any other they would hide an ordering that is too weak.
+pub fn model_light_fences(modelled: bool) {
+    HAS_HEAVY_FENCES.set(modelled);
+}
+
+pub fn light_fence() {
+    if HAS_HEAVY_FENCES.get() {
+        loom::sync::atomic::fence(Ordering::SeqCst);
+    }
 }
 
 /// Lets the execution that is starting read `count` stale values and still be explored in full.

@@ -8,7 +8,7 @@ use tensalloc::internal::heap::{
 };
 
 use super::ledger::Frame;
-use super::{Call, FRAME_BYTES, FakeOs, GIB, State, THREAD};
+use super::{Call, FakeOs, GIB, HUGE_PAGE_BYTES, State, THREAD};
 
 /// The pretended machine's memory.
 const MEMORY: usize = 4 * GIB;
@@ -20,7 +20,7 @@ unsafe fn destroy<T>(addr: usize) {
 
 /// The ledger counts in frames, so that is what a block that is mapped apart gets.
 fn whole_frames(extent: Extent) -> Extent {
-    Extent { len: extent.len.next_multiple_of(FRAME_BYTES), ..extent }
+    Extent { len: extent.len.next_multiple_of(HUGE_PAGE_BYTES), ..extent }
 }
 
 impl FakeOs {
@@ -193,18 +193,18 @@ unsafe impl Os for FakeOs {
     }
 
     fn map_apart(&self, len: usize) -> Option<usize> {
-        let whole = len.next_multiple_of(FRAME_BYTES);
-        self.map(whole, FRAME_BYTES)
+        let whole = len.next_multiple_of(HUGE_PAGE_BYTES);
+        self.map(whole, HUGE_PAGE_BYTES)
             .inspect(|&addr| _ = self.state().padding.insert(addr, whole - len))
     }
 
     unsafe fn resize(&self, extent: Extent, len: usize) -> Option<usize> {
-        let (old, whole) = (whole_frames(extent), len.next_multiple_of(FRAME_BYTES));
+        let (old, whole) = (whole_frames(extent), len.next_multiple_of(HUGE_PAGE_BYTES));
         let state = &mut *self.enter();
         state.ledger.assert_unused(old);
         let place = (!state.fails(Call::Move)
             && state.has_addresses(whole.saturating_sub(old.len)))
-        .then(|| state.ledger.place(whole, FRAME_BYTES, true, &mut state.rng))
+        .then(|| state.ledger.place(whole, HUGE_PAGE_BYTES, true, &mut state.rng))
         .flatten();
         state.counts.denied += usize::from(place.is_none());
         let addr = place?;

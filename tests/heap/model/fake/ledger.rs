@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tensalloc::internal::heap::{Backing, Extent};
 
 use super::memory::ARENA;
-use super::{FRAME_BYTES, GIB};
+use super::{GIB, HUGE_PAGE_BYTES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -45,7 +45,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(start: usize) -> Self {
-        let frames = vec![Frame::Unmapped; ARENA / FRAME_BYTES];
+        let frames = vec![Frame::Unmapped; ARENA / HUGE_PAGE_BYTES];
         Self { start, frames, blocks: BTreeMap::new() }
     }
 
@@ -53,12 +53,16 @@ impl Ledger {
     fn indices(&self, extent: Extent) -> Option<Range<usize>> {
         let offset = extent.addr.checked_sub(self.start)?;
         let end = offset.checked_add(extent.len).filter(|&end| end <= ARENA)?;
-        Some(offset / FRAME_BYTES..end.div_ceil(FRAME_BYTES))
+        Some(offset / HUGE_PAGE_BYTES..end.div_ceil(HUGE_PAGE_BYTES))
     }
 
     /// The frames that `extent` consists of.
     pub fn frames(&mut self, extent: Extent) -> &mut [Frame] {
-        assert_eq!((extent.addr | extent.len) % FRAME_BYTES, 0, "{extent:x?} is not whole frames");
+        assert_eq!(
+            (extent.addr | extent.len) % HUGE_PAGE_BYTES,
+            0,
+            "{extent:x?} is not whole frames"
+        );
         let indices = self.indices(extent).expect("outside the arena");
         &mut self.frames[indices]
     }
@@ -71,8 +75,8 @@ impl Ledger {
     /// A vacant place. If `packed` it is the highest, with no room behind it, as a kernel would
     /// choose. Otherwise it is shortly before the edge of a region, so that runs come to cross it.
     pub fn place(&self, len: usize, align: usize, packed: bool, rng: &mut Rng) -> Option<usize> {
-        let near_edge = self.start + rng.usize(6..11) * GIB - rng.usize(1..64) * FRAME_BYTES;
-        let all = (self.start..self.start + ARENA).step_by(align.max(FRAME_BYTES));
+        let near_edge = self.start + rng.usize(6..11) * GIB - rng.usize(1..64) * HUGE_PAGE_BYTES;
+        let all = (self.start..self.start + ARENA).step_by(align.max(HUGE_PAGE_BYTES));
         (!packed)
             .then_some(near_edge.next_multiple_of(align))
             .into_iter()
@@ -111,14 +115,15 @@ impl Ledger {
 
     /// Cuts the mapping inside the frame that holds `addr`.
     pub fn cut(&mut self, addr: usize) {
-        if let Frame::Mapped { whole, .. } = &mut self.frames[(addr - self.start) / FRAME_BYTES] {
+        if let Frame::Mapped { whole, .. } = &mut self.frames[(addr - self.start) / HUGE_PAGE_BYTES]
+        {
             *whole = false;
         }
     }
 
     /// Makes the frame at `addr` a mapping of its own.
     pub fn set_apart(&mut self, addr: usize) {
-        if let [Frame::Mapped { origin, .. }] = self.frames(Extent { addr, len: FRAME_BYTES }) {
+        if let [Frame::Mapped { origin, .. }] = self.frames(Extent { addr, len: HUGE_PAGE_BYTES }) {
             *origin = addr;
         }
     }
@@ -134,11 +139,11 @@ impl Ledger {
     }
 
     pub fn is_huge(&self, addr: usize) -> bool {
-        let frame = self.frames[(addr - self.start) / FRAME_BYTES];
+        let frame = self.frames[(addr - self.start) / HUGE_PAGE_BYTES];
         matches!(frame, Frame::Mapped { backing: Backing::Huge, .. })
     }
 
     pub fn mapped_bytes(&self) -> usize {
-        self.frames.iter().filter(|frame| frame.is_mapped()).count() * FRAME_BYTES
+        self.frames.iter().filter(|frame| frame.is_mapped()).count() * HUGE_PAGE_BYTES
     }
 }

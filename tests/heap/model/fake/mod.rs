@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use fastrand::Rng;
-use tensalloc::internal::heap::{Extent, FRAME, Kernel, MoveError, Os, PAGE, Room};
+use tensalloc::internal::heap::{Extent, HUGE_PAGE, Kernel, MoveError, Os, PAGE, Room};
 
 use self::ledger::Ledger;
 use self::memory::Memory;
@@ -20,7 +20,7 @@ use self::memory::Memory;
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 pub const GIB: usize = 1 << 30;
-pub const FRAME_BYTES: usize = FRAME * PAGE;
+pub const HUGE_PAGE_BYTES: usize = HUGE_PAGE * PAGE;
 
 /// What the fake pretends. A test may change it between calls.
 #[derive(Clone, Copy, Debug)]

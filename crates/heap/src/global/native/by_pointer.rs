@@ -134,7 +134,7 @@ impl<S: Slot> ByPointer<S> {
         };
         keeping_errno(|| match route::<S>(ptr::null()) {
             Route::Own(local) => {
-                allocated(local, HEAP.alloc_by_pointer(local, layout, zeroed), layout.size())
+                allocated(local, HEAP.by_pointer(local).alloc(layout, zeroed), layout.size())
             }
             Route::Preloaded(table) => table.allocate(layout, zeroed),
         })
@@ -145,7 +145,7 @@ impl<S: Slot> ByPointer<S> {
         keeping_errno(|| match route::<S>(block) {
             Route::Own(local) => {
                 // SAFETY: the contract of `free`.
-                freeing(local, block, || unsafe { HEAP.free_by_pointer(local, block.addr()) });
+                freeing(local, block, || unsafe { HEAP.by_pointer(local).free(block.addr()) });
             }
             // SAFETY: as above.
             Route::Preloaded(table) => unsafe { (table.free)(block) },
@@ -161,7 +161,7 @@ impl<S: Slot> ByPointer<S> {
             Route::Own(local) => {
                 let old_size = || HEAP.usable_size(block.addr()).unwrap_or(0);
                 // SAFETY: the contract of `reallocate`.
-                let resize = || unsafe { HEAP.realloc_by_pointer(local, block.addr(), layout) };
+                let resize = || unsafe { HEAP.by_pointer(local).realloc(block.addr(), layout) };
                 resizing(local, block, old_size, layout.size(), resize)
             }
             // SAFETY: as above.

@@ -1,6 +1,7 @@
 //! The process's heap: the fast paths inline, and everything else behind one call each.
 
 pub mod by_pointer;
+pub mod controls;
 #[cfg(all(linux_back_end, target_env = "gnu", not(target_feature = "crt-static")))]
 pub mod guards;
 mod hooks;
@@ -13,15 +14,19 @@ pub mod thread;
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr;
+use core::time::Duration;
 
 pub use observe::observe;
 
+use self::controls::Controls;
 use self::preloaded::Table;
 use self::thread::{Slot, ThreadLocal};
-use super::Stats;
-use crate::heap::{Heap, Local};
+use super::figures::{Stats, ThreadStats};
+use crate::heap::{Activity, Heap};
+use crate::huge_pages::HugePages;
 use crate::os::process::keeping_errno;
 use crate::os::{self, Kernel, pointer, unlikely};
+use crate::thread_cache::{Figure, Local, Reason};
 
 // SAFETY: a new heap is blank but for its `Os`, and `Kernel` has no bytes.
 static HEAP: Heap<Kernel> = unsafe { core::mem::zeroed() };
@@ -103,6 +108,28 @@ fn route<S: Slot>(block: *const u8) -> Route {
     }
 }
 
+/// Whether a slow call must know the size of its block: to count it, or to start the reclaimer.
+#[inline]
+fn is_weighed(local: Option<Local<'_>>) -> bool {
+    reclaimer::is_due() || local.is_some_and(|local| local.cache().is_closed_for(Reason::Counting))
+}
+
+fn size_of_block(block: *mut u8) -> usize {
+    HEAP.usable_size(block.addr()).unwrap_or(0)
+}
+
+/// Ends a call that [`is_weighed`], and has allocated and freed so many bytes.
+#[cold]
+fn weigh(local: Option<Local<'_>>, allocated: usize, freed: usize) {
+    if let Some(stats) = local.map(|local| local.cache().stats()) {
+        stats.add(Figure::Allocated, allocated);
+        stats.add(Figure::Freed, freed);
+    }
+    if reclaimer::is_due() {
+        reclaimer::start_when_overdue(local, allocated.max(freed));
+    }
+}
+
 /// Ends a call that has allocated `size` bytes at `block`, or failed to.
 #[inline]
 fn allocated(local: Option<Local<'_>>, block: Option<usize>, size: usize) -> *mut u8 {
@@ -110,8 +137,8 @@ fn allocated(local: Option<Local<'_>>, block: Option<usize>, size: usize) -> *mu
     if let Some(observer) = observe::current() {
         (observer.allocated)(block, size);
     }
-    if reclaimer::is_due() {
-        reclaimer::start_when_overdue(local, size);
+    if is_weighed(local) {
+        weigh(local, size_of_block(block), 0);
     }
     block
 }
@@ -122,9 +149,9 @@ fn freeing(local: Option<Local<'_>>, block: *mut u8, free: impl FnOnce()) {
     if let Some(observer) = observe::current() {
         (observer.freeing)(block);
     }
-    let size = reclaimer::is_due().then(|| HEAP.usable_size(block.addr()).unwrap_or(0));
+    let size = is_weighed(local).then(|| size_of_block(block));
     free();
-    size.into_iter().for_each(|size| reclaimer::start_when_overdue(local, size));
+    size.into_iter().for_each(|size| weigh(local, 0, size));
 }
 
 /// Runs `resize`, which gives the block `old` of `old_size` bytes the new `size`, as observed.
@@ -132,7 +159,7 @@ fn freeing(local: Option<Local<'_>>, block: *mut u8, free: impl FnOnce()) {
 fn resizing(
     local: Option<Local<'_>>,
     old: *mut u8,
-    old_size: impl Fn() -> usize,
+    old_size: impl FnOnce() -> usize,
     size: usize,
     resize: impl FnOnce() -> Option<usize>,
 ) -> *mut u8 {
@@ -140,7 +167,7 @@ fn resizing(
     if let Some(observer) = observer {
         (observer.freeing)(old);
     }
-    let weight = reclaimer::is_due().then(|| size.max(old_size()));
+    let freed = if is_weighed(local) { size_of_block(old) } else { 0 };
     let new = resize().map_or(ptr::null_mut(), pointer);
     if let Some(observer) = observer {
         (observer.allocated)(new, size);
@@ -148,8 +175,8 @@ fn resizing(
             (observer.allocated)(old, old_size());
         }
     }
-    if reclaimer::is_due() {
-        reclaimer::start_when_overdue(local, weight.unwrap_or(size));
+    if is_weighed(local) && !new.is_null() {
+        weigh(local, size_of_block(new), freed);
     }
     new
 }
@@ -206,11 +233,16 @@ pub fn usable_size(block: *const u8) -> Option<usize> {
 
 pub fn stats() -> Stats {
     let usage = preloaded::table().map_or_else(|| HEAP.usage(), |table| (table.usage)());
+    let Activity { purges, purged, moves, moved } = (controls().activity)();
     Stats {
         live: usage.live,
         cached: usage.resident - usage.live,
         resident: usage.resident,
         peak: usage.peak,
+        purges,
+        purged,
+        moves,
+        moved,
     }
 }
 
@@ -221,6 +253,35 @@ pub fn trim() -> usize {
 pub fn set_limit(bytes: Option<usize>) {
     let set = preloaded::table().map_or(limit_own::<ThreadLocal> as _, |table| table.set_limit);
     set(bytes.unwrap_or(usize::MAX));
+}
+
+/// The controls of the heap that this copy uses.
+fn controls() -> &'static Controls {
+    preloaded::controls().unwrap_or(const { &Controls::new::<ThreadLocal>() })
+}
+
+pub fn reset_peak() {
+    (controls().reset_peak)();
+}
+
+pub fn thread_stats() -> ThreadStats {
+    (controls().thread_stats)()
+}
+
+pub fn set_huge_pages(when: HugePages) {
+    (controls().set_huge_pages)(when);
+}
+
+pub fn set_move_pages(enabled: bool) {
+    (controls().set_move_pages)(enabled);
+}
+
+pub fn set_reclaim(enabled: bool) {
+    (controls().set_reclaim)(enabled);
+}
+
+pub fn set_decay_time(time: Duration) {
+    (controls().set_decay_time)(time.as_nanos().try_into().unwrap_or(u64::MAX));
 }
 
 /// [`trim`](crate::trim), for this copy's own heap.

@@ -13,7 +13,7 @@ pub fn current() -> Option<&'static Observer> {
 
 pub fn observe(observer: Option<&'static Observer>) {
     OBSERVER.set(observer);
-    follow(|open| HEAP.set_caches_open(open));
+    follow(|open| HEAP.set_observed(!open));
 }
 
 /// See [`ObserverSlot::follow`].

@@ -9,6 +9,7 @@ use core::ffi::{CStr, c_int};
 use core::ptr;
 
 use super::by_pointer::ByPointer;
+use super::controls::Controls;
 use super::thread::Slot;
 use super::{HEAP, hooks, limit_own, trim_own};
 use crate::heap::Usage;
@@ -19,6 +20,9 @@ const SYMBOL: &CStr = c"tensalloc_preloaded_heap_v1";
 
 /// The table of another copy, or null. Relaxed: the loader wrote it before any of our code ran.
 static TABLE: AtomicPtr<Table> = AtomicPtr::new(ptr::null_mut());
+
+/// The same for its [`Controls`], which the library exports under a name of their own.
+static CONTROLS: AtomicPtr<Controls> = AtomicPtr::new(ptr::null_mut());
 
 /// The calls of one copy's heap, to be exported as `tensalloc_preloaded_heap_v1`.
 #[repr(C)]
@@ -108,6 +112,7 @@ pub(super) fn connect() -> bool {
         (table.start)();
     } else {
         TABLE.store(symbol, Relaxed);
+        CONTROLS.store(process::find_symbol(c"tensalloc_preloaded_controls_v1").cast(), Relaxed);
     }
     true
 }
@@ -117,6 +122,12 @@ pub(super) fn connect() -> bool {
 pub fn table() -> Option<&'static Table> {
     // SAFETY: it is null or what `connect` found.
     unsafe { TABLE.load(Relaxed).as_ref() }
+}
+
+/// The controls of the preloaded library, if this copy uses its heap and it has any.
+pub fn controls() -> Option<&'static Controls> {
+    // SAFETY: it is null or what `connect` found.
+    unsafe { CONTROLS.load(Relaxed).as_ref() }
 }
 
 /// Whether this copy of the crate uses the heap of the preloaded library.

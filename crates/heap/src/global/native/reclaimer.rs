@@ -5,17 +5,21 @@
 
 use core::time::Duration;
 
-use super::{HEAP, settings};
+use super::HEAP;
 use crate::global::headcount::Headcount;
-use crate::heap::{Clocks, Local};
+use crate::heap::Clocks;
 use crate::os::thread::{self, Thread, sleep};
 use crate::os::{Kernel, Os, hooks, process};
-use crate::sync::{AtomicU64, AtomicUsize, Relaxed};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Relaxed};
+use crate::thread_cache::Local;
 
 /// The process that the heap was started or forked in. Zero before the constructor.
 static PROCESS: AtomicUsize = AtomicUsize::new(0);
 
 static HEADCOUNT: Headcount = Headcount::none();
+
+/// Whether the program has asked to be without the thread.
+static IS_OFF: AtomicBool = AtomicBool::new(false);
 
 /// The second, by the monotonic clock, in which the kernel last refused the thread.
 static REFUSED_IN: AtomicU64 = AtomicU64::new(0);
@@ -38,10 +42,24 @@ pub fn is_allowed() -> bool {
     PROCESS.load(Relaxed) == thread::process_id() && !thread::is_unnoted_fork()
 }
 
+/// Ends the thread and lets none start, or lets one start again.
+pub fn set_enabled(enabled: bool) {
+    IS_OFF.store(!enabled, Relaxed);
+    if !is_allowed() {
+        return;
+    }
+    if enabled {
+        start();
+    } else {
+        hold();
+        HEADCOUNT.release();
+    }
+}
+
 /// Whether the heap is large and has no thread.
 #[inline]
 pub fn is_due() -> bool {
-    HEAP.reclaimer.is_due() || thread::is_unnoted_fork()
+    HEAP.demand().is_due() || thread::is_unnoted_fork()
 }
 
 /// Ends a slow call that has found the thread due, and has allocated or freed `bytes`.
@@ -55,7 +73,7 @@ pub fn start_when_overdue(local: Option<Local<'_>>, bytes: usize) {
 /// Starts the thread. Where there can be none, the caller gives memory back itself.
 #[cold]
 fn start() {
-    if !settings::may_reclaim() {
+    if IS_OFF.load(Relaxed) {
         return;
     }
     let now = thread::clock(libc::CLOCK_MONOTONIC);
@@ -87,7 +105,7 @@ fn clocks() -> Clocks {
 
 fn reclaim(this: &Thread) {
     loop {
-        if hooks::are_present() {
+        if IS_OFF.load(Relaxed) || hooks::are_present() {
             break HEAP.note_interruption();
         }
         if this.is_outdated() {
@@ -155,7 +173,7 @@ fn make_up() {
     if thread::count() > 1 {
         start();
     }
-    if HEAP.reclaimer.is_due() {
+    if HEAP.demand().is_due() {
         HEAP.trim(None);
     }
 }

@@ -2,20 +2,15 @@
 //! that programs rely on for more than speed.
 
 use core::ffi::{CStr, c_int};
+use core::time::Duration;
 
-use super::HEAP;
-use crate::heap::HugePages;
+use super::{HEAP, reclaimer};
+use crate::huge_pages::HugePages;
 use crate::os::{process, warn};
-use crate::sync::{AtomicBool, AtomicU8, Relaxed};
+use crate::sync::{AtomicU8, Relaxed};
 
 const M_TRIM_THRESHOLD: c_int = -1;
 const M_MMAP_MAX: c_int = -4;
-
-static RECLAIM: AtomicBool = AtomicBool::new(true);
-
-pub fn may_reclaim() -> bool {
-    RECLAIM.load(Relaxed)
-}
 
 /// Applies one of `mallopt`'s parameters.
 ///
@@ -69,10 +64,13 @@ pub fn apply() {
         HEAP.set_huge_pages(when);
     }
     if read(c"TENSALLOC_MOVE_PAGES", "on or off", |text| one_of(text, &SWITCH)) == Some(false) {
-        HEAP.disable_moves();
+        HEAP.set_moves(false);
     }
     if let Some(on) = read(c"TENSALLOC_RECLAIM", "on or off", |text| one_of(text, &SWITCH)) {
-        RECLAIM.store(on, Relaxed);
+        reclaimer::set_enabled(on);
+    }
+    if let Some(time) = read(c"TENSALLOC_DECAY_TIME", "a number of seconds, or never", parse_time) {
+        HEAP.set_decay_time(time);
     }
     apply_malloc_options();
 }
@@ -94,6 +92,12 @@ fn read<T>(name: &CStr, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
     choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|&(_, value)| value)
+}
+
+fn parse_time(text: &str) -> Option<Duration> {
+    let seconds =
+        || Duration::try_from_secs_f64(text.strip_suffix('s').unwrap_or(text).parse().ok()?).ok();
+    one_of(text, &[("never", Duration::MAX)]).or_else(seconds)
 }
 
 /// A decimal number of bytes, or of binary K, M, G or T, which `B` or `iB` may follow.

@@ -8,9 +8,9 @@ use core::ffi::c_void;
 use core::ptr;
 
 use super::{HEAP, observe, reclaimer};
-use crate::heap::{Cache, Local};
 use crate::os::process::ExitHook;
 use crate::sync::{Acquire, AtomicUsize, Release};
+use crate::thread_cache::{Cache, Local, Reason};
 
 /// Stands in until a thread's first call.
 // SAFETY: a cache is `Blank`.
@@ -102,7 +102,7 @@ fn acquire<S: Slot>() -> Option<Local<'static>> {
         return existing::<S>();
     }
     let local = HEAP.acquire_cache()?;
-    observe::follow(|open| local.cache().set_open(open));
+    observe::follow(|open| local.cache().set_closed(Reason::Observed, !open));
     // SAFETY: it has just become this thread's.
     unsafe { S::set(local.cache()) };
     // Last, because libc may allocate here. If the hook never runs, a later thread adopts the cache.

@@ -4,6 +4,7 @@ mod cgroup;
 mod file;
 #[cfg_attr(tensalloc_loom, allow(dead_code, reason = "no model has a reclaimer"))]
 pub mod hooks;
+mod pagemap;
 mod pages;
 #[cfg(not(tensalloc_loom))]
 mod privileges;
@@ -16,8 +17,9 @@ pub mod thread;
 use core::sync::atomic::{self, Ordering::Relaxed};
 
 pub use cgroup::room;
-pub use pages::{advise, is_mapped, mmap, move_pages, munmap, purge, resize, unmap, written_pages};
-pub use task::{current_thread, has_exited};
+pub use pagemap::{anonymous_memory, data_probe, scan};
+pub use pages::{advise, is_mapped, mmap, move_pages, munmap, purge, resize, split, unmap};
+pub use task::{current_thread, fence_all_threads, has_exited};
 
 use self::syscall::syscall;
 

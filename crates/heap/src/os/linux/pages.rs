@@ -3,7 +3,6 @@
 // A probe's answer is process-wide and orders nothing, so there is nothing in it for loom to check.
 use core::sync::atomic::{self, Ordering::Relaxed};
 
-use super::file::File;
 use super::hooks;
 use super::syscall::syscall;
 use crate::os::intercept::{self, Call};
@@ -240,24 +239,11 @@ pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
     Ok(())
 }
 
-/// Asks `/proc/self/pagemap`, since `mincore` is not allowed in a systemd service, and counts
-/// pages that were only read.
-pub fn written_pages() -> impl FnMut(usize) -> Option<bool> {
-    const PRESENT: u64 = 1 << 63;
-    const SWAPPED: u64 = 1 << 62;
-    const EXCLUSIVE: u64 = 1 << 56;
-    let mut pagemap = None;
-    move |addr| {
-        let pagemap =
-            pagemap.get_or_insert_with(|| File::open(&[b"/proc/self/pagemap"])).as_ref()?;
-        let mut entry = [0; 8];
-        let entry = pagemap.read_at(&mut entry, addr / page_size() * 8)?;
-        match u64::from_ne_bytes(entry.try_into().ok()?) & (PRESENT | SWAPPED | EXCLUSIVE) {
-            // It is the kernel's page of zeros, or was written before a fork.
-            PRESENT => None,
-            flags => Some(flags != 0),
-        }
-    }
+/// The kernel splits a huge page that this advice covers in part. Since Linux 6.12 it then also frees the
+/// small pages that hold only zeros.
+pub fn split(part: Extent) {
+    // SAFETY: this advice changes no byte.
+    unsafe { madvise(part, libc::MADV_COLD) };
 }
 
 #[cfg(test)]
@@ -289,18 +275,6 @@ mod tests {
             assert_eq!(move_pages(half, to.0.addr), Ok(()));
             assert_eq!((first_byte(from.0), first_byte(to.0)), (0, 7));
         }
-    }
-
-    #[test]
-    fn only_a_page_that_was_written_is_said_to_be() {
-        let pages = Mapping::new(3 * page_size()).unwrap();
-        let [untouched, read, written] = [0, 1, 2].map(|nth| pages.0.addr + nth * page_size());
-        // SAFETY: the pages are this test's.
-        unsafe { pointer(written).write_volatile(pointer(read).read_volatile()) };
-        assert_eq!(
-            [untouched, read, written].map(written_pages()),
-            [Some(false), None, Some(true)]
-        );
     }
 
     #[test]

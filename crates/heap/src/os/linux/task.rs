@@ -32,3 +32,12 @@ pub fn is_gone(thread_id: usize) -> bool {
     let asked = unsafe { syscall!(SYS_tgkill, process_id(), thread_id, 0) };
     asked == Err(Errno(libc::ESRCH))
 }
+
+/// Takes Linux 4.14. A process must register before its first use.
+pub fn fence_all_threads() -> bool {
+    // SAFETY: the commands take no pointer.
+    let membarrier =
+        |command: libc::c_int| unsafe { syscall!(SYS_membarrier, command, 0, 0) }.is_ok();
+    let fence = || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+    fence() || membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) && fence()
+}

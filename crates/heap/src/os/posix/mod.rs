@@ -69,10 +69,6 @@ pub fn is_mapped(_extent: Extent) -> bool {
     true
 }
 
-pub fn written_pages() -> impl FnMut(usize) -> Option<bool> {
-    |_| None
-}
-
 /// POSIX puts no limit on mappings.
 pub fn spare_mappings() -> usize {
     isize::MAX as usize

@@ -1,0 +1,103 @@
+//! The huge pages that the program has been given and has not been seen to fill.
+//!
+//! Invariant: `owed` is the number of huge pages that are marked as owed, plus those that a thread has
+//! been granted and is about to mark. [`policy::huge_pages`](crate::policy::huge_pages) caps it. The
+//! figures only steer, so they are Relaxed.
+
+use super::map::PageMap;
+use super::run::{Page, Run};
+use crate::geometry::{HUGE_PAGE, PAGE, scaled};
+use crate::os::{Os, blank};
+use crate::policy::huge_pages::credit;
+use crate::sync::{AtomicUsize, Relaxed};
+
+/// The latest grants, which are looked at again. An older one stays owed until it is purged.
+const RECENT: usize = scaled(2048, 2);
+
+pub struct Debt {
+    owed: AtomicUsize,
+    /// A ring of the first pages of recent grants. Zero is an empty slot.
+    recent: [AtomicUsize; RECENT],
+    next: AtomicUsize,
+}
+blank!(Debt { owed, recent, next });
+
+impl Debt {
+    /// Grants up to `wanted` huge pages, and says how many. Each is then [marked](Self::mark) or
+    /// [returned](Self::refund).
+    pub fn borrow(&self, wanted: usize, map: &PageMap, os: &impl Os) -> usize {
+        let wanted = wanted.min(RECENT / 2);
+        let available = |resident| credit(self.owed.load(Relaxed), resident);
+        let mut resident = 0;
+        if available(0) < wanted {
+            resident = os.anonymous_memory().unwrap_or(0) / PAGE;
+            // The newest are the likeliest to have been written since the last look, but for one
+            // for each thread that is still at it.
+            let gives_up =
+                |misses| misses > if available(resident) < wanted { 32 + wanted } else { 2 };
+            self.audit(map, os, gives_up);
+        }
+        let granted = |owed| credit(owed, resident).min(wanted);
+        let take = |owed| (granted(owed) > 0).then(|| owed + granted(owed));
+        self.owed.fetch_update(Relaxed, Relaxed, take).map_or(0, granted)
+    }
+
+    pub fn refund(&self, count: usize) {
+        if count > 0 {
+            self.owed.fetch_sub(count, Relaxed);
+        }
+    }
+
+    /// Records that one of the caller's grants is for the huge page that starts at `page`.
+    pub fn mark(&self, page: Page, map: &PageMap) {
+        self.refund(usize::from(!map.huge_page(page).set_owed(true)));
+        self.recent[self.next.fetch_add(1, Relaxed) % RECENT].store(page.0, Relaxed);
+    }
+
+    /// Makes the debt follow the huge page at `from`, which has moved to `to`.
+    pub fn transfer(&self, from: Page, to: Page, map: &PageMap) {
+        if map.huge_page(from).set_owed(false) {
+            self.mark(to, map);
+        }
+    }
+
+    /// Cancels the debt for each huge page that `run` touches and that is now all cold.
+    pub fn cancel_cold(&self, run: Run, map: &PageMap) {
+        for whole in run.outer(HUGE_PAGE).cut(HUGE_PAGE) {
+            let page = map.huge_page(whole.start);
+            if page.is_owed() && map.cold_pages(whole) == HUGE_PAGE {
+                self.refund(usize::from(page.set_owed(false)));
+            }
+        }
+    }
+
+    /// Looks at the recent grants, newest first, and cancels the debt for those that hold data. It stops
+    /// once it `gives_up` at the number that did not.
+    pub fn audit(&self, map: &PageMap, os: &impl Os, gives_up: impl Fn(usize) -> bool) {
+        let (next, mut holds_data, mut misses) = (self.next.load(Relaxed), os.data_probe(), 0);
+        for slot in
+            (next.saturating_sub(RECENT)..next).rev().map(|index| &self.recent[index % RECENT])
+        {
+            let page = Page(slot.load(Relaxed));
+            if page.0 == 0 {
+                continue;
+            }
+            // Always the same page of it, or asking often enough would find one that holds data.
+            let sample = page + page.scatter() % HUGE_PAGE;
+            if !map.huge_page(page).is_owed() || holds_data(sample.addr()) == Some(true) {
+                self.refund(usize::from(map.huge_page(page).set_owed(false)));
+                let _ = slot.compare_exchange(page.0, 0, Relaxed, Relaxed);
+            } else {
+                misses += 1;
+                if gives_up(misses) {
+                    return;
+                }
+            }
+        }
+    }
+
+    /// For the checker.
+    pub fn owed(&self) -> usize {
+        self.owed.load(Relaxed)
+    }
+}

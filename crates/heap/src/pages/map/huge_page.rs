@@ -1,0 +1,68 @@
+//! What the page map knows about each aligned 2 MiB.
+
+use crate::os::{Backing, blank};
+use crate::sync::{AtomicU8, Relaxed};
+
+/// How the kernel maps one huge page's addresses. The flags only steer, so they are Relaxed.
+pub struct HugePage {
+    flags: AtomicU8,
+}
+blank!(HugePage { flags });
+
+impl HugePage {
+    const MAPPED: u8 = 1;
+    /// The heap's last advice was for a huge page, and not for small ones.
+    const HUGE: u8 = 2;
+    /// A move or advice may have made it a mapping of its own.
+    const PATCHED: u8 = 4;
+    /// It was the heap's and is not now. Its addresses may be free to map again.
+    const VACATED: u8 = 8;
+    /// It was granted as a huge page, and has not been seen written.
+    const OWED: u8 = 16;
+
+    fn has(&self, flag: u8) -> bool {
+        self.flags.load(Relaxed) & flag != 0
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.has(Self::MAPPED)
+    }
+
+    pub fn is_patched(&self) -> bool {
+        self.has(Self::PATCHED)
+    }
+
+    pub fn is_vacated(&self) -> bool {
+        self.has(Self::VACATED)
+    }
+
+    pub fn is_owed(&self) -> bool {
+        self.has(Self::OWED)
+    }
+
+    pub fn backing(&self) -> Backing {
+        if self.has(Self::HUGE) { Backing::Huge } else { Backing::Small }
+    }
+
+    /// For its sole owner, once it is not owed.
+    pub fn set_mapped(&self) {
+        self.flags.store(Self::MAPPED, Relaxed);
+    }
+
+    /// As [`set_mapped`](Self::set_mapped).
+    pub(super) fn set_vacated(&self) {
+        self.flags.store(Self::VACATED, Relaxed);
+    }
+
+    pub fn set_backing(&self, backing: Backing) {
+        let huge = if backing == Backing::Huge { Self::HUGE } else { 0 };
+        let change = |flags| Some(flags & !Self::HUGE | huge | Self::PATCHED);
+        let _ = self.flags.fetch_update(Relaxed, Relaxed, change);
+    }
+
+    /// Says whether that is a change.
+    pub fn set_owed(&self, owed: bool) -> bool {
+        let change = |flags| (owed != (flags & Self::OWED != 0)).then_some(flags ^ Self::OWED);
+        self.flags.fetch_update(Relaxed, Relaxed, change).is_ok()
+    }
+}

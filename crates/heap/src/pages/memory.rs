@@ -1,0 +1,260 @@
+//! The kernel's memory under the page map, and the calls that change it.
+//!
+//! Invariants: a cold page reads as zeros, and `resident` counts the warm ones. One touch makes a huge
+//! page resident, so addresses are advised as huge only while they are all warm or all cold.
+
+use super::counters::{Events, Limit, Resident};
+use super::debt::Debt;
+use super::demand::Demand;
+use super::map::{Kind, PageMap, Word};
+use super::run::{Claim, Page, Run};
+use super::splits::SplitBudget;
+use crate::geometry::{Bits, HUGE_PAGE, PAGE};
+use crate::os::{Backing, Blank, Os};
+use crate::policy::footprint::Footprint;
+use crate::sync::{AtomicBool, Relaxed};
+
+pub struct Memory<O> {
+    os: O,
+    map: PageMap,
+    limit: Limit,
+    resident: Resident,
+    demand: Demand,
+    debt: Debt,
+    splits: SplitBudget,
+    purges: Events,
+    /// The program has asked that no page ever leave its address.
+    pinned: AtomicBool,
+}
+
+impl<O: Os> Memory<O> {
+    pub fn new(os: O) -> Self {
+        Self {
+            os,
+            map: Blank::blank(),
+            limit: Blank::blank(),
+            resident: Blank::blank(),
+            demand: Blank::blank(),
+            debt: Blank::blank(),
+            splits: Blank::blank(),
+            purges: Blank::blank(),
+            pinned: Blank::blank(),
+        }
+    }
+
+    #[inline]
+    pub fn os(&self) -> &O {
+        &self.os
+    }
+
+    #[inline]
+    pub fn map(&self) -> &PageMap {
+        &self.map
+    }
+
+    pub fn limit(&self) -> &Limit {
+        &self.limit
+    }
+
+    pub fn resident(&self) -> &Resident {
+        &self.resident
+    }
+
+    #[inline]
+    pub fn demand(&self) -> &Demand {
+        &self.demand
+    }
+
+    pub fn debt(&self) -> &Debt {
+        &self.debt
+    }
+
+    pub fn purges(&self) -> &Events {
+        &self.purges
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        self.resident.footprint(self.limit.get())
+    }
+
+    #[inline]
+    pub fn is_over_limit(&self) -> bool {
+        self.limit.is_set() && self.resident.get() > self.limit.get()
+    }
+
+    /// Whether pages must be neither purged, moved nor unmapped.
+    pub fn is_pinned(&self) -> bool {
+        self.pinned.load(Relaxed)
+    }
+
+    pub fn set_pinned(&self, pinned: bool) {
+        self.pinned.store(pinned, Relaxed);
+    }
+
+    /// Pages in a kernel page.
+    pub fn kernel_page(&self) -> usize {
+        self.os.page_size() / PAGE
+    }
+
+    /// Pays for one call that may split a mapping, if the process has mappings to spare.
+    pub fn may_split(&self) -> bool {
+        self.splits.spend(&self.os)
+    }
+
+    /// Counts `pages` as warm, purging idle ones if the limit has no room. Says whether it could.
+    pub fn charge(&self, pages: usize) -> bool {
+        while let Err(over) = self.resident.charge(pages, self.limit.get()) {
+            if self.purge_idle(over) == 0 {
+                return false;
+            }
+        }
+        self.demand.note_growth(self.resident.get());
+        true
+    }
+
+    /// Makes pages free. They stay warm unless the heap is over its limit.
+    pub fn release(&self, claim: Claim) {
+        if self.is_over_limit() {
+            self.purge(&claim);
+        }
+        self.map.release(claim);
+    }
+
+    /// Records that the caller's `run` reads as zeros, and says how many of its pages were warm.
+    pub fn set_cold(&self, run: Run) -> usize {
+        let cooled = self.map.set_cold(run);
+        self.debt.cancel_cold(run, &self.map);
+        self.resident.settle(0, cooled);
+        cooled
+    }
+
+    /// Purges the whole kernel pages of `claim`, and says how many pages turned cold.
+    pub fn purge(&self, claim: &Claim) -> usize {
+        let run = claim.run().inner(self.kernel_page());
+        if self.is_pinned() || self.map.cold_pages(run) == run.len() {
+            return 0;
+        }
+        // The kernel would keep all of a huge page that is purged in part, and fill it up again.
+        for piece in run.cut(HUGE_PAGE).filter(|piece| piece.len() < HUGE_PAGE) {
+            if self.map.huge_page(piece.start).backing() == Backing::Huge {
+                self.advise_small(piece.outer(HUGE_PAGE));
+                self.os.split(piece.extent());
+            }
+        }
+        // SAFETY: the run is claimed.
+        if !unsafe { self.os.purge(run.extent()) } {
+            return 0;
+        }
+        let cooled = self.set_cold(run);
+        self.purges.note(cooled);
+        cooled
+    }
+
+    /// The pages that are picked from among the free and warm ones.
+    pub fn count_idle(&self, pick: impl Fn(Word<'_>) -> Bits + Copy) -> usize {
+        self.map.idle_groups().map(|group| self.map.count(group, pick)).sum()
+    }
+
+    /// Purges about `most` of the warm pages that are free, and says how many.
+    pub fn purge_idle(&self, most: usize) -> usize {
+        self.purge_picked(most, |word| word.free(Kind::Warm))
+    }
+
+    /// The same for those that are picked. It keeps at most one group from other threads at a time.
+    pub fn purge_picked(&self, most: usize, pick: impl Fn(Word<'_>) -> Bits + Copy) -> usize {
+        let (mut cooled, mut groups) = (0, self.map.idle_groups());
+        while cooled < most
+            && !self.is_pinned()
+            && let Some(mut rest) = groups.next()
+        {
+            while cooled < most
+                && let Some(found) = self.map.select(rest, pick).next()
+            {
+                // Ending on a huge page's edge saves breaking it up.
+                let end = found.end.min(found.first(most - cooled).end.ceil(HUGE_PAGE));
+                let run = self.whole_kernel_pages(Run { end, ..found });
+                if !run.is_empty() {
+                    let Some(claim) = self.map.claim(run) else { continue };
+                    cooled += self.purge(&claim);
+                    self.map.release(claim);
+                }
+                rest.start = end;
+            }
+        }
+        cooled
+    }
+
+    /// `run` with each end moved to the edge of a kernel page: outwards if those pages are free.
+    fn whole_kernel_pages(&self, run: Run) -> Run {
+        let (outer, inner) = (run.outer(self.kernel_page()), run.inner(self.kernel_page()));
+        let is_free = |page: Run| {
+            let pages = page.outer(self.kernel_page());
+            self.map.free_prefix(pages, Kind::Any) == pages
+        };
+        let start = if is_free(run.first(1)) { outer.start } else { inner.start };
+        let last = run.skip(run.len() - 1);
+        Run::between(
+            start,
+            if is_free(last) { outer.end } else { run.end.floor(self.kernel_page()) },
+        )
+    }
+
+    /// Asks for huge pages at the caller's `huge_pages`, and says whether the kernel agreed.
+    pub fn advise_huge(&self, huge_pages: Run) -> bool {
+        self.may_split() && self.advise(huge_pages, Backing::Huge)
+    }
+
+    /// Asks for small pages. That may not be refused for want of mappings, so where they are scarce it
+    /// takes in the neighbours that are huge, which splits nothing.
+    pub fn advise_small(&self, mut huge_pages: Run) {
+        let is_huge =
+            |page| self.map.is_mapped(page) && self.map.huge_page(page).backing() == Backing::Huge;
+        if is_huge(huge_pages.start) && !self.may_split() {
+            while is_huge(Page(huge_pages.start.0 - HUGE_PAGE)) {
+                huge_pages.start.0 -= HUGE_PAGE;
+            }
+            while is_huge(huge_pages.end) {
+                huge_pages.end.0 += HUGE_PAGE;
+            }
+        }
+        self.advise(huge_pages, Backing::Small);
+    }
+
+    fn advise(&self, huge_pages: Run, backing: Backing) -> bool {
+        let advised = self.os.advise(huge_pages.extent(), backing);
+        let changed =
+            self.map.huge_pages(huge_pages).filter(|page| advised && page.backing() != backing);
+        changed.for_each(|page| page.set_backing(backing));
+        advised
+    }
+
+    /// Advises and records the caller's `huge_pages`, which have just been mapped.
+    pub fn adopt(&self, huge_pages: Run) {
+        self.os.advise(huge_pages.extent(), Backing::Small);
+        self.map.occupy(huge_pages);
+    }
+
+    /// Makes the huge pages of `claim` one cold mapping, and releases them.
+    pub fn remap(&self, claim: Claim) {
+        let run = claim.run();
+        // SAFETY: the pages are claimed. A purge fails on locked pages, which must stay locked.
+        if !self.is_pinned() && unsafe { self.os.purge(run.extent()) } {
+            // SAFETY: as above.
+            if !unsafe { self.os.remap(run.extent()) } {
+                return self.abandon(claim);
+            }
+            self.set_cold(run);
+            self.adopt(run);
+            self.splits.note_merge();
+        }
+        self.map.release(claim);
+    }
+
+    /// Forgets huge pages that are to be unmapped, or that a failed call may have unmapped. Another
+    /// thread's `mmap` may land there, so they are only used again if the kernel maps them anew.
+    pub fn abandon(&self, claim: Claim) {
+        let run = claim.into_run();
+        self.set_cold(run);
+        self.map.vacate(run);
+    }
+}

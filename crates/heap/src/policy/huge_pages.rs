@@ -1,0 +1,32 @@
+//! How many huge pages the heap may ask for.
+//!
+//! One touch makes a huge page resident, so each is a bet that the program will write the rest. It is
+//! owed until a page of it, picked at random, is found to hold data.
+
+use super::tuning::{HUGE_PAGE_DEBT, SMALL_HEAP};
+use crate::geometry::HUGE_PAGE;
+
+/// How many more huge pages may be owed, by a process that owes `owed` of them and has `resident` pages
+/// of anonymous memory.
+pub fn credit(owed: usize, resident: usize) -> usize {
+    let written = resident.saturating_sub(owed * HUGE_PAGE);
+    (HUGE_PAGE_DEBT.of(written) / HUGE_PAGE).saturating_sub(owed)
+}
+
+/// Whether a process that has faulted in `pages`, with those now wanted, is large enough for any.
+pub fn is_large_enough(pages: usize) -> bool {
+    pages >= SMALL_HEAP / 2
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credit_follows_what_is_written_and_not_what_is_owed() {
+        let base = credit(0, 0);
+        assert_eq!(credit(base, base * HUGE_PAGE), 0);
+        assert_eq!(credit(base, (base + 80) * HUGE_PAGE), 10);
+        assert_eq!(credit(1000, 1000 * HUGE_PAGE), 0);
+    }
+}

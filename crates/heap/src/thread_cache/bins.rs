@@ -1,0 +1,125 @@
+//! A thread's stack of free blocks for each class.
+//!
+//! Invariant: the slots of a class from its floor to its top hold free blocks, but for the lowest
+//! `stolen` of them, which another thread has taken. [`Cache`](super::Cache) says who may call what.
+
+use crate::os::{blank, prefetch, unlikely};
+use crate::policy::tuning::{BIN_WARM_UP, PREFETCH_AHEAD};
+use crate::spans::{BIN_SLOTS, CLASSES, Class};
+use crate::sync::{AtomicU32, Cell, Relaxed};
+
+/// Each field of a bin is in an array of its own, which one instruction can index by class.
+#[repr(C)]
+pub struct Bins {
+    /// Only the owner writes them. They are atomic for the threads that count or steal.
+    tops: [AtomicU32; CLASSES],
+    floors: [Cell<u32>; CLASSES],
+    /// How far each top may rise.
+    ceilings: [Cell<u32>; CLASSES],
+    misses: [Cell<u32>; CLASSES],
+    stolen: [AtomicU32; CLASSES],
+    slots: [Cell<usize>; BIN_SLOTS],
+}
+blank!(Bins { tops, floors, ceilings, misses, stolen, slots });
+
+/// Moves all but the first `by` of `slots` to the start.
+pub fn move_down(slots: &[Cell<usize>], by: usize) {
+    slots.iter().zip(&slots[by..]).for_each(|(slot, block)| slot.set(block.get()));
+}
+
+impl Bins {
+    #[inline]
+    pub fn pop(&self, class: Class) -> Option<usize> {
+        let (top, floor) =
+            (self.tops[class.index()].load(Relaxed), self.floors[class.index()].get());
+        if top == floor {
+            unlikely();
+            return None;
+        }
+        self.tops[class.index()].store(top - 1, Relaxed);
+        // SAFETY: a bin's bounds lie within the slots.
+        let slot = |index: u32| unsafe { self.slots.get_unchecked(index as usize) }.get();
+        // The heap never touches a block, so in a burst the program's first write to each would miss.
+        prefetch(slot(
+            (top.cast_signed() - 1 - PREFETCH_AHEAD).max(floor.cast_signed()).cast_unsigned(),
+        ));
+        Some(slot(top - 1))
+    }
+
+    #[inline]
+    pub fn push(&self, class: Class, block: usize) -> bool {
+        let top = self.tops[class.index()].load(Relaxed);
+        if top == self.ceilings[class.index()].get() {
+            return false;
+        }
+        self.tops[class.index()].store(top + 1, Relaxed);
+        // SAFETY: a bin's bounds lie within the slots.
+        unsafe { self.slots.get_unchecked(top as usize) }.set(block);
+        true
+    }
+
+    /// Lets a bin that was empty or full hold more from now on, and returns all its slots.
+    pub fn grow(&self, class: Class) -> &[Cell<usize>] {
+        let (ceiling, (floor, most)) = (&self.ceilings[class.index()], class.bin_slots());
+        if ceiling.get() < floor + most {
+            let misses = self.misses[class.index()].get() + 1;
+            self.misses[class.index()].set(misses);
+            if misses > BIN_WARM_UP {
+                ceiling.set(floor + most.min(1 << (misses - BIN_WARM_UP)));
+            }
+        }
+        &self.slots[floor as usize..ceiling.get() as usize]
+    }
+
+    /// The slots of a bin up to its top, oldest first. A blank bin has none.
+    fn filled(&self, class: Class) -> &[Cell<usize>] {
+        let (floor, top) = (class.bin_slots().0, self.tops[class.index()].load(Relaxed));
+        &self.slots[floor as usize..top.max(floor) as usize]
+    }
+
+    /// The blocks in a bin, oldest first.
+    pub fn blocks(&self, class: Class) -> &[Cell<usize>] {
+        self.filled(class).get(self.stolen[class.index()].load(Relaxed) as usize..).unwrap_or(&[])
+    }
+
+    /// Declares that the first `len` of a bin's slots are its blocks.
+    pub fn set_len(&self, class: Class, len: usize) {
+        let (floor, ceiling) =
+            (self.floors[class.index()].get(), self.ceilings[class.index()].get());
+        self.tops[class.index()].store((floor + len as u32).min(ceiling), Relaxed);
+    }
+
+    /// The bytes in all bins. Any thread may ask.
+    pub(super) fn bytes(&self) -> usize {
+        Class::all().map(|class| self.blocks(class).len() * class.size()).sum()
+    }
+
+    /// Takes all of a bin's blocks but the top one. The owner may be about to pop that, or to write it.
+    pub(super) fn steal(&self, class: Class) -> &[Cell<usize>] {
+        let stolen = self.filled(class).split_last().map_or(&[][..], |(_, below)| below);
+        self.stolen[class.index()].store(stolen.len() as u32, Relaxed);
+        stolen
+    }
+
+    /// Drops the slots whose blocks were stolen.
+    pub(super) fn forget_stolen(&self) {
+        for class in Class::all() {
+            let (filled, stolen) =
+                (self.filled(class), self.stolen[class.index()].load(Relaxed) as usize);
+            move_down(filled, stolen);
+            self.set_len(class, filled.len() - stolen);
+            self.stolen[class.index()].store(0, Relaxed);
+        }
+    }
+
+    /// Makes every bin empty, with no room.
+    pub fn reset(&self) {
+        for class in Class::all() {
+            let (nth, (floor, _)) = (class.index(), class.bin_slots());
+            self.tops[nth].store(floor, Relaxed);
+            self.stolen[nth].store(0, Relaxed);
+            [&self.floors[nth], &self.ceilings[nth]].iter().for_each(|bound| bound.set(floor));
+            self.misses[nth].set(0);
+        }
+    }
+}

@@ -1,0 +1,398 @@
+//! A thread's cache, both fast paths, and the protocol by which another thread empties its bins.
+//!
+//! The fast paths take the class from the layout, so they read no span, no block and nothing shared.
+//! A free by pointer takes it from one tag of the page map, and marks the block.
+//!
+//! # Stealing from the bins
+//!
+//! A slow path takes the bins' *token*, and so does a thief. Neither waits for it: an owner that cannot
+//! have it goes without its bins for that call. A fast path takes nothing, but first reads a *gate*. The
+//! thief closes the gate and makes every thread pass a fence. After that the owner can be in the
+//! middle of one fast path at most, which touches only the top of one bin. So the thief takes every block
+//! below the tops. The gate stays closed until the owner has taken the token and dropped those slots.
+
+use core::alloc::Layout;
+use core::marker::PhantomData;
+use core::ops::Deref;
+
+use super::bins::Bins;
+use super::large_cache::{LargeCache, LargeCacheOwner, LargeNotes};
+use super::mark;
+use super::span_reserve::{ReserveNotes, ReserveOwner, SpanReserve};
+use super::stats::ThreadStats;
+use super::window::Window;
+use crate::geometry::SMALL_MAX;
+use crate::os::blank;
+use crate::pages::SearchCursor;
+use crate::policy::tuning::FREES_PER_CHECK;
+use crate::records::{Id, Record};
+use crate::spans::{Class, Shard, last_byte};
+use crate::sync::{
+    Acquire, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Cell, Relaxed, Release, SeqCst, fence,
+    light_fence,
+};
+
+/// The states of the token. `ROBBED` is free for the owner alone.
+const FREE: u8 = 0;
+const OWNER: u8 = 1;
+const THIEF: u8 = 2;
+const ROBBED: u8 = 3;
+
+/// Why every call of a thread must take a slow path.
+#[derive(Clone, Copy)]
+pub enum Reason {
+    /// The profiler sees every call.
+    Observed = 1,
+    /// The thread counts its own bytes.
+    Counting = 2,
+}
+
+/// The cells are its owner's, who reaches them through a [`Local`]. The atomics are anyone's.
+#[repr(C, align(64))]
+pub struct Cache {
+    /// The fast paths serve blocks smaller than this: [`SMALL_MAX`], or zero to close them. Any thread
+    /// may close it, and only the owner opens it, with the token.
+    gate: AtomicUsize,
+    /// Frees until the next one is checked.
+    countdown: Cell<u32>,
+    id: Cell<u32>,
+    window: Window,
+    token: AtomicU8,
+    /// A bit for each [`Reason`].
+    reasons: AtomicU8,
+    link: AtomicU32,
+    /// Which thread owns it, as the registry encodes that.
+    owner: AtomicU64,
+    stats: ThreadStats,
+    cursor: SearchCursor,
+    large_notes: LargeNotes,
+    reserve_notes: ReserveNotes,
+    reserve: SpanReserve,
+    bins: Bins,
+    large: LargeCache,
+}
+blank!(Cache {
+    gate,
+    countdown,
+    id,
+    window,
+    token,
+    reasons,
+    link,
+    owner,
+    stats,
+    cursor,
+    large_notes,
+    reserve_notes,
+    reserve,
+    bins,
+    large
+});
+
+// SAFETY: only a `Local` reaches the cells, and only one thread at a time has one. The exception is the
+// slots that a thief reads, which the protocol above keeps the owner from writing.
+unsafe impl Sync for Cache {}
+
+impl Record for Cache {
+    fn link(&self) -> &AtomicU32 {
+        &self.link
+    }
+}
+
+impl Cache {
+    pub(super) fn owner(&self) -> &AtomicU64 {
+        &self.owner
+    }
+
+    #[inline]
+    pub(crate) fn stats(&self) -> &ThreadStats {
+        &self.stats
+    }
+
+    pub(crate) fn large(&self) -> &LargeCache {
+        &self.large
+    }
+
+    pub(crate) fn reserve(&self) -> &SpanReserve {
+        &self.reserve
+    }
+
+    /// The bytes in its bins.
+    pub(crate) fn binned_bytes(&self) -> usize {
+        self.bins.bytes()
+    }
+
+    /// Closes the fast paths for a `reason`, or lets the owner open them at its next miss. Calls that
+    /// find them closed are served all the same.
+    pub fn set_closed(&self, reason: Reason, closed: bool) {
+        if closed {
+            self.reasons.fetch_or(reason as u8, Relaxed);
+            // Pairs with the fence in `open`: the owner sees the reason, or this store comes after its own.
+            fence(SeqCst);
+            self.gate.store(0, Relaxed);
+        } else {
+            self.reasons.fetch_and(!(reason as u8), Relaxed);
+        }
+    }
+
+    /// Whether `reason` holds.
+    #[inline]
+    pub fn is_closed_for(&self, reason: Reason) -> bool {
+        self.reasons.load(Relaxed) & reason as u8 != 0
+    }
+
+    /// For the owner, while it has the token.
+    #[cold]
+    fn open(&self) {
+        self.gate.store(SMALL_MAX, Relaxed);
+        // Pairs with the fence in `set_closed`.
+        fence(SeqCst);
+        if self.reasons.load(Relaxed) != 0 {
+            self.gate.store(0, Relaxed);
+        }
+    }
+
+    /// Takes the token and closes the gate, unless the owner is in a slow path or has been robbed already.
+    pub(crate) fn begin_theft(&self) -> Option<Theft<'_>> {
+        // Acquire pairs with the Release in `OwnBins::drop`.
+        // Unmodelled Acquire: the fence that must follow happens to acquire as well.
+        self.token.compare_exchange(FREE, THIEF, Acquire, Relaxed).ok()?;
+        self.gate.store(0, Relaxed);
+        Some(Theft(self))
+    }
+}
+
+/// The right to empty a cache's bins.
+pub(crate) struct Theft<'a>(&'a Cache);
+
+impl Theft<'_> {
+    /// Passes the blocks that it takes from each bin to `give`.
+    ///
+    /// # Safety
+    ///
+    /// Every thread has passed a fence since the theft began.
+    pub unsafe fn finish(self, mut give: impl FnMut(Class, &[Cell<usize>])) {
+        Class::all().for_each(|class| give(class, self.0.bins.steal(class)));
+    }
+}
+
+impl Drop for Theft<'_> {
+    fn drop(&mut self) {
+        // Release pairs with the Acquire in `Local::bins`, after which the owner writes the slots.
+        self.0.token.store(ROBBED, Release);
+    }
+}
+
+/// A thread's own bins, with the token.
+pub struct OwnBins<'a>(&'a Cache);
+
+impl Deref for OwnBins<'_> {
+    type Target = Bins;
+
+    #[inline]
+    fn deref(&self) -> &Bins {
+        &self.0.bins
+    }
+}
+
+impl Drop for OwnBins<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // Release pairs with the Acquire in `begin_theft`.
+        self.0.token.store(FREE, Release);
+    }
+}
+
+/// A cache in the hands of its owner.
+#[derive(Clone, Copy)]
+pub struct Local<'a> {
+    cache: &'a Cache,
+    on_one_thread: PhantomData<*const ()>,
+}
+
+/// The fast paths.
+impl<'a> Local<'a> {
+    /// # Safety
+    ///
+    /// The calling thread owns `cache`. Or `cache` stays blank, and only the `try_` and `fast_`
+    /// methods are called.
+    #[inline]
+    pub unsafe fn new(cache: &'a Cache) -> Self {
+        Self { cache, on_one_thread: PhantomData }
+    }
+
+    /// The cache itself.
+    #[inline]
+    pub fn cache(self) -> &'a Cache {
+        self.cache
+    }
+
+    #[inline]
+    fn gate(self) -> usize {
+        // Pairs with the fence of a thief, which then sees all of the fast paths before this one.
+        light_fence();
+        self.cache.gate.load(Relaxed)
+    }
+
+    /// The class of `layout`, if the fast paths serve it.
+    #[inline]
+    pub fn fast_class(self, layout: Layout) -> Option<Class> {
+        self.fast_class_for(layout.size(), layout.align())
+    }
+
+    /// The same for any size, and an alignment that is a power of two. Size 0 is not served.
+    #[inline]
+    pub fn fast_class_for(self, size: usize, align: usize) -> Option<Class> {
+        let last = last_byte(size, align);
+        if last >= self.gate() {
+            return None;
+        }
+        // SAFETY: the gate is never above `SMALL_MAX`.
+        unsafe { core::hint::assert_unchecked(last < SMALL_MAX) };
+        Class::ending_at(last)
+    }
+
+    /// The class of the small block that starts at `addr`, if the fast paths can tell, and it does
+    /// not look freed.
+    #[inline]
+    pub fn fast_class_at(self, addr: usize) -> Option<Class> {
+        let tag = self.cache.window.tag(addr)?;
+        // One comparison finds both a page that is in no span and a gate that is closed.
+        if tag.class_index() >= self.gate() {
+            return None;
+        }
+        // SAFETY: the tag is a span's, so it was made from a class.
+        let class = unsafe { Class::nth(tag.class_index()).unwrap_unchecked() };
+        // SAFETY: the mark is read only where a block starts.
+        (class.divides(tag.offset_of(addr)) && !unsafe { mark::is_set(addr) }).then_some(class)
+    }
+
+    /// The fast path of allocation.
+    #[inline]
+    pub fn try_alloc(self, layout: Layout) -> Option<usize> {
+        self.cache.bins.pop(self.fast_class(layout)?)
+    }
+
+    /// The same for a block that is to be freed by pointer, of a class that a `fast_` method has just
+    /// given. Each answer of those is good for one block.
+    #[inline]
+    pub fn try_alloc_of(self, class: Class) -> Option<usize> {
+        // SAFETY: the block is small, and has just become this thread's.
+        self.cache.bins.pop(class).inspect(|&block| unsafe { mark::clear(block) })
+    }
+
+    /// The fast path of freeing.
+    ///
+    /// # Safety
+    ///
+    /// `block` is live and has `layout`, in this cache's heap. After `true` it is freed.
+    #[inline]
+    pub unsafe fn try_free(self, block: usize, layout: Layout) -> bool {
+        self.fast_class(layout).is_some_and(|class| self.count_and_push(class, block))
+    }
+
+    /// The fast path of freeing by pointer. It declines an address at which no block starts, and
+    /// a block that looks freed.
+    ///
+    /// # Safety
+    ///
+    /// `block` is not a small block of this cache's heap, or it is live. After `true` it is freed.
+    #[inline]
+    pub unsafe fn try_free_by_pointer(self, block: usize) -> bool {
+        let freed =
+            self.fast_class_at(block).is_some_and(|class| self.count_and_push(class, block));
+        if freed {
+            // SAFETY: the block is on top of this thread's bin, where no other can reach it.
+            unsafe { mark::set(block) };
+        }
+        freed
+    }
+
+    #[inline]
+    fn count_and_push(self, class: Class, block: usize) -> bool {
+        let countdown = self.cache.countdown.get().wrapping_sub(1);
+        self.cache.countdown.set(countdown);
+        countdown != 0 && self.cache.bins.push(class, block)
+    }
+}
+
+/// The parts, for the slow paths.
+impl<'a> Local<'a> {
+    /// The bins, unless another thread is emptying them. This also opens the fast paths, if it may.
+    #[inline]
+    pub(crate) fn bins(self) -> Option<OwnBins<'a>> {
+        let cache = self.cache;
+        let take = |token| matches!(token, FREE | ROBBED).then_some(OWNER);
+        // Acquire pairs with the Release in `Theft::drop`.
+        if cache.token.fetch_update(Acquire, Relaxed, take).ok()? == ROBBED {
+            cache.bins.forget_stolen();
+        }
+        if cache.gate.load(Relaxed) == 0 && cache.reasons.load(Relaxed) == 0 {
+            cache.open();
+        }
+        Some(OwnBins(cache))
+    }
+
+    /// The blocks in a bin, while no other thread uses the heap. For the checker.
+    pub(crate) fn peek_bin(self, class: Class) -> &'a [Cell<usize>] {
+        self.cache.bins.blocks(class)
+    }
+
+    #[inline]
+    pub(crate) fn large(self) -> LargeCacheOwner<'a> {
+        LargeCacheOwner::new(&self.cache.large, &self.cache.large_notes)
+    }
+
+    #[inline]
+    pub(crate) fn reserve(self) -> ReserveOwner<'a> {
+        ReserveOwner::new(&self.cache.reserve, &self.cache.reserve_notes)
+    }
+
+    #[inline]
+    pub(crate) fn cursor(self) -> &'a SearchCursor {
+        &self.cache.cursor
+    }
+
+    #[inline]
+    pub(crate) fn window(self) -> &'a Window {
+        &self.cache.window
+    }
+
+    /// Whether the free that the fast path has just declined is the one in many to check.
+    pub(crate) fn is_check_due(self) -> bool {
+        let due = self.cache.countdown.get() == 0;
+        if due {
+            self.cache.countdown.set(FREES_PER_CHECK);
+        }
+        due
+    }
+
+    /// Starts all but the bins afresh for a new thread.
+    pub(super) fn reset(self, id: Id) {
+        self.cache.id.set(id.bits());
+        self.cache.countdown.set(FREES_PER_CHECK);
+        self.cache.cursor.reset();
+        self.reserve().reset();
+        self.cache.set_closed(Reason::Counting, false);
+    }
+
+    /// For the child of a fork: takes the token back from a thief that did not come along. What the
+    /// bins held is lost, since the thief may have given any of it away.
+    pub(super) fn forget_thief(self) {
+        if self.cache.token.load(Relaxed) == THIEF {
+            self.cache.bins.reset();
+            self.cache.token.store(FREE, Relaxed);
+        }
+    }
+
+    /// The cache's number. One that was never given to a thread has none.
+    #[inline]
+    pub(crate) fn id(self) -> Option<Id> {
+        Id::from_bits(self.cache.id.get())
+    }
+
+    #[inline]
+    pub(crate) fn shard(self) -> Shard {
+        self.id().map_or(Shard::FIRST, Shard::of_cache)
+    }
+}
