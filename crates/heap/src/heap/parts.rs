@@ -3,7 +3,7 @@
 //! Invariant: before the heap faults in much more, what the caches and the spans hold unused has gone
 //! back to the page heap. So they add little to its peak.
 
-use crate::geometry::{PAGE, scaled};
+use crate::geometry::{HUGE_PAGE, PAGE, scaled};
 use crate::os::{Blank, Os};
 use crate::pages::{Claim, Fill, PageHeap, Request};
 use crate::policy::footprint::are_spans_slack;
@@ -82,7 +82,8 @@ impl<O: Os> Parts<O> {
     /// Takes any pages, after making up for them from sparse spans if there are many.
     pub fn take_any(&self, request: Request, fill: Fill) -> Option<Claim> {
         if self.are_spans_slack() {
-            self.purge_sparse_spans(2 * request.most);
+            // A short run may turn a whole huge page warm.
+            self.purge_sparse_spans(2 * request.most.max(HUGE_PAGE));
         }
         self.pages.take_any(request, fill)
     }

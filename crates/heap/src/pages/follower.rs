@@ -1,0 +1,93 @@
+//! Gives a large block its huge pages as the program writes it.
+//!
+//! A block may be larger than the [debt](super::debt) allows at once. The rest of it then waits here, and
+//! the reclaimer advises it piece by piece, just ahead of the writes that pay for the pieces before.
+//!
+//! That is advice on pages that the reclaimer does not own. It changes no byte, but it splits a mapping,
+//! which must not happen in the middle of a move. So the reclaimer marks a slot busy while it advises,
+//! and a mover first [withdraws](Follower::withdraw) its pages. Both change the same word, and nothing
+//! else is published through it, so Relaxed is enough.
+
+use super::memory::Memory;
+use super::run::{Page, Run};
+use crate::geometry::{HUGE_PAGE, scaled};
+use crate::os::{Os, Presence, blank};
+use crate::sync::{AtomicU64, AtomicUsize, Relaxed};
+
+/// Bit 63: the reclaimer is advising the run. Bits 24..63: its first huge page. Bits 0..24: their number.
+const BUSY: u64 = 1 << 63;
+const LEN_BITS: u32 = 24;
+
+fn pack(run: Run) -> u64 {
+    if run.is_empty() { 0 } else { ((run.start.0 / HUGE_PAGE) << LEN_BITS | (run.len() / HUGE_PAGE)) as u64 }
+}
+
+fn unpack(bits: u64) -> Run {
+    let bits = (bits & !BUSY) as usize;
+    Run::new(Page((bits >> LEN_BITS) * HUGE_PAGE), bits % (1 << LEN_BITS) * HUGE_PAGE)
+}
+
+#[repr(align(64))]
+pub struct Follower {
+    /// The latest runs that wait. An older one keeps its small pages.
+    waiting: [AtomicU64; scaled(7, 1)],
+    next: AtomicUsize,
+}
+blank!(Follower { waiting, next });
+
+impl Follower {
+    /// Has the caller's `huge_pages`, which are about to be handed out, wait for credit.
+    pub fn enqueue(&self, huge_pages: Run) {
+        let empty = self.waiting.iter().find(|slot| slot.load(Relaxed) == 0);
+        let slot = empty.unwrap_or_else(|| &self.waiting[self.next.fetch_add(1, Relaxed) % self.waiting.len()]);
+        let _ = slot.fetch_update(Relaxed, Relaxed, |bits| (bits & BUSY == 0).then_some(pack(huge_pages)));
+    }
+
+    /// Ends the wait of any run that overlaps the caller's `run`. Says whether the reclaimer is then
+    /// certain to leave those pages alone.
+    pub fn withdraw(&self, run: Run) -> bool {
+        let overlaps = |bits| unpack(bits).start < run.end && run.start < unpack(bits).end;
+        let clear = |bits| (overlaps(bits) && bits & BUSY == 0).then_some(0);
+        self.waiting.iter().all(|slot| !slot.fetch_update(Relaxed, Relaxed, clear).is_err_and(overlaps))
+    }
+
+    /// Grants what credit there is to the runs that wait. Says whether it granted any, or `None` if
+    /// none waits.
+    pub fn follow(&self, memory: &Memory<impl Os>) -> Option<bool> {
+        let runs = self.waiting.iter().filter(|slot| slot.load(Relaxed) != 0).count();
+        let mut has_granted = false;
+        for slot in &self.waiting {
+            let mark = |bits| (bits != 0 && bits & BUSY == 0).then_some(bits | BUSY);
+            if let Ok(bits) = slot.fetch_update(Relaxed, Relaxed, mark) {
+                let (granted, rest) = advance(memory, unpack(bits), runs.max(1));
+                has_granted |= granted;
+                slot.store(pack(rest), Relaxed);
+            }
+        }
+        (runs > 0).then_some(has_granted)
+    }
+
+    /// For the child of a fork, to which the reclaimer did not come along.
+    pub fn clear(&self) {
+        self.waiting.iter().for_each(|slot| slot.store(0, Relaxed));
+    }
+}
+
+/// Grants the start of `run` one of `shares` of the credit. Says whether it did, and what still waits.
+fn advance(memory: &Memory<impl Os>, run: Run, shares: usize) -> (bool, Run) {
+    let (map, debt) = (memory.map(), memory.debt());
+    // Where the program has got there first, it has small pages for good.
+    let is_touched = |whole: &Run| {
+        let mut is_touched = false;
+        memory.os().scan(whole.first(1).extent(), |_, presence| is_touched = presence != Presence::Absent);
+        is_touched
+    };
+    let run = run.skip(run.cut(HUGE_PAGE).take_while(is_touched).count() * HUGE_PAGE);
+    let count = debt.borrow(run.len() / HUGE_PAGE, map, memory.os());
+    let granted = run.first(count.div_ceil(shares) * HUGE_PAGE);
+    // Cold pages mean that the block has been freed.
+    let is_granted = !granted.is_empty() && map.cold_pages(granted) == 0 && memory.advise_huge(granted);
+    granted.cut(HUGE_PAGE).filter(|_| is_granted).for_each(|whole| debt.mark(whole.start, map));
+    debt.refund(count - if is_granted { granted.len() / HUGE_PAGE } else { 0 });
+    (is_granted, if is_granted || granted.is_empty() { run.skip(granted.len()) } else { Run::EMPTY })
+}
