@@ -51,6 +51,11 @@ impl Headcount {
         self.counts.fetch_sub(THREAD, Relaxed);
     }
 
+    /// Cuts the thread's sleep short.
+    pub fn nudge(&self, wake: impl FnOnce(&AtomicU32)) {
+        wake(&self.counts);
+    }
+
     /// Between two ticks: calls `sleep` with the word that a hold changes and its value, unless there
     /// is a hold already. Says whether the thread may go on.
     pub fn rest(&self, heap: &Heap<impl Os>, sleep: impl FnOnce(&AtomicU32, u32)) -> bool {

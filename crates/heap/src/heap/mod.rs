@@ -340,6 +340,12 @@ impl<O: Os> Heap<O> {
         (!self.demand().should_stop(|| self.memory().resident().get())).then_some(pause)
     }
 
+    /// Gives huge pages to the large blocks that are being written. Says whether it gave any, or `None`
+    /// if no block waits for them.
+    pub fn follow_writes(&self) -> Option<bool> {
+        self.parts.pages().follow_writes()
+    }
+
     /// Does a tick's work on one of the program's threads, if none has lately.
     pub fn stand_in_for_reclaimer(&self, now: Duration, cpu: impl FnOnce() -> Duration) {
         if self.reclaimer.is_stand_in_due(now) {

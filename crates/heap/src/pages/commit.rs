@@ -96,22 +96,21 @@ impl Committer {
         let wants_huge = is_dense
             && (self.is(HugePages::Always)
                 || self.is(HugePages::Auto) && is_large_enough(self.clock.get() + run.len()));
-        if is_dense {
-            let (footprint, cold) = (memory.footprint(), map.cold_pages(run));
-            let plan = footprint.plan(run.len(), cold);
-            let moves = self.mover.is_enabled(memory)
-                && footprint.excess(cold + 2 * HUGE_PAGE, plan.slack) > 0;
-            if moves || wants_huge {
-                claim = widen(map, claim);
-            }
-            if moves {
-                claim = self
-                    .mover
-                    .move_idle_into(memory, claim, plan.slack, cursor)
-                    .ok_or(CommitError::PagesLost)?;
-            }
-            memory.purge_idle(plan.purge);
+        let (footprint, cold) = (memory.footprint(), map.cold_pages(run));
+        let plan = footprint.plan(run.len(), cold);
+        let moves = is_dense
+            && self.mover.is_enabled(memory)
+            && footprint.excess(cold + 2 * HUGE_PAGE, plan.slack) > 0;
+        if moves || wants_huge {
+            claim = widen(map, claim);
         }
+        if moves {
+            claim = self
+                .mover
+                .move_idle_into(memory, claim, plan.slack, cursor)
+                .ok_or(CommitError::PagesLost)?;
+        }
+        memory.purge_idle(plan.purge);
 
         // The rest of a huge page turns resident with the run, so the limit must have room for it.
         let has_room =
@@ -175,7 +174,15 @@ impl Committer {
         debt.refund(if on_credit { left } else { 0 });
         let others = cold(run.outer(HUGE_PAGE))
             .filter(|whole| !(huge.start..huge.end).contains(&whole.start));
-        coalesce(others).for_each(|small| memory.advise_small(small));
+        for small in coalesce(others) {
+            memory.advise_small(small);
+            let denied =
+                Run::between(small.start.max(run.start), small.end.min(run.end)).inner(HUGE_PAGE);
+            if on_credit && !eligible.is_empty() && denied.len() > HUGE_PAGE {
+                self.mover.follower().enqueue(denied);
+                memory.demand().urge();
+            }
+        }
         huge
     }
 

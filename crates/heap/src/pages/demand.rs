@@ -2,14 +2,16 @@
 
 use crate::os::blank;
 use crate::policy::tuning::SMALL_HEAP;
-use crate::sync::{Acquire, AtomicU8, Relaxed, Release};
+use crate::sync::{Acquire, AtomicBool, AtomicU8, Relaxed, Release};
 
 /// Every slow call reads it, so it has a cache line to itself.
 #[repr(align(64))]
 pub struct Demand {
     state: AtomicU8,
+    /// There is work that cannot wait for the thread's next tick. It publishes nothing.
+    is_urgent: AtomicBool,
 }
-blank!(Demand { state });
+blank!(Demand { state, is_urgent });
 
 impl Demand {
     /// The heap has grown while large, since the thread last looked.
@@ -28,6 +30,21 @@ impl Demand {
     #[inline]
     pub fn is_due(&self) -> bool {
         self.state.load(Relaxed) == Self::WANTED
+    }
+
+    pub(super) fn urge(&self) {
+        self.is_urgent.store(true, Relaxed);
+    }
+
+    /// Whether the thread should be woken.
+    #[inline]
+    pub fn is_urgent(&self) -> bool {
+        self.is_urgent.load(Relaxed)
+    }
+
+    /// Whether the caller must wake the thread now.
+    pub fn take_urge(&self) -> bool {
+        self.is_urgent() && self.is_urgent.swap(false, Relaxed)
     }
 
     /// Whether the caller must start the thread now. One caller is told so.

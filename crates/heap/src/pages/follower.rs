@@ -19,7 +19,11 @@ const BUSY: u64 = 1 << 63;
 const LEN_BITS: u32 = 24;
 
 fn pack(run: Run) -> u64 {
-    if run.is_empty() { 0 } else { ((run.start.0 / HUGE_PAGE) << LEN_BITS | (run.len() / HUGE_PAGE)) as u64 }
+    if run.is_empty() {
+        0
+    } else {
+        ((run.start.0 / HUGE_PAGE) << LEN_BITS | (run.len() / HUGE_PAGE)) as u64
+    }
 }
 
 fn unpack(bits: u64) -> Run {
@@ -39,8 +43,10 @@ impl Follower {
     /// Has the caller's `huge_pages`, which are about to be handed out, wait for credit.
     pub fn enqueue(&self, huge_pages: Run) {
         let empty = self.waiting.iter().find(|slot| slot.load(Relaxed) == 0);
-        let slot = empty.unwrap_or_else(|| &self.waiting[self.next.fetch_add(1, Relaxed) % self.waiting.len()]);
-        let _ = slot.fetch_update(Relaxed, Relaxed, |bits| (bits & BUSY == 0).then_some(pack(huge_pages)));
+        let slot = empty
+            .unwrap_or_else(|| &self.waiting[self.next.fetch_add(1, Relaxed) % self.waiting.len()]);
+        let _ = slot
+            .fetch_update(Relaxed, Relaxed, |bits| (bits & BUSY == 0).then_some(pack(huge_pages)));
     }
 
     /// Ends the wait of any run that overlaps the caller's `run`. Says whether the reclaimer is then
@@ -48,7 +54,9 @@ impl Follower {
     pub fn withdraw(&self, run: Run) -> bool {
         let overlaps = |bits| unpack(bits).start < run.end && run.start < unpack(bits).end;
         let clear = |bits| (overlaps(bits) && bits & BUSY == 0).then_some(0);
-        self.waiting.iter().all(|slot| !slot.fetch_update(Relaxed, Relaxed, clear).is_err_and(overlaps))
+        self.waiting
+            .iter()
+            .all(|slot| !slot.fetch_update(Relaxed, Relaxed, clear).is_err_and(overlaps))
     }
 
     /// Grants what credit there is to the runs that wait. Says whether it granted any, or `None` if
@@ -79,15 +87,21 @@ fn advance(memory: &Memory<impl Os>, run: Run, shares: usize) -> (bool, Run) {
     // Where the program has got there first, it has small pages for good.
     let is_touched = |whole: &Run| {
         let mut is_touched = false;
-        memory.os().scan(whole.first(1).extent(), |_, presence| is_touched = presence != Presence::Absent);
+        memory
+            .os()
+            .scan(whole.first(1).extent(), |_, presence| is_touched = presence != Presence::Absent);
         is_touched
     };
     let run = run.skip(run.cut(HUGE_PAGE).take_while(is_touched).count() * HUGE_PAGE);
     let count = debt.borrow(run.len() / HUGE_PAGE, map, memory.os());
     let granted = run.first(count.div_ceil(shares) * HUGE_PAGE);
     // Cold pages mean that the block has been freed.
-    let is_granted = !granted.is_empty() && map.cold_pages(granted) == 0 && memory.advise_huge(granted);
+    let is_granted =
+        !granted.is_empty() && map.cold_pages(granted) == 0 && memory.advise_huge(granted);
     granted.cut(HUGE_PAGE).filter(|_| is_granted).for_each(|whole| debt.mark(whole.start, map));
     debt.refund(count - if is_granted { granted.len() / HUGE_PAGE } else { 0 });
-    (is_granted, if is_granted || granted.is_empty() { run.skip(granted.len()) } else { Run::EMPTY })
+    (
+        is_granted,
+        if is_granted || granted.is_empty() { run.skip(granted.len()) } else { Run::EMPTY },
+    )
 }

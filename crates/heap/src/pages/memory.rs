@@ -25,6 +25,8 @@ pub struct Memory<O> {
     purges: Events,
     /// The program has asked that no page ever leave its address.
     pinned: AtomicBool,
+    /// A purge has failed, as it does on locked pages.
+    has_failed: AtomicBool,
 }
 
 impl<O: Os> Memory<O> {
@@ -39,6 +41,7 @@ impl<O: Os> Memory<O> {
             splits: Blank::blank(),
             purges: Blank::blank(),
             pinned: Blank::blank(),
+            has_failed: Blank::blank(),
         }
     }
 
@@ -89,6 +92,11 @@ impl<O: Os> Memory<O> {
 
     pub fn set_pinned(&self, pinned: bool) {
         self.pinned.store(pinned, Relaxed);
+    }
+
+    /// Whether freed pages can be expected to turn cold.
+    pub fn can_purge(&self) -> bool {
+        !self.is_pinned() && !self.has_failed.load(Relaxed)
     }
 
     /// Pages in a kernel page.
@@ -143,6 +151,7 @@ impl<O: Os> Memory<O> {
         }
         // SAFETY: the run is claimed.
         if !unsafe { self.os.purge(run.extent()) } {
+            self.has_failed.store(true, Relaxed);
             return 0;
         }
         let cooled = self.set_cold(run);

@@ -5,7 +5,7 @@
 //! | `map` | What is known about each page; finding and claiming runs |
 //! | `memory` | Purging and advising pages, with `counters`, `debt`, `demand` and `splits` |
 //! | `address_space`, `apart` | Mapping and unmapping; blocks with a mapping of their own |
-//! | `commit` | Putting memory behind a claimed run, with `mover` and `cgroup` |
+//! | `commit` | Putting memory behind a claimed run, with `mover`, `follower` and `cgroup` |
 //! | `prover` | Finding the warm pages that were never touched |
 
 mod address_space;
@@ -15,6 +15,7 @@ mod commit;
 mod counters;
 mod debt;
 mod demand;
+mod follower;
 mod map;
 mod memory;
 mod mover;
@@ -111,14 +112,15 @@ impl<O: Os> PageHeap<O> {
             && !(self.can_move() && can_move())
     }
 
-    /// Takes the lowest run, mapping, moving and faulting as it needs. A sparse one goes where no warm
-    /// page is lost by it, if there is such a place.
+    /// Takes the lowest run, mapping, moving and faulting as it needs. A sparse one takes cold pages,
+    /// and leaves the warm ones to runs that need not purge them.
     pub fn take_any(&self, request: Request, fill: Fill) -> Option<Claim> {
         loop {
+            let claim = |kind| self.addresses.claim_or_grow(&self.memory, request, kind);
+            // Where freed pages never turn cold, the heap would grow with each such run.
             let cold =
-                (fill == Fill::SparseZeros).then(|| self.map().claim_first(request, Kind::Cold));
-            let any = || self.addresses.claim_or_grow(&self.memory, request, Kind::Any);
-            match self.commit(cold.flatten().or_else(any)?, fill, request.cursor) {
+                (fill == Fill::SparseZeros && self.memory.can_purge()).then(|| claim(Kind::Cold));
+            match self.commit(cold.flatten().or_else(|| claim(Kind::Any))?, fill, request.cursor) {
                 Ok(claim) => return Some(claim),
                 Err(CommitError::OverLimit) => return None,
                 Err(CommitError::PagesLost) => {}
@@ -166,7 +168,10 @@ impl<O: Os> PageHeap<O> {
     #[inline(never)]
     pub fn release_block(&self, block: Claim) {
         self.map().set_entries(block.run().first(1), Entry::None);
-        self.prover.try_settle(&self.memory, &block, || self.addresses.mapped(&self.memory));
+        if self.is_unproven(block.run()) {
+            self.committer.mover().follower().withdraw(block.run());
+            self.prover.try_settle(&self.memory, &block, self.addresses.mapped(&self.memory));
+        }
         self.memory.release(block);
     }
 
@@ -293,10 +298,15 @@ impl<O: Os> PageHeap<O> {
         }
     }
 
+    /// See [`Follower::follow`](follower::Follower::follow).
+    pub fn follow_writes(&self) -> Option<bool> {
+        self.committer.mover().follower().follow(&self.memory)
+    }
+
     /// For the child of a fork. Until it lets go of the free pages, each write to them by the parent
     /// makes a copy. It also starts out as a small program again, so that a worker gets no huge page.
     pub fn after_fork(&self) {
-        self.committer.mover().forget_movers();
+        self.committer.mover().after_fork();
         self.committer.clock().restart();
         address_space::restore_after_fork(&self.memory);
         self.memory.purge_idle(usize::MAX);

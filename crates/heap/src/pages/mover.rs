@@ -1,6 +1,7 @@
 //! Moves huge pages with `mremap`: idle ones under a new block, and a block's own to where it can grow.
 
 use super::counters::Events;
+use super::follower::Follower;
 use super::map::{Kind, SearchCursor};
 use super::memory::Memory;
 use super::prover::has_unproven;
@@ -16,8 +17,10 @@ pub struct Mover {
     /// Threads that are moving idle pages now. Nobody waits on it.
     movers: AtomicUsize,
     moves: Events,
+    /// Its advice must not come in the middle of a move.
+    follower: Follower,
 }
-blank!(Mover { failures, movers, moves });
+blank!(Mover { failures, movers, moves, follower });
 
 /// How far a transfer got.
 struct Transfer {
@@ -40,9 +43,14 @@ impl Mover {
         &self.moves
     }
 
-    /// For the child of a fork, to which the movers did not come along.
-    pub fn forget_movers(&self) {
+    pub fn follower(&self) -> &Follower {
+        &self.follower
+    }
+
+    /// For the child of a fork, to which the other threads did not come along.
+    pub fn after_fork(&self) {
         self.movers.store(0, Relaxed);
+        self.follower.clear();
     }
 
     /// Moves idle huge pages under the cold ones of `claim`, until the heap would be within `slack`.
@@ -143,7 +151,7 @@ impl Mover {
         while moved < from.len() {
             let source = from.skip(moved).first(stride);
             let target = Run::new(to + moved, source.len());
-            if !memory.may_split() {
+            if !self.follower.withdraw(source) || !memory.may_split() {
                 return Transfer { moved, error: Some((MoveError::Refused, target)) };
             }
             // SAFETY: the caller's contract.

@@ -23,16 +23,11 @@ impl Prover {
     }
 
     /// Settles the unproven pages of `claim`, unless a `ration` of pages has been found untouched lately
-    /// or the kernel will not tell. Says whether none is left.
-    #[inline]
-    pub fn try_settle(
-        &self,
-        memory: &Memory<impl Os>,
-        claim: &Claim,
-        ration: impl FnOnce() -> usize,
-    ) -> bool {
-        !has_unproven(memory, claim.run())
-            || self.spent.load(Relaxed) < ration() as isize && self.ask(memory, claim, false)
+    /// or the kernel will not tell.
+    pub fn try_settle(&self, memory: &Memory<impl Os>, claim: &Claim, ration: usize) {
+        if self.spent.load(Relaxed) < ration as isize {
+            self.ask(memory, claim, false);
+        }
     }
 
     /// Settles them whatever that costs.
@@ -41,7 +36,7 @@ impl Prover {
     }
 
     #[cold]
-    fn ask(&self, memory: &Memory<impl Os>, claim: &Claim, insists: bool) -> bool {
+    fn ask(&self, memory: &Memory<impl Os>, claim: &Claim, insists: bool) {
         let (run, os, map) = (claim.run(), memory.os(), memory.map());
         // A block is often a little longer than what is written. Purging that tail would make a loop
         // that reuses the block enter the kernel each time.
@@ -67,7 +62,7 @@ impl Prover {
             }
         };
         let mut parts = map.select(run, |word| word.unproven());
-        let Some(first) = parts.next() else { return true };
+        let Some(first) = parts.next() else { return };
         let doubtful = Run::between(first.start, parts.last().unwrap_or(first).end);
         let was_told =
             os.scan(doubtful.extent(), |addr, presence| see(Page(addr / PAGE), presence));
@@ -80,7 +75,6 @@ impl Prover {
         } else {
             self.spent.fetch_add(run.len() as isize, Relaxed);
         }
-        was_told || insists
     }
 }
 

@@ -108,10 +108,12 @@ fn route<S: Slot>(block: *const u8) -> Route {
     }
 }
 
-/// Whether a slow call must know the size of its block: to count it, or to start the reclaimer.
+/// Whether a slow call must know the size of its block: to count it, or to start or wake the reclaimer.
 #[inline]
 fn is_weighed(local: Option<Local<'_>>) -> bool {
-    reclaimer::is_due() || local.is_some_and(|local| local.cache().is_closed_for(Reason::Counting))
+    reclaimer::is_due()
+        || HEAP.demand().is_urgent()
+        || local.is_some_and(|local| local.cache().is_closed_for(Reason::Counting))
 }
 
 fn size_of_block(block: *mut u8) -> usize {
@@ -128,6 +130,7 @@ fn weigh(local: Option<Local<'_>>, allocated: usize, freed: usize) {
     if reclaimer::is_due() {
         reclaimer::start_when_overdue(local, allocated.max(freed));
     }
+    reclaimer::wake_if_urged();
 }
 
 /// Ends a call that has allocated `size` bytes at `block`, or failed to.

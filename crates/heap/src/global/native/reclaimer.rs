@@ -10,6 +10,7 @@ use crate::global::headcount::Headcount;
 use crate::heap::Clocks;
 use crate::os::thread::{self, Thread, sleep};
 use crate::os::{Kernel, Os, hooks, process};
+use crate::policy::tuning::FOLLOW_PAUSE;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Relaxed};
 use crate::thread_cache::Local;
 
@@ -70,6 +71,12 @@ pub fn start_when_overdue(local: Option<Local<'_>>, bytes: usize) {
     }
 }
 
+pub fn wake_if_urged() {
+    if HEAP.demand().take_urge() && HEADCOUNT.has_thread() {
+        HEADCOUNT.nudge(thread::wake);
+    }
+}
+
 /// Starts the thread. Where there can be none, the caller gives memory back itself.
 #[cold]
 fn start() {
@@ -103,20 +110,42 @@ fn clocks() -> Clocks {
     }
 }
 
+/// Does one tick, and returns the time to the next, or `None` if the thread is to exit.
+fn tick(this: &Thread) -> Option<Duration> {
+    let is_barred = IS_OFF.load(Relaxed) || hooks::are_present();
+    if !is_barred && !this.is_outdated() {
+        return Some(HEAP.tick(clocks(), this.may_open_files())?.min(this.longest_pause()));
+    }
+    if !is_barred {
+        HEAP.trim(None);
+    }
+    HEAP.note_interruption();
+    None
+}
+
 fn reclaim(this: &Thread) {
+    let now = || thread::clock(libc::CLOCK_MONOTONIC);
+    let (mut next_tick, mut follow_pause) = (Duration::ZERO, None);
     loop {
-        if IS_OFF.load(Relaxed) || hooks::are_present() {
-            break HEAP.note_interruption();
+        // The thread keeps up with a program that writes, and backs off from one that has stopped.
+        let has_granted = this.may_open_files().then(|| HEAP.follow_writes()).flatten();
+        follow_pause = has_granted.map(|has_granted| {
+            let longer = follow_pause
+                .filter(|_| !has_granted)
+                .map(|last: Duration| last.saturating_add(last / 2));
+            longer.unwrap_or(FOLLOW_PAUSE)
+        });
+        if now() >= next_tick {
+            let Some(pause) = tick(this) else { break };
+            next_tick = now() + pause;
         }
-        if this.is_outdated() {
-            HEAP.trim(None);
-            break HEAP.note_interruption();
-        }
-        let Some(pause) = HEAP.tick(clocks(), this.may_open_files()) else { break };
-        let pause = pause.min(this.longest_pause());
+        let start = now();
+        let pause = next_tick.saturating_sub(start).min(follow_pause.unwrap_or(Duration::MAX));
         if !HEADCOUNT.rest(&HEAP, |word, seen| thread::sleep_unless_woken(word, seen, pause)) {
             break;
         }
+        // If it was woken, that was for a new block.
+        follow_pause = follow_pause.filter(|_| now() >= start + pause);
     }
     HEADCOUNT.end(Kernel.current_thread(), await_exit);
 }

@@ -44,14 +44,17 @@ impl HugePage {
         if self.has(Self::HUGE) { Backing::Huge } else { Backing::Small }
     }
 
-    /// For its sole owner, once it is not owed.
-    pub fn set_mapped(&self) {
-        self.flags.store(Self::MAPPED, Relaxed);
+    /// Replaces every flag but [`OWED`](Self::OWED), which goes with a count.
+    fn reset(&self, flag: u8) {
+        let _ = self.flags.fetch_update(Relaxed, Relaxed, |flags| Some(flags & Self::OWED | flag));
     }
 
-    /// As [`set_mapped`](Self::set_mapped).
+    pub(super) fn set_mapped(&self) {
+        self.reset(Self::MAPPED);
+    }
+
     pub(super) fn set_vacated(&self) {
-        self.flags.store(Self::VACATED, Relaxed);
+        self.reset(Self::VACATED);
     }
 
     pub fn set_backing(&self, backing: Backing) {
