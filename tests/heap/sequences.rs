@@ -48,17 +48,20 @@ fn random_sequences_reach_the_rare_paths() {
     for event in [
         "a block grown in place",
         "a block mapped apart",
-        "a dense verdict",
+        "a debt paid",
         "a hollowed span",
+        "a huge page on credit",
         "a lost range",
         "a mended mapping",
         "a relocation",
         "a request refused by the kernel",
         "a request refused by the limit",
         "a split mapping",
+        "a theft from bins",
         "an orphan adopted",
         "idle frames moved",
         "too few mappings",
+        "untouched pages found",
     ] {
         assert!(seen.contains_key(event), "no run reached {event}");
     }

@@ -5,10 +5,10 @@ use std::sync::Mutex;
 use std::thread;
 
 use fastrand::Rng;
-use tensalloc::internal::heap::{Heap, PAGE};
+use tensalloc::internal::heap::{Heap, Kernel, Os, PAGE};
 
 use crate::model::caller::{Block, Caller};
-use crate::model::fake::{FakeOs, KIB, MIB, Machine, name_thread};
+use crate::model::fake::{Counts, FakeOs, KIB, MIB, Machine, name_thread};
 use crate::support::check;
 
 const THREADS: u64 = 4;
@@ -61,10 +61,10 @@ fn work(heap: &Heap<FakeOs>, shared: &Mutex<Vec<Block>>, mut rng: Rng) {
 
 #[test]
 fn threads_leave_a_whole_heap_when_system_calls_fail_at_random() {
-    let (mut moves, mut losses) = (0, 0);
+    let mut counts = Vec::new();
     for seed in 0..12 {
-        let machine =
-            Machine { failures: [0, 2, 16][seed % 3], yields: true, ..Machine::default() };
+        let (failures, written) = ([0, 2, 16][seed % 3], [8, 8, 4, 0][seed / 3]);
+        let machine = Machine { failures, written, threaded: true, ..Machine::default() };
         let page_size = if seed % 4 == 3 { 64 * KIB } else { PAGE };
         let heap = Heap::new(FakeOs::new(seed as u64, page_size, machine));
         let (shared, mut rng) = (Mutex::default(), Rng::with_seed(seed as u64));
@@ -82,11 +82,17 @@ fn threads_leave_a_whole_heap_when_system_calls_fail_at_random() {
 
         heap.os().state().machine.failures = 0;
         Caller::uncached(&heap).free_all(live);
+        // A thread that was being robbed as it exited leaves the tops of its bins to the next.
+        let heirs = [(); THREADS as usize].map(|()| Caller::cached(&heap));
+        // SAFETY: they are not used again.
+        heirs.into_iter().for_each(|heir| unsafe { heir.exit() });
         heap.trim(None);
         assert_eq!(heap.usage().resident, 0);
         check(&heap, &[]);
-        moves += heap.os().counts().moves;
-        losses += heap.os().counts().losses;
+        counts.push(heap.os().counts());
     }
-    assert!(moves > 0 && losses > 0, "{moves} moves and {losses} lost ranges");
+    let saw = |event: fn(&Counts) -> usize| counts.iter().any(|counts| event(counts) > 0);
+    assert!(saw(|it| it.moves) && saw(|it| it.losses), "{counts:?}");
+    assert!(saw(|it| it.absent) && saw(|it| it.proofs), "{counts:?}");
+    assert!(saw(|it| it.fences) || !Kernel.fence_all_threads(), "{counts:?}");
 }

@@ -61,7 +61,7 @@ impl<'a> Model<'a> {
             (36..40, _) => self.burst(caller, layout(a, b), extra),
             (40..44, _) => self.sweep(caller, len * usize::from(b % 4) / 4, a),
             (44..46, _) => {
-                // A loop, which earns its thread a stash and full bins.
+                // A loop, which earns its thread full bins.
                 let layout = layout(a, b);
                 for turn in 0..(4 * usize::from(extra)).min(64 * MIB / layout.size()) {
                     self.alloc(caller, layout, turn % 5 == 4);
@@ -105,7 +105,7 @@ impl<'a> Model<'a> {
                     2 => machine.written = b % 9,
                     _ if self.faults => {
                         // One kind of call that fails often, or all.
-                        machine.failing = 1u8.checked_shl(u32::from(b % 10)).unwrap_or(u8::MAX);
+                        machine.failing = if b % 16 < 13 { 1 << (b % 16) } else { u16::MAX };
                         machine.failures = [8, 32, 128, 255][usize::from(b / 64)];
                     }
                     _ => {}
@@ -140,9 +140,8 @@ impl<'a> Model<'a> {
         }
         let after = self.counts();
         self.note("idle frames moved", after.moves > before.moves);
-        // Only a program that is trusted to write gets huge pages for a request below one.
-        let on_merit = self.huge_pages == HugePages::Auto && layout.size() < MIB;
-        self.note("a dense verdict", on_merit && after.huge > before.huge);
+        let on_credit = self.huge_pages == HugePages::Auto;
+        self.note("a huge page on credit", on_credit && after.huge > before.huge);
     }
 
     fn realloc(&mut self, caller: Caller<'a>, index: usize, size: usize) {
@@ -258,6 +257,7 @@ impl<'a> Model<'a> {
         self.last_name += 1;
         self.threads[thread].0 = self.last_name;
         name_thread(self.last_name);
+        self.heap.os().state().residency.fork();
         self.heap.after_fork(self.threads[thread].1.local);
         self.has_reclaimer = false;
         others.for_each(|other| self.start_thread(other));

@@ -2,7 +2,7 @@
 
 use std::alloc::Layout;
 
-use tensalloc::internal::heap::{Extent, Heap, Local, pointer};
+use tensalloc::internal::heap::{Extent, Heap, Local, Os, pointer};
 
 use super::fake::{FakeOs, HUGE_PAGE_BYTES};
 
@@ -73,7 +73,7 @@ impl<'a> Caller<'a> {
         };
         os.state().ledger.assert_unused(Extent { addr, len });
         // SAFETY: the block is mapped and this thread's.
-        let is_zero = || unsafe { os.memory.is_zero(Extent { addr, len }) };
+        let is_zero = || unsafe { os.is_zero(Extent { addr, len }) };
         assert!(!zeroed || is_zero(), "{layout:?} at {addr:#x} is not zeroed");
         Some(self.receive(addr, layout))
     }
@@ -104,6 +104,7 @@ impl<'a> Caller<'a> {
     }
 
     fn write_mark(self, block: &Block, offset: usize) {
+        self.heap.os().state().fill(Extent { addr: block.addr + offset, len: 1 });
         // SAFETY: the block is live and this thread's.
         unsafe { self.heap.os().memory.write(block.addr + offset, block.mark(offset)) }
     }
@@ -113,7 +114,11 @@ impl<'a> Caller<'a> {
         assert_eq!(addr % layout.align(), 0, "{block:x?} is misaligned");
         let len = self.heap.usable_size(addr).unwrap_or(0);
         assert!(len >= layout.size(), "{block:x?} has {len:#x} usable bytes");
-        self.heap.os().state().ledger.lend(Extent { addr, len });
+        let mut state = self.heap.os().state();
+        state.ledger.lend(Extent { addr, len });
+        let filled = layout.size() * usize::from(state.machine.written) / 8;
+        state.fill(Extent { addr, len: filled });
+        drop(state);
         block.marks().for_each(|offset| self.write_mark(&block, offset));
         // C programs write up to the usable size.
         self.write_mark(&block, len - 1);
@@ -140,7 +145,7 @@ pub unsafe fn check(heap: &Heap<FakeOs>, live: &[Block]) -> Vec<Extent> {
         state.ledger.assert_unused(extent);
         // SAFETY: the extent is mapped, and the caller's contract.
         let is_zero = unsafe { heap.os().memory.is_zero(extent) };
-        assert!(is_zero, "{extent:x?} is cold but not zero");
+        assert!(is_zero && !state.residency.has_data(extent), "{extent:x?} is cold but not zero");
     }
     assert_eq!(
         usage.resident + cold.iter().map(|extent| extent.len).sum::<usize>(),

@@ -9,7 +9,7 @@ pub mod fake;
 
 use std::time::Duration;
 
-use tensalloc::internal::heap::{Cache, Clocks, Extent, Heap, HugePages, Room};
+use tensalloc::internal::heap::{Cache, Clocks, Extent, Heap, HugePages, Local, Room};
 
 use self::caller::{Block, Caller};
 use self::fake::{Counts, FakeOs, GIB, HUGE_PAGE_BYTES, KIB, MIB, Machine};
@@ -169,16 +169,22 @@ impl Model<'_> {
         self.note("a lost range", counts.losses > 0);
         self.note("a mended mapping", counts.remaps > 0);
         self.note("too few mappings", counts.crowded > 0);
+        self.note("untouched pages found", counts.absent > 0);
+        self.note("a debt paid", counts.proofs > 0);
+        self.note("a theft from bins", counts.fences > 0);
 
         let last = self.threads[1].1;
         self.blocks.drain(..).for_each(|block| last.free(block));
         (1..THREADS).for_each(|thread| self.end_thread(thread));
+        for orphan in self.orphans.drain(..) {
+            // SAFETY: the cache is the heap's, and its thread died between two calls.
+            unsafe { self.heap.release_cache(Local::new(&*orphan)) };
+        }
         self.heap.os().state().machine = Machine::default();
         self.heap.trim(None);
         self.check();
-        // The checker has shown that what is still live is in the bins of threads that are gone.
         let usage = self.heap.usage();
-        assert!(usage.live > 0 || usage.resident == 0, "{usage:?} after everything was freed");
+        assert!(usage.live == 0 && usage.resident == 0, "{usage:?} after everything was freed");
         self.seen
     }
 }

@@ -184,8 +184,9 @@ impl<O: Os> Heap<O> {
         let local = self.parts.threads().acquire(self.os())?;
         self.parts.free_list().open_shard(local.shard());
         // Only a cache whose thread died, or was being robbed as it exited, has anything in its bins.
-        self.parts.flush_bins(local);
-        local.bins().into_iter().for_each(|bins| bins.reset());
+        if let Some(bins) = self.parts.flush_bins(local) {
+            bins.reset();
+        }
         Some(local)
     }
 

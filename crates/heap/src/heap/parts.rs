@@ -11,7 +11,7 @@ use crate::policy::tuning::{CACHED_WHILE_GROWING, SPAN_BYTES};
 use crate::records::Id;
 use crate::spans::{Class, FreeList, Shard, Span, SpanAccess};
 use crate::sync::{AtomicBool, AtomicUsize, Cell, Relaxed};
-use crate::thread_cache::{Cache, Figure, Local, Registry, ThreadStats};
+use crate::thread_cache::{Cache, Figure, Local, OwnBins, Registry, ThreadStats};
 
 pub struct Parts<O> {
     pages: PageHeap<O>,
@@ -150,12 +150,14 @@ impl<O: Os> Parts<O> {
     }
 
     /// Returns every block in the caller's bins to its span, unless a thief is at it already.
-    pub fn flush_bins(&self, local: Local<'_>) {
-        let Some(bins) = local.bins() else { return };
+    /// Returns the bins if they are now empty.
+    pub fn flush_bins<'a>(&self, local: Local<'a>) -> Option<OwnBins<'a>> {
+        let bins = local.bins()?;
         for class in Class::all().filter(|&class| !bins.blocks(class).is_empty()) {
             self.flush(Some(local), class, bins.blocks(class));
             bins.set_len(class, 0);
         }
+        Some(bins)
     }
 
     /// Returns the blocks in the bins of the caches that are picked to their spans, but for the top ones.
@@ -183,7 +185,7 @@ impl<O: Os> Parts<O> {
 
     /// Returns all that can be reached to the page heap: every thread's bins, and the rest of its cache.
     pub fn empty_everything(&self, local: Option<Local<'_>>) {
-        local.into_iter().for_each(|local| self.flush_bins(local));
+        local.into_iter().for_each(|local| _ = self.flush_bins(local));
         self.steal_bins(|_| true);
         self.empty_caches();
     }

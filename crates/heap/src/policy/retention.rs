@@ -10,10 +10,10 @@ use super::tuning::{LONGEST_ABSENCE, SMALL_HEAP};
 /// What has been learnt about a program. Sizes are in pages, and times in milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retention {
-    /// The heap's size before and after the last large purge, and when that was.
+    /// The heap's size before and after the last large purge, and when the program left that memory.
     before: usize,
     after: usize,
-    purged_at: usize,
+    left_at: usize,
     /// The size below which nothing is purged.
     floor: usize,
     /// The use that shows the floor to be still wanted, when that was last seen, and how long it holds.
@@ -26,16 +26,16 @@ impl Retention {
     pub const WORDS: usize = 7;
 
     pub fn from_words(
-        [before, after, purged_at, floor, proof, proved_at, patience]: [usize; Self::WORDS],
+        [before, after, left_at, floor, proof, proved_at, patience]: [usize; Self::WORDS],
     ) -> Self {
-        Self { before, after, purged_at, floor, proof, proved_at, patience }
+        Self { before, after, left_at, floor, proof, proved_at, patience }
     }
 
     pub fn to_words(self) -> [usize; Self::WORDS] {
         [
             self.before,
             self.after,
-            self.purged_at,
+            self.left_at,
             self.floor,
             self.proof,
             self.proved_at,
@@ -59,7 +59,7 @@ impl Retention {
     ) -> usize {
         let [now, period, longest] =
             [now, period, LONGEST_ABSENCE].map(|time| time.as_millis() as usize);
-        let away = now.saturating_sub(self.purged_at);
+        let away = now.saturating_sub(self.left_at);
         let regained = resident.min(self.before);
         if away <= longest && regained >= self.after.max(self.floor) + SMALL_HEAP {
             (self.floor, self.proof) = (regained, self.after.midpoint(regained));
@@ -68,7 +68,10 @@ impl Retention {
         if resident.saturating_sub(stale) >= self.proof {
             self.proved_at = now;
         }
+        // The program has been away for all the time that its memory was held in vain.
+        let mut since = now;
         if self.is_holding() && now.saturating_sub(self.proved_at) > self.patience {
+            since = self.proved_at;
             *self = Self::default();
         }
         let surplus = stale.min(resident.saturating_sub(self.floor));
@@ -76,7 +79,7 @@ impl Retention {
             // Memory that was freed together can go over two periods.
             let continues = self.before > 0 && away <= 2 * period;
             self.before = resident.max(if continues { self.before } else { 0 });
-            (self.after, self.purged_at) = (resident - surplus, now);
+            (self.after, self.left_at) = (resident - surplus, since);
         }
         surplus
     }

@@ -14,6 +14,6 @@ mod stats;
 mod window;
 
 pub use self::bins::move_down;
-pub use self::cache::{Cache, Local, Reason};
+pub use self::cache::{Cache, Local, OwnBins, Reason};
 pub use self::registry::Registry;
 pub use self::stats::{Figure, ThreadStats};

@@ -1,10 +1,9 @@
 //! The fake's system calls.
 
 use std::ptr::NonNull;
-use std::time::Duration;
 
 use tensalloc::internal::heap::{
-    Backing, Blank, Extent, Kernel, MoveError, Os, PAGE, Room, pointer,
+    Backing, Blank, Extent, Kernel, MoveError, Os, PAGE, Presence, Room, pointer,
 };
 
 use super::ledger::Frame;
@@ -29,6 +28,7 @@ impl FakeOs {
         state.ledger.assert_unused(extent);
         state.ledger.frames(extent).fill(frame);
         state.counts.losses += usize::from(frame == Frame::Lost);
+        state.residency.discard(extent);
         // SAFETY: no live block is there.
         unsafe { self.memory.discard(extent) };
     }
@@ -127,6 +127,7 @@ unsafe impl Os for FakeOs {
         let purged = !state.fails(Call::Purge) && !state.machine.locked;
         if purged {
             state.counts.purged_bytes += extent.len;
+            state.residency.discard(extent);
             // SAFETY: the caller's contract.
             unsafe { self.memory.discard(extent) };
         }
@@ -149,11 +150,7 @@ unsafe impl Os for FakeOs {
             return false;
         }
         state.counts.huge += usize::from(wanted == Backing::Huge);
-        for frame in state.ledger.frames(extent) {
-            if let Frame::Mapped { backing, .. } = frame {
-                *backing = wanted;
-            }
-        }
+        state.ledger.advise(extent, wanted);
         true
     }
 
@@ -176,6 +173,7 @@ unsafe impl Os for FakeOs {
             *origin = state.counts.moves;
         }
         self.replace(&mut state, target, frame);
+        state.residency.transfer(from, to);
         // SAFETY: the caller's contract.
         unsafe {
             self.memory.copy(from, to);
@@ -184,8 +182,53 @@ unsafe impl Os for FakeOs {
         Ok(())
     }
 
-    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool> {
-        |addr| self.machine().tells.then(|| self.seems_written(addr))
+    fn scan(&self, extent: Extent, mut visit: impl FnMut(usize, Presence)) -> bool {
+        // In pieces as the kernel answers, so that it can fail halfway. `visit` makes calls of its own.
+        const PIECE: usize = 256 * PAGE;
+        let end = extent.addr + extent.len;
+        for start in (extent.addr..end).step_by(PIECE) {
+            let (mut state, pages) = (self.enter(), (start..end.min(start + PIECE)).step_by(PAGE));
+            if !state.tells(Call::Scan) {
+                return false;
+            }
+            let found: Vec<_> = pages.map(|addr| (addr, state.residency.presence(addr))).collect();
+            state.counts.absent += found.iter().filter(|page| page.1 == Presence::Absent).count();
+            drop(state);
+            found.into_iter().for_each(|(addr, presence)| visit(addr, presence));
+        }
+        true
+    }
+
+    fn data_probe(&self) -> impl FnMut(usize) -> Option<bool> {
+        |addr| {
+            let mut state = self.enter();
+            state.tells(Call::Probe).then(|| {
+                let has_data = state.residency.has_data(Extent { addr, len: PAGE });
+                state.counts.proofs += usize::from(has_data);
+                has_data
+            })
+        }
+    }
+
+    fn anonymous_memory(&self) -> Option<usize> {
+        let mut state = self.enter();
+        state.tells(Call::Measure).then(|| state.residency.resident())
+    }
+
+    fn split(&self, part: Extent) {
+        let mut state = self.enter();
+        state.ledger.assert_unused(part);
+        if !state.fails(Call::Split) {
+            state.residency.split(part);
+        }
+    }
+
+    fn fence_all_threads(&self) -> bool {
+        let fails = self.enter().fails(Call::Fence);
+        let fenced = !fails && (!self.machine().threaded || Kernel.fence_all_threads());
+        // The owners run on for a while, between the fence and the theft.
+        self.enter().counts.fences += usize::from(fenced);
+        fenced
     }
 
     fn address_limit(&self) -> Option<usize> {
@@ -209,8 +252,10 @@ unsafe impl Os for FakeOs {
         state.counts.denied += usize::from(place.is_none());
         let addr = place?;
         state.ledger.frames(Extent { addr, len: whole }).fill(Frame::FRESH);
+        let kept = Extent { len: extent.len.min(len), ..extent };
+        state.residency.transfer(kept, addr);
         // SAFETY: the caller's contract, and the new range has just been mapped.
-        unsafe { self.memory.copy(Extent { len: extent.len.min(len), ..extent }, addr) };
+        unsafe { self.memory.copy(kept, addr) };
         self.replace(state, old, Frame::Unmapped);
         state.padding.remove(&extent.addr).expect("the block was not mapped apart");
         state.padding.insert(addr, whole - len);
@@ -236,31 +281,30 @@ unsafe impl Os for FakeOs {
         self.enter().dead_threads.contains(&thread)
     }
 
-    fn now(&self) -> Duration {
-        let mut state = self.state();
-        state.now = state.now + state.machine.tick;
-        state.now
-    }
-
     unsafe fn zero(&self, extent: Extent) {
-        self.state().ledger.assert_unused(extent);
+        let state = &mut *self.state();
+        state.ledger.assert_unused(extent);
+        state.residency.zero(extent, &state.ledger);
         // SAFETY: the caller's contract.
         unsafe { self.memory.zero(extent) }
     }
 
     unsafe fn copy(&self, from: Extent, to: usize) {
         assert!(from.addr.abs_diff(to) >= from.len, "{from:x?} is copied to {to:#x}");
-        let mut state = self.state();
+        let state = &mut *self.state();
         state.ledger.assert_unused(from);
         state.ledger.assert_unused(Extent { addr: to, ..from });
         state.counts.copied_bytes += from.len;
+        state.residency.copy(from, to, &state.ledger);
         // SAFETY: the caller's contract.
         unsafe { self.memory.copy(from, to) }
     }
 
     unsafe fn is_zero(&self, extent: Extent) -> bool {
-        self.state().ledger.assert_unused(extent);
+        let mut state = self.state();
+        state.ledger.assert_unused(extent);
+        state.residency.read(extent);
         // SAFETY: the caller's contract.
-        !self.seems_written(extent.addr) && unsafe { self.memory.is_zero(extent) }
+        !state.residency.has_data(extent) && unsafe { self.memory.is_zero(extent) }
     }
 }

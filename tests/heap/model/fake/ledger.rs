@@ -143,6 +143,20 @@ impl Ledger {
         matches!(frame, Frame::Mapped { backing: Backing::Huge, .. })
     }
 
+    /// Whether a first touch at `addr` brings in a huge page.
+    pub fn takes_huge_fault(&self, addr: usize) -> bool {
+        self.is_huge(addr) && !self.frames[(addr - self.start) / HUGE_PAGE_BYTES].is_cut()
+    }
+
+    /// Sets the backing of the frames that `extent` consists of.
+    pub fn advise(&mut self, extent: Extent, wanted: Backing) {
+        for frame in self.frames(extent) {
+            if let Frame::Mapped { backing, .. } = frame {
+                *backing = wanted;
+            }
+        }
+    }
+
     pub fn mapped_bytes(&self) -> usize {
         self.frames.iter().filter(|frame| frame.is_mapped()).count() * HUGE_PAGE_BYTES
     }

@@ -5,17 +5,18 @@
 mod calls;
 mod ledger;
 mod memory;
+mod residency;
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use fastrand::Rng;
 use tensalloc::internal::heap::{Extent, HUGE_PAGE, Kernel, MoveError, Os, PAGE, Room};
 
 use self::ledger::Ledger;
 use self::memory::Memory;
+use self::residency::Residency;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -35,20 +36,18 @@ pub struct Machine {
     /// The heap's share of `vm.max_map_count`.
     pub mappings: usize,
     pub room: Option<Room>,
-    /// Of every eight pages, how many the program seems to have written.
+    /// The eighths of each block that the program fills, from its start.
     pub written: u8,
-    /// Whether the kernel says which those are.
+    /// Whether the kernel says what is resident, as `/proc` does.
     pub tells: bool,
     /// Of every 256 calls, how many fail.
     pub failures: u8,
     /// Which calls may: a bit for each [`Call`].
-    pub failing: u8,
+    pub failing: u16,
     /// Fails one move, after this many have succeeded.
     pub failing_move: Option<(usize, MoveError)>,
-    /// Whether calls let other threads run, as slow system calls would.
-    pub yields: bool,
-    /// The time between two readings of the clock.
-    pub tick: Duration,
+    /// Whether real threads share the heap. Calls then let the others run, as slow system calls would.
+    pub threaded: bool,
 }
 
 impl Default for Machine {
@@ -63,10 +62,9 @@ impl Default for Machine {
             written: 8,
             tells: true,
             failures: 0,
-            failing: u8::MAX,
+            failing: u16::MAX,
             failing_move: None,
-            yields: false,
-            tick: Duration::ZERO,
+            threaded: false,
         }
     }
 }
@@ -82,6 +80,11 @@ enum Call {
     Remap,
     Advise,
     Move,
+    Scan,
+    Probe,
+    Measure,
+    Split,
+    Fence,
 }
 
 /// What has happened so far.
@@ -104,18 +107,24 @@ pub struct Counts {
     pub huge: usize,
     /// Times that the heap found few mappings to spare.
     pub crowded: usize,
+    /// Pages that a scan found absent.
+    pub absent: usize,
+    /// Pages in which a probe found data.
+    pub proofs: usize,
+    /// Fences on all threads, each of which precedes a theft from bins.
+    pub fences: usize,
 }
 
 pub struct State {
     pub machine: Machine,
     pub counts: Counts,
     pub ledger: Ledger,
+    pub residency: Residency,
     pub dead_threads: HashSet<u64>,
     /// For each block that is mapped apart, by its address: what rounding to frames has added.
     pub padding: HashMap<usize, usize>,
     /// Each piece of metadata, with the function that destroys it.
     metadata: Vec<(Extent, unsafe fn(usize))>,
-    now: Duration,
     rng: Rng,
 }
 
@@ -127,6 +136,16 @@ impl State {
         self.counts.calls += 1;
         self.counts.injected += usize::from(fails);
         fails
+    }
+
+    /// The same for a question about what is resident.
+    fn tells(&mut self, call: Call) -> bool {
+        !self.fails(call) && self.machine.tells
+    }
+
+    /// Records that the program writes to each page of `extent`.
+    pub fn fill(&mut self, extent: Extent) {
+        self.residency.write(extent, &self.ledger);
     }
 
     fn has_addresses(&self, len: usize) -> bool {
@@ -153,18 +172,18 @@ pub struct FakeOs {
 
 impl FakeOs {
     pub fn new(seed: u64, page_size: usize, machine: Machine) -> Self {
-        let memory = Memory::new(seed);
+        let (memory, page_size) = (Memory::new(seed), page_size.max(Kernel.page_size()));
         let state = State {
             machine,
             counts: Counts::default(),
             ledger: Ledger::new(memory.start),
+            residency: Residency::new(memory.start, page_size),
             dead_threads: HashSet::new(),
             padding: HashMap::new(),
             metadata: Vec::new(),
-            now: Duration::ZERO,
             rng: Rng::with_seed(seed),
         };
-        Self { memory, page_size: page_size.max(Kernel.page_size()), state: Mutex::new(state) }
+        Self { memory, page_size, state: Mutex::new(state) }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -182,14 +201,10 @@ impl FakeOs {
 
     /// The state, at the start of a system call.
     fn enter(&self) -> MutexGuard<'_, State> {
-        if self.machine().yields {
+        if self.machine().threaded {
             std::thread::yield_now();
         }
         self.state()
-    }
-
-    fn seems_written(&self, addr: usize) -> bool {
-        Rng::with_seed((addr / PAGE) as u64).u8(..8) < self.machine().written
     }
 }
 
