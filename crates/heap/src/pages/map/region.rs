@@ -3,6 +3,8 @@
 //! A page's free bit is its lock, and nobody waits for it. Only the page's holder changes its other
 //! bits, so those are Relaxed, and to anyone else they are hints.
 
+use core::ops::ControlFlow;
+
 use super::huge_page::HugePage;
 use super::summary::{Kind, Summaries, Summary};
 use crate::geometry::{AtomicBits, Bits, GROUP, HUGE_PAGE, REGION, WORD};
@@ -32,10 +34,36 @@ pub struct Region {
 blank!(Region { free, warm, stale, unproven, groups, whole, huge_pages, entries, tags });
 
 impl Region {
-    /// The words of `run`, which lies in this region.
+    /// Passes the longest runs of free pages of this `kind` in `group` to `see`, in address order, until
+    /// that breaks. Every search spends its time here, so it only stops at the edges of runs.
     #[inline]
-    pub fn words(&self, run: Run) -> impl Iterator<Item = Word<'_>> {
-        run.cut(WORD).map(|run| self.word(run))
+    pub(super) fn each_run<B>(
+        &self,
+        group: Run,
+        kind: Kind,
+        mut see: impl FnMut(Run) -> ControlFlow<B>,
+    ) -> ControlFlow<B> {
+        let first = group.start.0 % REGION / WORD;
+        let words = self.free[first..][..GROUP / WORD].iter().zip(&self.warm[first..]);
+        // All ones while a run is open, which began at `start`.
+        let (mut open, mut start) = (0 as Bits, group.start);
+        for (index, (free, warm)) in words.enumerate() {
+            let bits = match (free.load(Relaxed), kind) {
+                (0, _) => 0,
+                (free, Kind::Warm) => free & warm.load(Relaxed),
+                (free, Kind::Cold) => free & !warm.load(Relaxed),
+                (free, Kind::Any) => free,
+            };
+            let mut edges = bits ^ (bits << 1 | open & 1);
+            while edges != 0 {
+                let page = group.start + (index * WORD + edges.trailing_zeros() as usize);
+                if open != 0 {
+                    see(Run { start, end: page })?;
+                }
+                (open, start, edges) = (!open, page, edges & (edges - 1));
+            }
+        }
+        if open == 0 { ControlFlow::Continue(()) } else { see(Run { start, ..group }) }
     }
 
     /// `run` lies in one word of this region.
@@ -70,7 +98,12 @@ impl Region {
 
     pub(super) fn summarise_group(&self, group: Run, kind: Kind) -> Summary {
         self.group(group).get_or_compute(kind, || {
-            Summary::of(group, self.words(group).flat_map(|word| word.runs(word.free(kind))))
+            let mut summary = Summary::default();
+            let _ = self.each_run(group, kind, |run| {
+                summary = summary.with(group, run);
+                ControlFlow::<()>::Continue(())
+            });
+            summary
         })
     }
 

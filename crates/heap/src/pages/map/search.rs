@@ -111,14 +111,12 @@ impl Search<'_> {
         Continue(true)
     }
 
-    /// Passes `group`, and says whether its summary was enough for that.
+    /// Passes `group`, and says whether it had a summary that was enough for that.
     fn group(&mut self, region: &Region, group: Run) -> ControlFlow<Run, bool> {
         if self.skip(group, region.group(group).get(self.kind))? {
             return Continue(true);
         }
-        for word in region.words(group) {
-            word.runs(word.free(self.kind)).try_for_each(|run| self.see(run))?;
-        }
+        region.each_run(group, self.kind, |run| self.see(run))?;
         if self.summarises {
             region.summarise_group(group, self.kind);
         }

@@ -35,11 +35,17 @@ impl Summary {
 
     /// Summarises `part` from its `runs`, which ascend.
     pub fn of(part: Run, runs: impl Iterator<Item = Run>) -> Self {
-        coalesce(runs).fold(Self::default(), |summary, run| Self {
-            head: if run.start == part.start { run.len() } else { summary.head },
-            longest: summary.longest.max(run.len()),
+        coalesce(runs).fold(Self::default(), |summary, run| summary.with(part, run))
+    }
+
+    /// The summary of `part` with its next `run`, which does not touch the last.
+    #[inline]
+    pub(super) fn with(self, part: Run, run: Run) -> Self {
+        Self {
+            head: if run.start == part.start { run.len() } else { self.head },
+            longest: self.longest.max(run.len()),
             tail: if run.end == part.end { run.len() } else { 0 },
-        })
+        }
     }
 
     /// The runs at the two ends of `part`. If it is all one run, that is the first.
