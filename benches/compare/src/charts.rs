@@ -7,8 +7,8 @@ use plotters::coord::Shift;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 
+use workloads::Suite;
 use workloads::program::{BUSY, WEIGHTS};
-use workloads::{CALLS_ALONE, Suite};
 
 use crate::allocators::{self, Allocator, BASELINE, Role};
 use crate::idle::{Curve, IDLE};
@@ -123,14 +123,11 @@ fn corner(points: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
 }
 
 /// For each suite, every allocator's geometric means of time and peak RSS.
-///
-/// Calls alone are left out: their blocks are never written, so their RSS ratios are extreme.
 pub fn time_against_memory(results: &Results, path: &Path) -> Result<()> {
     let allocators: Vec<_> = results.measured_allocators().collect();
     let mut panels = Vec::new();
     for (suite, title) in SUITES.into_iter().filter(|(suite, _)| *suite != Suite::HeldOut) {
-        let mut workloads = results.measured_workloads(suite);
-        workloads.retain(|&workload| workload != CALLS_ALONE);
+        let workloads = results.averaged_workloads(suite);
         let point = |allocator: &&Allocator| {
             let mean = |metric| results.mean_ratio(metric, &workloads, allocator.name);
             mean(RSS_MIB).zip(mean(WALL_MS))

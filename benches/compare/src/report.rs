@@ -1,6 +1,6 @@
 //! The comparison's tables.
 
-use workloads::{CALLS_ALONE, Suite};
+use workloads::Suite;
 
 use crate::allocators::{BASELINE, SUBJECT};
 use crate::results::{CPU_MS, FAULTS, MIB, Metric, RSS_MIB, Results, WALL_MS};
@@ -95,7 +95,7 @@ impl Report<'_> {
     fn summary(&self) -> String {
         let mut text = String::new();
         for (suite, title) in SUITES {
-            let mut workloads = self.results.measured_workloads(suite);
+            let workloads = self.results.averaged_workloads(suite);
             if workloads.is_empty() {
                 continue;
             }
@@ -110,10 +110,6 @@ impl Report<'_> {
                 Some(format!("{ratio:.2}"))
             });
             let notes = self.notes(&workloads);
-            if workloads.extract_if(.., |w| *w == CALLS_ALONE).count() > 0 {
-                rows.push(self.mean_row("wall time without calls", WALL_MS, &workloads));
-                rows.push(self.mean_row("peak RSS without calls", RSS_MIB, &workloads));
-            }
             rows.push(worst);
             text += &(self.table(&title, rows) + &notes.unwrap_or_default());
         }

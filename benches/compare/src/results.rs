@@ -130,6 +130,14 @@ impl Results {
         self.ratio_to(metric, workload, allocator, BASELINE)
     }
 
+    /// Those that count in a suite's summary. Calls alone never write their blocks, so their ratios are
+    /// extreme, and say nothing about a real program.
+    pub fn averaged_workloads(&self, suite: Suite) -> Vec<&'static str> {
+        let mut workloads = self.measured_workloads(suite);
+        workloads.retain(|&workload| workload != workloads::CALLS_ALONE);
+        workloads
+    }
+
     /// The geometric mean of the ratios, if there is one for every workload.
     pub fn mean_ratio(&self, metric: Metric, workloads: &[&str], allocator: &str) -> Option<f64> {
         let log = |workload: &&str| self.ratio(metric, workload, allocator).map(f64::ln);

@@ -301,7 +301,7 @@ pub fn yield_memory(bytes: usize) {
     }
 }
 
-/// Unmaps the heap's free frames, because the kernel has refused the program a mapping. Says whether
+/// Unmaps the heap's free huge pages, because the kernel has refused the program a mapping. Says whether
 /// there were any. As for [`yield_memory`], not where that is hooked.
 pub fn yield_addresses() -> bool {
     !os::hooks::are_present() && HEAP.yield_addresses()
