@@ -166,8 +166,13 @@ impl<O: Os> Parts<O> {
         const BATCH: usize = scaled(32, 2);
         let is_worthwhile =
             |cache: &&Cache| pick(cache) && cache.binned_bytes() >= scaled(SPAN_BYTES, 1);
-        let mut thefts =
-            self.threads.caches().filter(is_worthwhile).filter_map(Cache::begin_theft).fuse();
+        let mut victims = self.threads.caches().filter(is_worthwhile).peekable();
+        // A theft that cannot be finished still keeps an exiting thread from emptying its bins. And a
+        // process's first fence takes milliseconds, for which the owners would go without theirs.
+        if victims.peek().is_none() || !self.pages.os().fence_all_threads() {
+            return;
+        }
+        let mut thefts = victims.filter_map(Cache::begin_theft).fuse();
         loop {
             let batch: [_; BATCH] = core::array::from_fn(|_| thefts.next());
             if batch[0].is_none() || !self.pages.os().fence_all_threads() {

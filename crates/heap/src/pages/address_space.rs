@@ -76,7 +76,9 @@ impl AddressSpace {
             {
                 continue;
             }
-            if let Some(claim) = map.claim_first(request.elsewhere(), kind) {
+            let thorough = Request { is_thorough: true, ..request };
+            let last_resorts = [thorough, thorough.elsewhere()];
+            if let Some(claim) = last_resorts.into_iter().find_map(|it| map.claim_first(it, kind)) {
                 return Some(claim);
             }
             if !mem::take(&mut may_unmap) || !unmap_free(memory, usize::MAX) {

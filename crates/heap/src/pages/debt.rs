@@ -79,7 +79,8 @@ impl Debt {
             (next.saturating_sub(RECENT)..next).rev().map(|index| &self.recent[index % RECENT])
         {
             let page = Page(slot.load(Relaxed));
-            if page.0 == 0 {
+            // The slot is Relaxed, so this thread may not see the metadata of a new region yet.
+            if page.0 == 0 || !map.is_mapped(page) {
                 continue;
             }
             // Always the same page of it, or asking often enough would find one that holds data.

@@ -95,9 +95,10 @@ fn advance(memory: &Memory<impl Os>, run: Run, shares: usize) -> (bool, Run) {
     let run = run.skip(run.cut(HUGE_PAGE).take_while(is_touched).count() * HUGE_PAGE);
     let count = debt.borrow(run.len() / HUGE_PAGE, map, memory.os());
     let granted = run.first(count.div_ceil(shares) * HUGE_PAGE);
-    // Cold pages mean that the block has been freed.
-    let is_granted =
-        !granted.is_empty() && map.cold_pages(granted) == 0 && memory.advise_huge(granted);
+    // Cold pages mean that the block has been freed. Those in a region that is too new for this thread
+    // to see count as neither cold nor warm.
+    let is_warm = map.count(granted, |word| word.warm()) == granted.len();
+    let is_granted = !granted.is_empty() && is_warm && memory.advise_huge(granted);
     granted.cut(HUGE_PAGE).filter(|_| is_granted).for_each(|whole| debt.mark(whole.start, map));
     debt.refund(count - if is_granted { granted.len() / HUGE_PAGE } else { 0 });
     (

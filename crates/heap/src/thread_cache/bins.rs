@@ -97,15 +97,17 @@ impl Bins {
     /// Takes all of a bin's blocks but the top one. The owner may be about to pop that, or to write it.
     pub(super) fn steal(&self, class: Class) -> &[Cell<usize>] {
         let stolen = self.filled(class).split_last().map_or(&[][..], |(_, below)| below);
-        self.stolen[class.index()].store(stolen.len() as u32, Relaxed);
+        if !stolen.is_empty() {
+            self.stolen[class.index()].store(stolen.len() as u32, Relaxed);
+        }
         stolen
     }
 
     /// Drops the slots whose blocks were stolen.
     pub(super) fn forget_stolen(&self) {
-        for class in Class::all() {
-            let (filled, stolen) =
-                (self.filled(class), self.stolen[class.index()].load(Relaxed) as usize);
+        let counts = Class::all().map(|class| (class, self.stolen[class.index()].load(Relaxed)));
+        for (class, stolen) in counts.filter(|&(_, stolen)| stolen > 0) {
+            let (filled, stolen) = (self.filled(class), stolen as usize);
             move_down(filled, stolen);
             self.set_len(class, filled.len() - stolen);
             self.stolen[class.index()].store(0, Relaxed);

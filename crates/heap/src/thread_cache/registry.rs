@@ -102,10 +102,13 @@ impl Registry {
     /// For the child of a fork, whose one thread has the cache `local`. The others are never used again,
     /// since their threads may have been halfway through changing them.
     pub fn after_fork(&self, local: Option<Local<'_>>, os: &impl Os) {
-        self.caches().for_each(|cache| Owner::set(cache, None));
+        for cache in self.caches() {
+            Owner::set(cache, None);
+            // SAFETY: no other thread is left. Spare caches need this too, for their next owners.
+            unsafe { Local::new(cache) }.forget_thief();
+        }
         if let Some(local) = local {
             Owner::set(local.cache(), Some(os.current_thread()));
-            local.forget_thief();
         }
     }
 
@@ -125,5 +128,23 @@ impl Registry {
                 .ok()?;
             Some(id)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::os::{Blank, Kernel};
+
+    #[test]
+    fn a_thief_that_a_fork_leaves_behind_keeps_no_bins_from_the_child() {
+        let registry = Registry::blank();
+        let [own, spare] = [(); 2].map(|()| registry.acquire(&Kernel).unwrap());
+        [own, spare].into_iter().for_each(|local| core::mem::forget(local.cache().begin_theft()));
+        assert!(own.bins().is_none() && spare.bins().is_none());
+        // SAFETY: it came from the registry, and is not used again.
+        unsafe { registry.release(spare) };
+        registry.after_fork(Some(own), &Kernel);
+        assert!(own.bins().is_some() && registry.acquire(&Kernel).unwrap().bins().is_some());
     }
 }

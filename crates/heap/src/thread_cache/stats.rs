@@ -20,6 +20,7 @@ pub enum Figure {
     /// Bytes that have passed through the slow paths while the reclaimer was due.
     Overdue,
     /// Bytes allocated and freed, while the thread counts them.
+    #[cfg_attr(tensalloc_loom, expect(dead_code, reason = "only the global heap counts"))]
     Allocated,
     Freed,
 }

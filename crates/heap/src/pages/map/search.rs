@@ -37,11 +37,13 @@ pub struct Request<'a> {
     pub zone: Zone,
     /// The cursor of the thread that asks, if that has a cache.
     pub cursor: Option<&'a SearchCursor>,
+    /// Whether to read even the parts in which an aligned fit is unlikely.
+    pub is_thorough: bool,
 }
 
 impl<'a> Request<'a> {
     pub fn exactly(pages: usize, align: usize, zone: Zone) -> Self {
-        Self { pages, most: pages, align, phase: 0, zone, cursor: None }
+        Self { pages, most: pages, align, phase: 0, zone, cursor: None, is_thorough: false }
     }
 
     /// From one huge page up to `most` pages of whole ones, in each zone.
@@ -99,7 +101,8 @@ impl Search<'_> {
     fn skip(&mut self, part: Run, summary: Option<Summary>) -> ControlFlow<Run, bool> {
         // Aligned blocks leave gaps that are long enough for the next and cannot hold it. Reading
         // every such part would make each search cost as much as the heap is large.
-        let needed = self.request.pages.next_multiple_of(self.request.align);
+        let Request { pages, align, is_thorough, .. } = self.request;
+        let needed = if is_thorough { pages } else { pages.next_multiple_of(align) };
         let Some(summary) = summary.filter(|summary| summary.longest < needed) else {
             return Continue(false);
         };
