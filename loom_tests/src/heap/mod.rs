@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 pub use os::{Fault, ModelOs};
 use tensalloc::internal::bound_stale_reads;
-use tensalloc::internal::heap::{Extent, Heap, Local, PAGE};
+use tensalloc::internal::heap::{Extent, Heap, HugePages, Local, PAGE};
 
 /// A class whose span is one page of [`CRUMBS`] blocks, and has two words in its bitmap.
 pub const CRUMB: Layout = aligned(56, 1);
@@ -64,6 +64,8 @@ pub fn model(depth: Depth, model: impl Fn(&World) + Copy + Send + Sync + 'static
                 last_mark: Cell::new(0),
                 mirrored,
             });
+            // So that a block makes no more than its own pages warm. Models of the debt turn them on.
+            world.heap.set_huge_pages(HugePages::Never);
             model(&world);
             world.check();
         });

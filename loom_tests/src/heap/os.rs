@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Mutex, MutexGuard};
-use std::time::Duration;
 
 use loom::cell::Cell;
-use loom::sync::atomic::AtomicU64;
+use loom::sync::atomic::{AtomicU64, fence};
 use tensalloc::internal::heap::{Backing, Blank, Extent, MoveError, Os, PAGE, Room};
+use tensalloc::internal::model_light_fences;
 
 /// The bytes that one cell stands for. Every block of a model is a multiple of it, or a
 /// *crumb*: a smaller one, which gets a cell of its own.
@@ -32,6 +32,8 @@ pub enum Fault {
     Remap,
     /// A move fails in this way.
     Move(MoveError),
+    /// The other threads are not made to pass a fence.
+    Fence,
 }
 
 enum Grain {
@@ -55,6 +57,7 @@ struct State {
     faults: Vec<(Fault, usize)>,
     moved: usize,
     current_thread: u64,
+    can_fence: bool,
 }
 
 /// Loom's threads take turns on one real thread, and loom does not see the mutex order anything.
@@ -116,6 +119,7 @@ impl State {
 
 impl ModelOs {
     pub(super) fn new() -> Self {
+        model_light_fences(false);
         Self {
             state: Mutex::new(State {
                 grains: (0..ADDRESSES.end / GRAIN).map(|_| Grain::Unmapped).collect(),
@@ -124,6 +128,7 @@ impl ModelOs {
                 faults: Vec::new(),
                 moved: 0,
                 current_thread: 1,
+                can_fence: false,
             }),
             mmap_calls: AtomicU64::new(0),
             exited: AtomicU64::new(0),
@@ -132,6 +137,13 @@ impl ModelOs {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
+    }
+
+    /// Lets the kernel fence all threads, without which nobody steals from a bin. Each light fence is
+    /// then a real one for the rest of the execution, and could hide an ordering that is too weak.
+    pub fn allow_fences(&self) {
+        self.state().can_fence = true;
+        model_light_fences(true);
     }
 
     /// Makes one call fail, after `successes` of its kind.
@@ -273,8 +285,17 @@ unsafe impl Os for ModelOs {
         Ok(())
     }
 
-    fn written_pages(&self) -> impl FnMut(usize) -> Option<bool> {
+    fn data_probe(&self) -> impl FnMut(usize) -> Option<bool> {
         |_| Some(true)
+    }
+
+    fn fence_all_threads(&self) -> bool {
+        let can_fence = self.state().can_fence;
+        let fences = can_fence && !self.state().strikes(Fault::Fence);
+        if fences {
+            fence(SeqCst);
+        }
+        fences
     }
 
     fn spare_mappings(&self) -> usize {
@@ -291,10 +312,6 @@ unsafe impl Os for ModelOs {
 
     fn has_exited(&self, thread: u64) -> bool {
         self.exited.load(Acquire) & 1 << thread != 0
-    }
-
-    fn now(&self) -> Duration {
-        Duration::ZERO
     }
 
     unsafe fn zero(&self, extent: Extent) {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use loom::thread::yield_now;
 use tensalloc::internal::global::Headcount;
-use tensalloc_loom::heap::{DEEP, World, model, pages};
+use tensalloc_loom::heap::{DEEP, MIDDLING, World, model, pages};
 
 /// A process with a large heap.
 struct Process<'a> {
@@ -71,6 +71,41 @@ fn the_holder_restarts_the_thread_that_it_ended() {
             assert!(world.heap.demand().is_due() && process.start(2));
         };
         world.race(|| process.run_until_held(1), hold_and_restart);
+    });
+}
+
+#[test]
+fn of_two_holds_against_a_running_thread_the_last_to_end_makes_up_for_it() {
+    model(MIDDLING, |world| {
+        let process = Process::new(world);
+        assert!(process.start(1));
+        let hold_and_release = || {
+            process.hold();
+            let makes_up = process.headcount.release();
+            assert!(!makes_up || world.heap.demand().is_due());
+            makes_up
+        };
+        let (one, other) = world.race(hold_and_release, || {
+            process.run_until_held(1);
+            hold_and_release()
+        });
+        assert_ne!(one, other);
+        assert!(process.start(2));
+    });
+}
+
+#[test]
+fn one_of_two_overlapping_holds_that_end_at_once_makes_up_for_the_thread() {
+    model(DEEP, |world| {
+        let process = Process::new(world);
+        assert!(process.start(1));
+        world.race(|| process.run_until_held(1), || process.hold());
+        process.hold();
+        let release = || process.headcount.release();
+        let (one, other) = world.race(release, release);
+        assert_ne!(one, other);
+        process.hold();
+        assert!(!release(), "a hold that ended no thread has nothing to make up for");
     });
 }
 

@@ -1,10 +1,10 @@
-//! A span that is held in place, to be hollowed, while other threads need it.
+//! A span that is held in place, to be purged, while other threads need it.
 
 use tensalloc::internal::heap::PAGE;
 use tensalloc_loom::heap::{DEEP, MIDDLING, WHOLE, model, pages};
 
 #[test]
-fn hollowing_against_hollowing() {
+fn purging_against_purging() {
     model(DEEP, |world| {
         let user = world.uncached();
         user.alloc(WHOLE);
@@ -16,7 +16,7 @@ fn hollowing_against_hollowing() {
 }
 
 #[test]
-fn hollowing_against_a_block_that_comes_and_goes() {
+fn purging_against_a_block_that_comes_and_goes() {
     model(MIDDLING, |world| {
         let user = world.uncached();
         user.alloc(WHOLE);
@@ -61,12 +61,12 @@ fn a_span_that_is_refused_to_a_refill_is_linked_by_a_free() {
 }
 
 #[test]
-fn hollowing_against_unparking() {
+fn purging_against_unparking() {
     model(MIDDLING, |world| {
         let owner = world.cached();
         let last = owner.alloc(WHOLE);
         owner.free(last);
-        // The exit empties the bin, which parks the span, and then the stash.
+        // The exit empties the bin, which parks the span, and then the span reserve.
         world.race(|| world.heap.trim(None), || owner.exit());
         assert_eq!(world.heap.usable_size(last), None);
     });

@@ -1,12 +1,12 @@
-//! Moving idle frames under a new block and a block's own frames elsewhere, with calls that fail.
+//! Moving idle huge pages under a new block and a block's own elsewhere, with calls that fail.
 
 use tensalloc::internal::heap::{HUGE_PAGE, MoveError, PAGE};
 use tensalloc_loom::heap::{Fault, SHALLOW, World, model, pages};
 
 const ERRORS: [MoveError; 3] = [MoveError::Split, MoveError::Refused, MoveError::Broken];
 
-/// Leaves one idle frame with a live one behind it, so that a larger block has to go elsewhere.
-fn idle_frame(world: &World) {
+/// Leaves one idle huge page with a live one behind it, so that a larger block has to go elsewhere.
+fn idle_huge_page(world: &World) {
     let user = world.uncached();
     let [idle, _] = [(); 2].map(|()| user.alloc(pages(HUGE_PAGE)));
     user.cycle(pages(2 * HUGE_PAGE));
@@ -14,16 +14,16 @@ fn idle_frame(world: &World) {
     user.free(idle);
 }
 
-/// Races a block that would take the idle frame against `rival`, once the set-up has been seen to
+/// Races a block that would take the idle huge page against `rival`, once the set-up has been seen to
 /// make a move.
 fn move_against(rival: fn(&World)) {
     model(SHALLOW, |world| {
-        idle_frame(world);
+        idle_huge_page(world);
         world.uncached().alloc_zeroed(pages(HUGE_PAGE + 1));
         assert_eq!(world.os().moved(), HUGE_PAGE);
     });
     model(SHALLOW, move |world| {
-        idle_frame(world);
+        idle_huge_page(world);
         let user = world.uncached();
         world.race(|| user.alloc_zeroed(pages(HUGE_PAGE + 1)), || rival(world));
     });
@@ -47,7 +47,7 @@ fn a_move_against_a_purge_of_its_source() {
 fn a_failed_move_against_a_claim() {
     for error in ERRORS {
         model(SHALLOW, move |world| {
-            idle_frame(world);
+            idle_huge_page(world);
             world.os().inject(Fault::Move(error), 0);
             let user = world.uncached();
             world.race(|| user.alloc_zeroed(pages(HUGE_PAGE + 1)), || user.alloc_zeroed(pages(2)));
@@ -55,7 +55,7 @@ fn a_failed_move_against_a_claim() {
     }
 }
 
-/// A block of two frames that cannot grow where it is.
+/// A block of two huge pages that cannot grow where it is.
 fn hemmed_in(world: &World) -> usize {
     let user = world.uncached();
     let [block, _] = [pages(2 * HUGE_PAGE), pages(2)].map(|layout| user.alloc(layout));
@@ -79,7 +79,7 @@ fn a_relocation_that_fails_halfway_against_a_release() {
     model(SHALLOW, |world| {
         let (user, block) = (world.uncached(), hemmed_in(world));
         let neighbour = user.alloc(pages(2));
-        // The two frames are tried together, then one moves and the other does not.
+        // The two huge pages are tried together, then one moves and the other does not.
         world.os().inject(Fault::Move(MoveError::Split), 0);
         world.os().inject(Fault::Move(MoveError::Broken), 1);
         world.race(|| user.realloc(block, (2 * HUGE_PAGE + 1) * PAGE), || user.free(neighbour));
@@ -88,14 +88,14 @@ fn a_relocation_that_fails_halfway_against_a_release() {
 }
 
 #[test]
-fn mending_that_fails_against_a_claim() {
+fn merging_mappings_that_fails_against_a_claim() {
     model(SHALLOW, |world| {
-        idle_frame(world);
+        idle_huge_page(world);
         let user = world.uncached();
         user.cycle(pages(HUGE_PAGE + 1));
         world.os().inject(Fault::Remap, 0);
         let (_, block) = world.race(|| world.heap.trim(None), || user.alloc_zeroed(pages(2)));
-        // The block may have kept the frame from being mended so far.
+        // The block may have kept the huge page from being mapped afresh so far.
         user.free(block);
         world.heap.trim(None);
         assert!(world.os().has_failed());

@@ -1,7 +1,7 @@
 //! While there is an observer, no cache serves a call behind its back.
 
 use loom::cell::Cell;
-use tensalloc::internal::heap::{Local, ObserverSlot};
+use tensalloc::internal::heap::{Local, ObserverSlot, Reason};
 use tensalloc_loom::heap::{DEEP, HALF, World, model};
 
 fn observe(world: &World, slot: &ObserverSlot<()>, observer: Option<&'static ()>) {
@@ -30,9 +30,25 @@ fn a_new_observer_against_a_new_cache() {
 #[test]
 fn starting_against_stopping() {
     model(DEEP, |world| {
-        let (slot, local) = (ObserverSlot::empty(), world.cached().local.unwrap());
+        let (slot, user) = (ObserverSlot::empty(), world.cached());
         world.race(|| observe(world, &slot, Some(&())), || observe(world, &slot, None));
-        assert_eq!(is_open(local), slot.get().is_none());
+        assert!(slot.get().is_none() || !is_open(user.local.unwrap()));
+        // The owner opens the gate at its next slow path.
+        user.alloc(HALF);
+        assert_eq!(is_open(user.local.unwrap()), slot.get().is_none());
+    });
+}
+
+#[test]
+fn closing_the_gate_against_the_slow_path_that_opens_it() {
+    model(DEEP, |world| {
+        let user = world.cached();
+        user.cycle(HALF);
+        // Without the slot, whose fences would stand in for the gate's own.
+        world.heap.set_observed(true);
+        world.heap.set_observed(false);
+        world.race(|| world.heap.set_observed(true), || user.alloc(HALF));
+        assert!(!is_open(user.local.unwrap()));
     });
 }
 

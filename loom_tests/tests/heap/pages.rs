@@ -3,7 +3,7 @@
 use std::iter;
 
 use tensalloc::internal::heap::{HUGE_PAGE, PAGE};
-use tensalloc_loom::heap::{DEEP, Fault, MIDDLING, SHALLOW, WHOLE, model, pages};
+use tensalloc_loom::heap::{DEEP, Fault, MIDDLING, SHALLOW, WHOLE, aligned, model, pages};
 
 #[test]
 fn claim_against_claim_across_two_words() {
@@ -64,10 +64,10 @@ fn a_summary_that_is_under_way_against_a_release_and_another() {
 }
 
 #[test]
-fn a_crowded_seeker_finds_the_warm_pages_before_its_place() {
+fn a_crowded_thread_finds_the_warm_pages_before_its_place() {
     model(MIDDLING, |world| {
         let user = world.uncached();
-        // In address order: cold pages, warm ones, and a live block that has the other frames.
+        // In address order: cold pages, warm ones, and a live block that has the other huge pages.
         let [cold, warm, _] = [2, 6, 24].map(|count| user.alloc(pages(count)));
         user.free(cold);
         world.heap.trim(None);
@@ -79,7 +79,7 @@ fn a_crowded_seeker_finds_the_warm_pages_before_its_place() {
 }
 
 #[test]
-fn a_seeker_that_loses_cold_pages_comes_back_for_those_it_passed_over() {
+fn a_thread_that_loses_cold_pages_comes_back_for_those_it_passed_over() {
     model(SHALLOW, |world| {
         let user = world.uncached();
         let [_, cold, _] = [2, 6, 8].map(|count| user.alloc(pages(count)));
@@ -137,7 +137,7 @@ fn the_limit_has_room_for_one_of_two() {
 }
 
 #[test]
-fn the_limit_counts_a_hollow_span_that_fills_again() {
+fn the_limit_counts_a_purged_span_that_fills_again() {
     model(SHALLOW, |world| {
         let user = world.uncached();
         user.alloc(WHOLE);
@@ -150,14 +150,26 @@ fn the_limit_counts_a_hollow_span_that_fills_again() {
 }
 
 #[test]
-fn unmapping_free_frames_against_a_claim_of_one() {
+fn unmapping_free_huge_pages_against_a_claim_of_one() {
     model(SHALLOW, |world| {
         let user = world.uncached();
-        // With every address in use, every other frame is freed.
-        let frames: Vec<usize> = iter::from_fn(|| user.try_alloc(pages(HUGE_PAGE))).collect();
-        frames.iter().step_by(2).for_each(|&frame| user.free(frame));
+        // With every address in use, every other huge page is freed.
+        let blocks: Vec<usize> = iter::from_fn(|| user.try_alloc(pages(HUGE_PAGE))).collect();
+        blocks.iter().step_by(2).for_each(|&block| user.free(block));
         let (too_long, _) =
             world.race(|| user.try_alloc(pages(HUGE_PAGE + 1)), || user.alloc_zeroed(pages(2)));
         assert_eq!(too_long, None);
+    });
+}
+
+#[test]
+fn the_last_hole_serves_an_aligned_block_that_just_fits() {
+    model(SHALLOW, |world| {
+        let user = world.uncached();
+        let blocks: Vec<usize> = iter::from_fn(|| user.try_alloc(pages(2))).collect();
+        user.free(blocks[2]);
+        // A search in vain leaves summaries, by which the hole is shorter than the alignment.
+        assert_eq!(user.try_alloc(pages(3)), None);
+        assert_eq!(user.try_alloc(aligned(2 * PAGE, 4 * PAGE)), Some(blocks[2]));
     });
 }

@@ -29,6 +29,9 @@ fn decay_against_reuse() {
         world.heap.decay();
         world.race(|| world.heap.decay(), || user.cycle(pages(2)));
         (0..2).for_each(|_| world.heap.decay());
+        // What the user has come back for may stay.
+        assert!(world.resident() <= 2);
+        world.heap.trim(None);
         assert_eq!(world.resident(), 0);
     });
 }
@@ -51,7 +54,7 @@ fn growth_against_the_reclaimers_exit_leaves_it_running_or_due() {
 }
 
 #[test]
-fn a_hollow_span_that_fills_against_the_reclaimers_exit_leaves_it_running_or_due() {
+fn a_purged_span_that_fills_against_the_reclaimers_exit_leaves_it_running_or_due() {
     model(DEEP, |world| {
         let user = world.uncached();
         user.alloc(WHOLE);

@@ -4,7 +4,7 @@ use tensalloc_loom::heap::{
     CRUMB, DEEP, Fault, HALF, MIDDLING, QUARTER, SHALLOW, WHOLE, World, model, pages,
 };
 
-/// Leaves warm pages in the pool, so that a new span needs no more than a claim.
+/// Leaves warm pages in the page heap, so that a new span needs no more than a claim.
 fn warm_up(world: &World) {
     world.uncached().cycle(pages(6));
 }
@@ -123,6 +123,33 @@ fn a_descriptor_is_reused_for_another_class_while_its_span_retires() {
     });
 }
 
+/// Leaves a list with a span that has one free block, and a retired one above it.
+fn retired_above_listed(world: &World) -> usize {
+    let user = world.uncached();
+    let [listed, retired] = full_spans(world);
+    [listed[0], retired[0], retired[1]].into_iter().for_each(|block| user.free(block));
+    listed[0]
+}
+
+#[test]
+fn a_sweep_against_a_pop() {
+    model(MIDDLING, |world| {
+        let (user, free) = (world.uncached(), retired_above_listed(world));
+        let (_, taken) = world.race(|| world.heap.trim(None), || user.alloc(HALF));
+        // A pop that finds the span in the sweep's hand opens another.
+        assert!(taken == free || [(); 2].map(|()| user.alloc(HALF)).contains(&free));
+    });
+}
+
+#[test]
+fn a_sweep_against_a_sweep() {
+    model(SHALLOW, |world| {
+        let free = retired_above_listed(world);
+        world.race(|| world.heap.trim(None), || world.heap.trim(None));
+        assert_eq!(world.uncached().alloc(HALF), free);
+    });
+}
+
 #[test]
 fn a_number_that_a_failure_uses_up_describes_no_span() {
     model(SHALLOW, |world| {
@@ -168,7 +195,7 @@ fn a_parked_span_is_purged_only_after_its_last_user() {
 }
 
 #[test]
-fn hollowing_against_a_refill() {
+fn purging_a_span_against_a_refill() {
     model(MIDDLING, |world| {
         warm_up(world);
         let user = world.uncached();
@@ -179,7 +206,7 @@ fn hollowing_against_a_refill() {
 }
 
 #[test]
-fn hollowing_against_the_last_flush() {
+fn purging_a_span_against_the_last_flush() {
     model(MIDDLING, |world| {
         let user = world.uncached();
         let last = user.alloc(WHOLE);
@@ -190,7 +217,7 @@ fn hollowing_against_the_last_flush() {
 }
 
 #[test]
-fn hollowing_against_a_new_span() {
+fn purging_a_span_against_a_new_span() {
     model(SHALLOW, |world| {
         let user = world.uncached();
         // The descriptor that is about to be reused last described pages that are now a live block.

@@ -1,4 +1,4 @@
-//! Caches that change hands, and stashes that other threads empty.
+//! Caches that change hands, and large caches and span reserves that other threads empty.
 
 use std::ptr;
 
@@ -9,7 +9,7 @@ fn share_a_cache(one: User<'_>, other: User<'_>) -> bool {
 }
 
 #[test]
-fn stashing_a_block_against_a_thief() {
+fn caching_a_large_block_against_a_thief() {
     model(DEEP, |world| {
         let owner = world.cached();
         let block = owner.alloc(pages(2));
@@ -18,7 +18,7 @@ fn stashing_a_block_against_a_thief() {
 }
 
 #[test]
-fn stashing_a_block_against_a_limit_that_purges_it() {
+fn caching_a_large_block_against_a_limit_that_purges_it() {
     model(DEEP, |world| {
         let owner = world.cached();
         let block = owner.alloc(pages(2));
@@ -27,7 +27,7 @@ fn stashing_a_block_against_a_limit_that_purges_it() {
 }
 
 #[test]
-fn taking_a_stashed_block_against_a_thief() {
+fn taking_a_cached_large_block_against_a_thief() {
     model(MIDDLING, |world| {
         let owner = world.cached();
         owner.cycle(pages(2));
@@ -36,11 +36,11 @@ fn taking_a_stashed_block_against_a_thief() {
 }
 
 #[test]
-fn a_supply_against_a_thief() {
+fn a_span_reserve_against_a_thief() {
     model(MIDDLING, |world| {
         world.uncached().cycle(pages(6));
         let owner = world.cached();
-        // The first supply is one span long. The second is two, of which one is left.
+        // The first reserve is one span long. The second is two, of which one is left.
         for _ in 0..4 {
             owner.alloc(HALF);
         }
