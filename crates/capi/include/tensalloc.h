@@ -44,7 +44,7 @@ enum {
     TENSALLOC_OUT_OF_MEMORY = 1,
     /** A NULL, a range, an alignment, a flag or a pointer that cannot be right. */
     TENSALLOC_INVALID_ARGUMENT = 2,
-    /** The storage is shared, read-only or not resizable. */
+    /** The storage is shared, read-only or not resizable; or a recording is under way. */
     TENSALLOC_NOT_PERMITTED = 3,
     /** There is no CUDA driver, or no such GPU. */
     TENSALLOC_NO_DEVICE = 4,
@@ -53,7 +53,9 @@ enum {
     /** A call to the driver failed. */
     TENSALLOC_DRIVER_ERROR = 6,
     /** A bug in tensalloc, or a count past 2^31 - 1. */
-    TENSALLOC_INTERNAL_ERROR = 7
+    TENSALLOC_INTERNAL_ERROR = 7,
+    /** A trace could not be made or written. */
+    TENSALLOC_FILE_ERROR = 8
 };
 
 /** Why this thread's last failed call failed, in UTF-8; "" if none has. The next failure on the
@@ -81,6 +83,46 @@ void tensalloc_free(void *block);
  * the heap's. */
 size_t tensalloc_usable_size(const void *block);
 
+/* ---- The host heap's settings. Each overrides the environment variable of the same name ---- */
+
+enum {
+    /** As far as the program has been seen to fill them. The default. */
+    TENSALLOC_HUGE_PAGES_AUTO = 0,
+    TENSALLOC_HUGE_PAGES_NEVER = 1,
+    /** For everything but big zeroed blocks, which may be sparse. */
+    TENSALLOC_HUGE_PAGES_ALWAYS = 2
+};
+
+/** Chooses when the heap asks for transparent huge pages, for the memory that it takes from now on. */
+tensalloc_status tensalloc_set_huge_pages(int32_t when);
+
+/** Unless `enabled` is 0, idle pages are moved under new blocks, and by tensalloc_realloc. */
+tensalloc_status tensalloc_set_move_pages(int enabled);
+
+/** Unless `enabled` is 0, a large heap has a thread that gives unused memory back. After 0 that
+ * thread has gone, and it is for you to call tensalloc_trim. */
+tensalloc_status tensalloc_set_reclaim(int enabled);
+
+/** For tensalloc_set_decay_time: keeps unused memory until a trim or a shortage. */
+#define TENSALLOC_DECAY_NEVER (-1)
+
+/** Chooses the time within which unused memory goes back to the kernel. The default is 10000. It
+ * takes effect within a second. */
+tensalloc_status tensalloc_set_decay_time(int64_t milliseconds);
+
+/* ---- Recording the host heap's calls, for `tensalloc report` and `tensalloc replay` ---- */
+
+/** Starts writing a trace to `path`, and replaces any file there. A forked child writes its own, to
+ * `path`.PID. */
+tensalloc_status tensalloc_start_recording(const char *path);
+
+/** Marks the start of a step, such as a batch, if a trace is being written. */
+void tensalloc_step(void);
+
+/** Ends the recording, if there is one, also one that TENSALLOC_RECORD started. A failure says that
+ * it had ended early, as when the disk fills. Either way, another can now start. */
+tensalloc_status tensalloc_stop_recording(void);
+
 /* ---- Devices, and what they hold ---- */
 
 /** TENSALLOC_HOST or TENSALLOC_CUDA(ordinal), never a bare ordinal. */
@@ -93,8 +135,7 @@ typedef int32_t tensalloc_device;
 
 /** What the heap or a GPU's pool holds, in bytes. */
 typedef struct tensalloc_stats {
-    /** In blocks that are not freed, at their rounded sizes. On the host, also the small blocks in
-     * threads' caches. */
+    /** In blocks that are not freed, at their rounded sizes. */
     size_t live;
     /** Free, and kept for reuse: `resident` less `live`. */
     size_t cached;
@@ -102,11 +143,31 @@ typedef struct tensalloc_stats {
     size_t resident;
     /** The most that `resident` has been. */
     size_t peak;
+    /** The times that the host's heap has given pages back to the kernel, and the bytes in them. For
+     * a GPU these and the next two are 0. */
+    size_t purges, purged;
+    /** The times that it has moved pages to another address, and the bytes in them. */
+    size_t moves, moved;
 } tensalloc_stats;
 
 /** Fills `stats`, whose size is `stats_size`. A GPU that has not been used holds nothing. */
 tensalloc_status tensalloc_get_stats(tensalloc_device device, tensalloc_stats *stats,
                                      size_t stats_size);
+
+/** Makes `peak` what is resident now. Unsupported for a GPU. */
+tensalloc_status tensalloc_reset_peak(tensalloc_device device);
+
+/** What one thread has done with host memory, in usable bytes. */
+typedef struct tensalloc_thread_stats {
+    /** In the blocks that it has allocated. Resizing frees the old block and allocates the new. */
+    uint64_t allocated;
+    /** In the blocks that it has freed, whichever thread allocated them. */
+    uint64_t freed;
+} tensalloc_thread_stats;
+
+/** Fills `stats`, whose size is `stats_size`, for the calling thread. Its first call starts the
+ * counting and gives zeros. From then on its calls for small blocks take a few times as long. */
+tensalloc_status tensalloc_get_thread_stats(tensalloc_thread_stats *stats, size_t stats_size);
 
 /** Gives cached memory back, and says how many bytes unless `released` is NULL. On a GPU it waits
  * for work on freed blocks, or for all work, as cudaFree does. */

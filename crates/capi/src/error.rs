@@ -30,6 +30,7 @@ pub enum Status {
     Unsupported = 5,
     DriverError = 6,
     InternalError = 7,
+    FileError = 8,
 }
 
 /// A failure whose message is now the thread's last error.

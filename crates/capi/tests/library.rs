@@ -137,6 +137,19 @@ fn a_preloaded_heap_is_shared() {
     assert_eq!(Program::new("tests/programs/whose.c").preloaded().run(), ["one heap\n", ""]);
 }
 
+/// Under the preloaded library, the program's blocks come from `malloc`.
+#[test]
+fn settings_counts_and_recordings_reach_either_heap() {
+    let own = Program::new("tests/programs/services.c");
+    let mut preloaded = Program::new("tests/programs/services.c").preloaded();
+    preloaded.compiler.arg("-DWITH_MALLOC");
+    for mut program in [own, preloaded] {
+        program.command.current_dir(program.output.path());
+        let [_, errors] = program.run();
+        assert!(errors.lines().count() == 1 && errors.contains("truncated"), "{errors}");
+    }
+}
+
 #[test]
 fn a_limit_on_the_preloaded_heap_aborts_nothing() {
     let [_, errors] = Program::new("tests/programs/full.c").preloaded().run();

@@ -54,6 +54,9 @@ static void structs_of_other_releases_are_filled(void) {
     memset(&out, 0xff, sizeof out);
     OK(tensalloc_get_stats(TENSALLOC_HOST, &out.known, sizeof out.known.live));
     CHECK(out.known.live >= MIB && out.known.live < 4 * MIB && out.known.cached == SIZE_MAX);
+    /* The first release's struct ended at `peak`. */
+    OK(tensalloc_get_stats(TENSALLOC_HOST, &out.known, 4 * sizeof(size_t)));
+    CHECK(out.known.peak >= MIB && out.known.peak != SIZE_MAX && out.known.purges == SIZE_MAX);
     OK(tensalloc_get_stats(TENSALLOC_HOST, &out.known, sizeof out - sizeof out.after));
     CHECK(out.known.resident != SIZE_MAX && out.newer == 0 && out.after == SIZE_MAX);
     tensalloc_free(block);
