@@ -16,6 +16,17 @@ const BUNDLE: [(&str, &str, &str); 3] = [
     ("tensalloc-preload", "libtensalloc_preload.so", "lib"),
 ];
 
+/// What those packages are built from.
+const SOURCES: [&str; 7] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "src",
+    "crates/capi",
+    "crates/cli",
+    "crates/heap",
+    "crates/preload",
+];
+
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result<()> {
@@ -41,8 +52,7 @@ fn main() -> Result<()> {
 
 /// Builds in a directory of its own, because the cargo that runs this script holds the usual one.
 fn build(root: &Path, target_dir: &Path) -> Result<PathBuf> {
-    for source in ["Cargo.toml", "Cargo.lock", "src", "crates/capi", "crates/cli", "crates/preload"]
-    {
+    for source in SOURCES {
         watch(root.join(source));
     }
     let (target, profile) = (env::var("TARGET")?, env::var("PROFILE")?);
