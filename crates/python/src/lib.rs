@@ -10,6 +10,7 @@ mod install;
 mod memory;
 mod record;
 mod regions;
+mod settings;
 mod storage;
 
 use tensalloc::internal::global::Records;
@@ -28,11 +29,13 @@ mod _native {
     #[pymodule_export]
     use crate::install::{is_preloaded, numpy::install_numpy, torch::install_torch};
     #[pymodule_export]
-    use crate::memory::{set_limit, stats, trim};
+    use crate::memory::{reset_peak, set_limit, stats, thread_stats, trim};
     #[pymodule_export]
     use crate::record::{Recording, step};
     #[pymodule_export]
     use crate::regions::{pause, resume, set_region};
+    #[pymodule_export]
+    use crate::settings::{set_decay_time, set_huge_pages, set_move_pages, set_reclaim};
     #[pymodule_export]
     use crate::storage::hold::torch::{hold_torch_cpu, hold_torch_gpu, knows_torch};
     #[pymodule_export]

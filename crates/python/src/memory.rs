@@ -21,16 +21,37 @@ fn pool(device: &str) -> PyResult<Option<&'static Pool>> {
     pool_of(error::parse_device(device)?)
 }
 
-/// Live, cached, resident and peak bytes.
+/// The fields of Python's `Stats`, in their order.
 #[pyfunction]
-pub fn stats(device: &str) -> PyResult<(usize, usize, usize, usize)> {
+pub fn stats(device: &str) -> PyResult<[usize; 8]> {
     Ok(match pool(device)?.map(Pool::stats) {
-        Some(pool) => (pool.live, pool.cached, pool.resident, pool.peak),
+        Some(pool) => [pool.live, pool.cached, pool.resident, pool.peak, 0, 0, 0, 0],
         None => {
             let heap = tensalloc::stats();
-            (heap.live, heap.cached, heap.resident, heap.peak)
+            [
+                heap.live,
+                heap.cached,
+                heap.resident,
+                heap.peak,
+                heap.purges,
+                heap.purged,
+                heap.moves,
+                heap.moved,
+            ]
         }
     })
+}
+
+#[pyfunction]
+pub fn reset_peak() {
+    tensalloc::reset_peak();
+}
+
+/// Allocated and freed bytes.
+#[pyfunction]
+pub fn thread_stats() -> (u64, u64) {
+    let stats = tensalloc::thread_stats();
+    (stats.allocated, stats.freed)
 }
 
 #[pyfunction]

@@ -4,15 +4,16 @@ import mmap
 import os
 import pickle
 import resource
+from pathlib import Path
 
 import pytest
-from support import MIB, isolated
 
 import tensalloc
+from support import MIB, isolated
 
 
 def threads():
-    return len(os.listdir("/proc/self/task"))
+    return len(list(Path("/proc/self/task").iterdir()))
 
 
 @isolated

@@ -9,11 +9,12 @@ print(tensalloc.stats())
 
 from ._guards import guard_os_calls as _guard_os_calls
 from ._install import Installation, InstallWarning, install
-from ._memory import Stats, record, set_limit, stats, trim
+from ._memory import Stats, ThreadStats, record, reset_peak, set_limit, stats, thread_stats, trim
 from ._native import VERSION as _VERSION
 from ._native import Storage, step
 from ._paths import get_include, get_library_dir
 from ._regions import pause, region, resume
+from ._settings import set_decay_time, set_huge_pages, set_move_pages, set_reclaim
 from ._storage import from_buffer, from_dlpack
 
 __version__ = _VERSION
@@ -25,6 +26,7 @@ __all__ = [
     "Installation",
     "Stats",
     "Storage",
+    "ThreadStats",
     "from_buffer",
     "from_dlpack",
     "get_include",
@@ -33,9 +35,15 @@ __all__ = [
     "pause",
     "record",
     "region",
+    "reset_peak",
     "resume",
+    "set_decay_time",
+    "set_huge_pages",
     "set_limit",
+    "set_move_pages",
+    "set_reclaim",
     "stats",
     "step",
+    "thread_stats",
     "trim",
 ]

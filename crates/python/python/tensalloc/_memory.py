@@ -14,7 +14,7 @@ from ._install import InstallWarning, serves_only_storages
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    """What the heap, or one GPU's pool, holds in bytes."""
+    """What the heap, or one GPU's pool, holds in bytes; and what the heap has done."""
 
     live: int
     """In blocks that have not been freed."""
@@ -24,12 +24,53 @@ class Stats:
     """Both together, which is what the limit counts."""
     peak: int
     """The most that `resident` has been."""
+    purges: int = 0
+    """The times that the heap has given pages back to the kernel."""
+    purged: int = 0
+    """The bytes in those pages."""
+    moves: int = 0
+    """The times that it has moved pages to another address, which spares a fault or a copy."""
+    moved: int = 0
+    """The bytes in those pages."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ThreadStats:
+    """What one thread has done with the heap, in usable bytes."""
+
+    allocated: int
+    """In the blocks that it has allocated. Resizing frees the old block and allocates the new."""
+    freed: int
+    """In the blocks that it has freed, whichever thread allocated them."""
 
 
 def stats(device: str = "cpu") -> Stats:
     """Return what tensalloc holds now on `device`: "cpu", or "cuda:N"."""
-    live, cached, resident, peak = _native.stats(device)
-    return Stats(live=live, cached=cached, resident=resident, peak=peak)
+    live, cached, resident, peak, purges, purged, moves, moved = _native.stats(device)
+    return Stats(
+        live=live,
+        cached=cached,
+        resident=resident,
+        peak=peak,
+        purges=purges,
+        purged=purged,
+        moves=moves,
+        moved=moved,
+    )
+
+
+def reset_peak() -> None:
+    """Make the heap's `Stats.peak` what is resident now, so that it shows the most from here on."""
+    _native.reset_peak()
+
+
+def thread_stats() -> ThreadStats:
+    """Return the bytes that the calling thread has allocated and freed since it first called this.
+
+    From that first call on, the thread's calls for small blocks take a few times as long.
+    """
+    allocated, freed = _native.thread_stats()
+    return ThreadStats(allocated=allocated, freed=freed)
 
 
 def trim(device: str = "cpu") -> int:
