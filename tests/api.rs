@@ -4,10 +4,14 @@ use std::error::Error;
 use std::fmt::Debug;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use tensalloc::adapters::{dlpack, ndarray};
 use tensalloc::profile::{self, trace};
-use tensalloc::{Device, ParseDeviceError, Stats, Storage, Tensalloc, WeakStorage, plan, storage};
+use tensalloc::{
+    Device, HugePages, ParseDeviceError, Stats, Storage, Tensalloc, ThreadStats, WeakStorage, plan,
+    storage,
+};
 
 /// Fails to compile unless each type has the bounds.
 macro_rules! each_is {
@@ -20,7 +24,7 @@ macro_rules! each_is {
 }
 
 each_is!([Debug + Send + Sync + Unpin]:
-    Tensalloc, Stats, Device, Storage, WeakStorage, dlpack::Tensor,
+    Tensalloc, Stats, ThreadStats, HugePages, Device, Storage, WeakStorage, dlpack::Tensor,
     storage::Access, storage::Block, storage::Builder, storage::Deferred<Vec<u8>>,
     storage::DropQueue, storage::Export, storage::Stream, storage::Usage, storage::ViewMut<f32>,
     plan::Arena, plan::Buffer, plan::Compaction, plan::Lease<'static>, plan::Plan, plan::Problem,
@@ -28,6 +32,17 @@ each_is!([Debug + Send + Sync + Unpin]:
     profile::Event, profile::Profile, profile::Profiler,
     trace::Reader<&'static [u8]>, trace::Writer<Vec<u8>>
 );
+
+each_is!([Copy + Default + Eq]: Stats, ThreadStats, HugePages);
+
+/// The calls that a service steers and watches the heap with.
+const _: () = {
+    let _: fn(HugePages) = tensalloc::set_huge_pages;
+    let _: [fn(bool); 2] = [tensalloc::set_move_pages, tensalloc::set_reclaim];
+    let _: fn(Duration) = tensalloc::set_decay_time;
+    let _: fn() = tensalloc::reset_peak;
+    let _: fn() -> ThreadStats = tensalloc::thread_stats;
+};
 
 each_is!([Error + Send + Sync + 'static]:
     ParseDeviceError, storage::Error, storage::OutOfMemory, plan::LeaseError, plan::PlanError,
