@@ -144,7 +144,7 @@ fn settings_counts_and_recordings_reach_either_heap() {
     let mut preloaded = Program::new("tests/programs/services.c").preloaded();
     preloaded.compiler.arg("-DWITH_MALLOC");
     for mut program in [own, preloaded] {
-        program.command.current_dir(program.output.path());
+        program.command.current_dir(program.output.path()).env("TENSALLOC_DECAY_TIME", "never");
         let [_, errors] = program.run();
         assert!(errors.lines().count() == 1 && errors.contains("truncated"), "{errors}");
     }

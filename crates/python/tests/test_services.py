@@ -1,6 +1,8 @@
 """The heap's settings, and the counts that a service exports."""
 
+import contextlib
 import math
+import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -20,7 +22,8 @@ def on_either_heap(test):
     def run(preloaded):
         setup = "" if preloaded else "import tensalloc; tensalloc.install(torch=False); "
         code = f"{setup}import {__name__}; {__name__}.{test.__name__}.body()"
-        python(code, launcher=[COMMAND, "run", "--"] if preloaded else [])
+        launcher = [COMMAND, "run", "--"] if preloaded else []
+        python(code, launcher, env={"TENSALLOC_DECAY_TIME": "never"})
 
     run.body = test
     return run
@@ -73,12 +76,24 @@ def test_pages_move_unless_told_not_to():
 
 
 @on_either_heap
-def test_huge_pages_can_be_turned_off():
+def test_huge_pages_always_and_then_never():
+    kept = []
+
+    def gets_huge_pages(memory):
+        before = field("/proc/self/smaps_rollup", "AnonHugePages")
+        kept.append(memory)
+        np.frombuffer(memory, np.uint8).fill(1)
+        return field("/proc/self/smaps_rollup", "AnonHugePages") > before
+
+    probe = mmap.mmap(-1, 8 * MIB, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        probe.madvise(mmap.MADV_HUGEPAGE)
+    are_available = gets_huge_pages(probe)
+    tensalloc.set_huge_pages("always")
+    # Under 4 MiB, NumPy gives no advice of its own.
+    assert any(gets_huge_pages(np.empty(3 * MIB, np.uint8)) for _ in range(2)) or not are_available
     tensalloc.set_huge_pages("never")
-    before = field("/proc/self/smaps_rollup", "AnonHugePages")
-    # NumPy gives advice of its own from 4 MiB.
-    _kept = [written(3 * MIB) for _ in range(64)]
-    assert field("/proc/self/smaps_rollup", "AnonHugePages") - before < 8 * 1024
+    assert not any(gets_huge_pages(np.empty(3 * MIB, np.uint8)) for _ in range(64))
 
 
 @on_either_heap
@@ -95,14 +110,14 @@ def test_each_thread_counts_its_own_bytes():
 
 
 @on_either_heap
-def test_memory_stays_until_the_decay_time_is_short():
-    tensalloc.set_decay_time(0)
+def test_decay_time_short_and_then_never():
+    written(64 * MIB)
+    tensalloc.set_decay_time(timedelta(milliseconds=100))
+    assert eventually(lambda: tensalloc.stats().cached < 16 * MIB)
     tensalloc.set_decay_time(None)
     written(64 * MIB)
     time.sleep(1)
     assert tensalloc.stats().cached >= 63 * MIB
-    tensalloc.set_decay_time(timedelta(milliseconds=100))
-    assert eventually(lambda: tensalloc.stats().cached < 16 * MIB)
 
 
 @on_either_heap

@@ -3,6 +3,7 @@
 
 #define _DEFAULT_SOURCE
 #include <pthread.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -79,8 +80,21 @@ static void pages_move_unless_told_not_to(void) {
 
 static long huge_kib(void) { return field("/proc/self/smaps_rollup", "AnonHugePages:"); }
 
-static void huge_pages_never(void) {
+static int kernel_gives_huge_pages(void) {
     long before = huge_kib();
+    void *probe = mmap(NULL, 8 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(probe != MAP_FAILED);
+    madvise(probe, 8 * MIB, MADV_HUGEPAGE);
+    memset(probe, 1, 8 * MIB);
+    return huge_kib() > before;
+}
+
+static void huge_pages_always_and_then_never(void) {
+    long before = huge_kib();
+    OK(tensalloc_set_huge_pages(TENSALLOC_HUGE_PAGES_ALWAYS));
+    written(6 * MIB);
+    CHECK(huge_kib() > before || !kernel_gives_huge_pages());
+    before = huge_kib();
     OK(tensalloc_set_huge_pages(TENSALLOC_HUGE_PAGES_NEVER));
     for (int i = 0; i < 16; i++) written(8 * MIB);
     CHECK(huge_kib() == before);
@@ -109,13 +123,14 @@ static void each_thread_counts_its_own_bytes(void) {
     }
 }
 
-static void memory_stays_until_the_decay_time_is_short(void) {
-    OK(tensalloc_set_decay_time(0));
+/* The program starts with TENSALLOC_DECAY_TIME=never. */
+static void decay_time_short_and_then_never(void) {
+    FREE(written(32 * MIB));
+    OK(tensalloc_set_decay_time(100));
+    CHECK(shrinks_within(30));
     OK(tensalloc_set_decay_time(TENSALLOC_DECAY_NEVER));
     FREE(written(32 * MIB));
     CHECK(!shrinks_within(1));
-    OK(tensalloc_set_decay_time(100));
-    CHECK(shrinks_within(30));
 }
 
 static void the_reclaimer_goes_and_comes_back(void) {
@@ -172,9 +187,9 @@ int main(void) {
     in_a_child(a_leak_of_small_blocks_shows_exactly);
     in_a_child(the_peak_is_reset_and_purges_are_counted);
     in_a_child(pages_move_unless_told_not_to);
-    in_a_child(huge_pages_never);
+    in_a_child(huge_pages_always_and_then_never);
     in_a_child(each_thread_counts_its_own_bytes);
-    in_a_child(memory_stays_until_the_decay_time_is_short);
+    in_a_child(decay_time_short_and_then_never);
     in_a_child(the_reclaimer_goes_and_comes_back);
     in_a_child(a_recording_holds_its_calls_and_steps);
     in_a_child(bad_values_are_explained);
