@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use loom::cell::Cell;
 use loom::sync::atomic::{AtomicU64, fence};
+use loom::sync::mpsc::{Sender, channel};
 use tensalloc::internal::heap::{Backing, Blank, Extent, MoveError, Os, PAGE, Room};
 use tensalloc::internal::model_light_fences;
 
@@ -58,6 +59,7 @@ struct State {
     moved: usize,
     current_thread: u64,
     can_fence: bool,
+    awaits_fence: Option<Sender<()>>,
 }
 
 /// Loom's threads take turns on one real thread, and loom does not see the mutex order anything.
@@ -129,6 +131,7 @@ impl ModelOs {
                 moved: 0,
                 current_thread: 1,
                 can_fence: false,
+                awaits_fence: None,
             }),
             mmap_calls: AtomicU64::new(0),
             exited: AtomicU64::new(0),
@@ -144,6 +147,13 @@ impl ModelOs {
     pub fn allow_fences(&self) {
         self.state().can_fence = true;
         model_light_fences(true);
+    }
+
+    /// Gives a function that waits for the next fence of all threads.
+    pub fn next_fence(&self) -> impl FnOnce() {
+        let (sender, receiver) = channel();
+        self.state().awaits_fence = Some(sender);
+        move || receiver.recv().unwrap()
     }
 
     /// Makes one call fail, after `successes` of its kind.
@@ -294,6 +304,8 @@ unsafe impl Os for ModelOs {
         let fences = can_fence && !self.state().strikes(Fault::Fence);
         if fences {
             fence(SeqCst);
+            let waiter = self.state().awaits_fence.take();
+            waiter.into_iter().for_each(|waiter| waiter.send(()).unwrap());
         }
         fences
     }

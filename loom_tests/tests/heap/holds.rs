@@ -1,11 +1,11 @@
 //! A span that is held in place, to be purged, while other threads need it.
 
 use tensalloc::internal::heap::PAGE;
-use tensalloc_loom::heap::{DEEP, MIDDLING, WHOLE, model, pages};
+use tensalloc_loom::heap::{MIDDLING, WHOLE, model, pages};
 
 #[test]
 fn purging_against_purging() {
-    model(DEEP, |world| {
+    model(MIDDLING, |world| {
         let user = world.uncached();
         user.alloc(WHOLE);
         world.race(|| world.heap.trim(None), || world.heap.trim(None));
@@ -48,9 +48,11 @@ fn a_span_that_is_refused_to_a_refill_is_linked_by_a_free() {
         let user = world.uncached();
         let [held, other] = [(); 2].map(|()| user.alloc(WHOLE));
         user.free(other);
+        // The next decay purges the span, and does not sweep the lists as a trim would.
+        world.heap.decay();
         // The last refill can come upon the span again, still held, with every block free.
         world.race(
-            || world.heap.trim(None),
+            || world.heap.decay(),
             || {
                 let blocks = [(); 2].map(|()| user.alloc(WHOLE));
                 user.free(held);

@@ -153,9 +153,9 @@ fn the_limit_counts_a_purged_span_that_fills_again() {
 fn unmapping_free_huge_pages_against_a_claim_of_one() {
     model(SHALLOW, |world| {
         let user = world.uncached();
-        // With every address in use, every other huge page is freed.
-        let blocks: Vec<usize> = iter::from_fn(|| user.try_alloc(pages(HUGE_PAGE))).collect();
-        blocks.iter().step_by(2).for_each(|&block| user.free(block));
+        // With every address in use, two huge pages are freed that do not touch.
+        let [low, _, high, _] = [1, 1, 1, 9].map(|count| user.alloc(pages(count * HUGE_PAGE)));
+        [low, high].into_iter().for_each(|block| user.free(block));
         let (too_long, _) =
             world.race(|| user.try_alloc(pages(HUGE_PAGE + 1)), || user.alloc_zeroed(pages(2)));
         assert_eq!(too_long, None);

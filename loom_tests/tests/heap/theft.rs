@@ -129,7 +129,11 @@ fn theft_against_an_exit() {
 #[test]
 fn theft_against_an_exit_and_the_next_owner() {
     theft(MIDDLING, 2, |world, victim| {
+        // The thief has counted the bins by its first fence, and has yet to take the token. Racing with
+        // that count too would multiply the executions by the number of classes.
+        let await_count = world.os().next_fence();
         let pass_on = || {
+            await_count();
             victim.owner.exit();
             world.cached()
         };
