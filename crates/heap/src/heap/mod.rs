@@ -30,7 +30,7 @@ use self::zeroing::Zeroing;
 use crate::geometry::{PAGE, SMALL_MAX};
 use crate::huge_pages::HugePages;
 use crate::os::{Blank, Extent, Os};
-use crate::pages::{Demand, Memory};
+use crate::pages::{Demand, Memory, copy_sparsely};
 use crate::policy::tuning::{START_AFTER, UNATTENDED_IDLE};
 use crate::spans::Class;
 use crate::thread_cache::{Cache, Figure, Local, Reason, ThreadStats};
@@ -150,9 +150,13 @@ impl<O: Os> Heap<O> {
                 Some(_) => self.alloc(local, new_layout, false),
                 None => self.large(local).alloc_grown(new_layout, data.len),
             }?;
+            let kept = Extent { len: data.len.min(size), ..data };
             // SAFETY: both blocks are this thread's, and the old one is not used again.
             unsafe {
-                self.os().copy(Extent { len: data.len.min(size), ..data }, new);
+                match class {
+                    Some(_) => self.os().copy(kept, new),
+                    None => copy_sparsely(self.memory(), kept, new),
+                }
                 self.free(local, block, layout);
             }
             Some(new)

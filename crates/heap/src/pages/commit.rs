@@ -134,9 +134,15 @@ impl Committer {
             memory.release(claim);
             return Err(CommitError::OverLimit);
         }
-        for dirty in map.select(run, |word| word.warm()).filter(|_| fill != Fill::Anything) {
+        if fill != Fill::Anything {
+            // Unproven pages have just been moved here. Clearing an untouched one would fault it in.
+            let unproven = map.select(run, |word| word.unproven()).flat_map(|part| part.cut(1));
             // SAFETY: the run is claimed.
-            unsafe { fill.apply(memory.os(), dirty.extent()) };
+            let stale = unproven.filter(|page| !unsafe { memory.os().is_zero(page.extent()) });
+            for dirty in map.select(run, |word| word.warm() & !word.unproven()).chain(stale) {
+                // SAFETY: as above.
+                unsafe { fill.apply(memory.os(), dirty.extent()) };
+            }
         }
         set_warm(map, used);
         let (before, claim, after) = claim.isolate(run);

@@ -142,10 +142,14 @@ impl<O: Os> Memory<O> {
         if self.is_pinned() || self.map.cold_pages(run) == run.len() {
             return 0;
         }
-        // The kernel would keep all of a huge page that is purged in part, and fill it up again.
+        // The kernel would keep all of a huge page that is purged in part, and fill it up again. Any
+        // that is all warm may be one, since the program can ask for them too.
         for piece in run.cut(HUGE_PAGE).filter(|piece| piece.len() < HUGE_PAGE) {
-            if self.map.huge_page(piece.start).backing() == Backing::Huge {
-                self.advise_small(piece.outer(HUGE_PAGE));
+            let whole = piece.outer(HUGE_PAGE);
+            if self.map.huge_page(piece.start).backing() == Backing::Huge
+                || self.map.cold_pages(whole) == 0
+            {
+                self.advise_small(whole);
                 self.os.split(piece.extent());
             }
         }

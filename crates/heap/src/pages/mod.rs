@@ -6,12 +6,13 @@
 //! | `memory` | Purging and advising pages, with `counters`, `debt`, `demand` and `splits` |
 //! | `address_space`, `apart` | Mapping and unmapping; blocks with a mapping of their own |
 //! | `commit` | Putting memory behind a claimed run, with `mover`, `follower` and `cgroup` |
-//! | `prover` | Finding the warm pages that were never touched |
+//! | `prover`, `copy` | Finding the warm pages that were never touched, and leaving them so |
 
 mod address_space;
 mod apart;
 mod cgroup;
 mod commit;
+mod copy;
 mod counters;
 mod debt;
 mod demand;
@@ -27,6 +28,7 @@ use self::address_space::AddressSpace;
 use self::apart::Apart;
 pub use self::commit::Fill;
 use self::commit::{CommitError, Committer};
+pub use self::copy::copy_sparsely;
 pub use self::demand::Demand;
 pub use self::map::{Entry, Kind, PageMap, Request, SearchCursor, Summary, Zone};
 pub use self::memory::Memory;
@@ -215,8 +217,11 @@ impl<O: Os> PageHeap<O> {
             for (addr, end) in
                 [(data.addr, movable.start.addr()), (movable.end.addr(), data.addr + data.len)]
             {
-                self.os()
-                    .copy(Extent { addr, len: end - addr }, addr - start.addr() + new_start.addr());
+                copy_sparsely(
+                    &self.memory,
+                    Extent { addr, len: end - addr },
+                    addr - start.addr() + new_start.addr(),
+                );
             }
             Some(claim)
         }

@@ -5,9 +5,9 @@
 //! zeros to all of it for the next `calloc`, and let real memory grow as large again.
 
 use super::memory::Memory;
-use super::run::{Claim, Page, Run};
-use crate::geometry::PAGE;
-use crate::os::{Os, Presence, blank};
+use super::run::{Claim, Page, Run, coalesce};
+use crate::geometry::{HUGE_PAGE, PAGE};
+use crate::os::{Backing, Os, Presence, blank};
 use crate::sync::{AtomicIsize, Relaxed};
 
 pub struct Prover {
@@ -38,12 +38,8 @@ impl Prover {
     #[cold]
     fn ask(&self, memory: &Memory<impl Os>, claim: &Claim, insists: bool) {
         let (run, os, map) = (claim.run(), memory.os(), memory.map());
-        // A block is often a little longer than what is written. Purging that tail would make a loop
-        // that reuses the block enter the kernel each time.
-        let mut tolerated = 1 + run.len() / 8;
-        let mut finish = |untouched: Run| match tolerated.checked_sub(untouched.len()) {
-            Some(left) => tolerated = left,
-            None => {
+        let purge = |untouched: Run| {
+            if !untouched.is_empty() {
                 self.spent.fetch_add(untouched.len() as isize, Relaxed);
                 // SAFETY: the pages are part of `claim`.
                 memory.purge(&unsafe { Claim::assume(untouched) });
@@ -56,7 +52,7 @@ impl Prover {
             let is_zero = || unsafe { os.is_zero(page.extent()) };
             if presence == Presence::Absent || presence == Presence::Unknown && is_zero() {
                 if page.start != open.end {
-                    finish(core::mem::replace(&mut open, page));
+                    purge(core::mem::replace(&mut open, page));
                 }
                 open.end = page.end;
             }
@@ -69,11 +65,19 @@ impl Prover {
         if !was_told && insists {
             doubtful.cut(1).for_each(|page| see(page.start, Presence::Unknown));
         }
-        finish(open);
+        // A block is often a little longer than what is written. Purging that tail would make a loop
+        // that reuses the block enter the kernel each time.
+        if open.len() > 1 + (run.len() - map.cold_pages(run)) / 8 {
+            purge(open);
+        }
         if was_told || insists {
             map.set_unproven(doubtful, false);
         } else {
             self.spent.fetch_add(run.len() as isize, Relaxed);
+            // The program's own advice for huge pages must not pass to the next block there.
+            let is_small = |whole: &Run| map.huge_page(whole.start).backing() == Backing::Small;
+            coalesce(doubtful.inner(HUGE_PAGE).cut(HUGE_PAGE).filter(is_small))
+                .for_each(|small| memory.advise_small(small));
         }
     }
 }
