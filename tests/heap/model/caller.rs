@@ -2,7 +2,7 @@
 
 use std::alloc::Layout;
 
-use tensalloc::internal::heap::{Extent, Heap, Local, Os, pointer};
+use tensalloc::internal::heap::{Extent, Heap, Local, PAGE, pointer};
 
 use super::fake::{FakeOs, HUGE_PAGE_BYTES};
 
@@ -72,8 +72,10 @@ impl<'a> Caller<'a> {
             None => self.heap.alloc(self.local, layout, zeroed)?,
         };
         os.state().ledger.assert_unused(Extent { addr, len });
+        // The pages at its ends may hold a neighbour's data.
+        let inside = Extent { addr: addr + PAGE, len: len.saturating_sub(2 * PAGE) };
         // SAFETY: the block is mapped and this thread's.
-        let is_zero = || unsafe { os.is_zero(Extent { addr, len }) };
+        let is_zero = || unsafe { os.memory.is_zero(Extent { addr, len }) } && !os.state().residency.has_data(inside);
         assert!(!zeroed || is_zero(), "{layout:?} at {addr:#x} is not zeroed");
         Some(self.receive(addr, layout))
     }

@@ -191,7 +191,14 @@ unsafe impl Os for FakeOs {
             if !state.tells(Call::Scan) {
                 return false;
             }
-            let found: Vec<_> = pages.map(|addr| (addr, state.residency.presence(addr))).collect();
+            let presence = |addr| {
+                if state.machine.hides_absence {
+                    Presence::Own
+                } else {
+                    state.residency.presence(addr)
+                }
+            };
+            let found: Vec<_> = pages.map(|addr| (addr, presence(addr))).collect();
             state.counts.absent += found.iter().filter(|page| page.1 == Presence::Absent).count();
             drop(state);
             found.into_iter().for_each(|(addr, presence)| visit(addr, presence));

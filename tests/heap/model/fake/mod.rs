@@ -40,6 +40,8 @@ pub struct Machine {
     pub written: u8,
     /// Whether the kernel says what is resident, as `/proc` does.
     pub tells: bool,
+    /// Whether a scan calls every page resident, which no kernel does. It blinds the heap's prover.
+    pub hides_absence: bool,
     /// Of every 256 calls, how many fail.
     pub failures: u8,
     /// Which calls may: a bit for each [`Call`].
@@ -61,6 +63,7 @@ impl Default for Machine {
             room: None,
             written: 8,
             tells: true,
+            hides_absence: false,
             failures: 0,
             failing: u16::MAX,
             failing_move: None,

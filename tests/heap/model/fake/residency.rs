@@ -77,7 +77,7 @@ pub struct Residency {
     borrowed: PageSet,
     /// The program has written them since they turned resident, or what they are a copy of.
     written: PageSet,
-    /// They hold something other than zeros.
+    /// They hold something other than zeros, which is taken to be one byte in the middle.
     data: PageSet,
     /// The pages of huge pages that are in one piece. The kernel holds these even once they are purged.
     compound: PageSet,
@@ -95,10 +95,10 @@ impl Residency {
         offset / PAGE..if extent.len == 0 { 0 } else { (offset + extent.len).div_ceil(PAGE) }
     }
 
-    /// The pages that it covers.
-    fn inner(&self, extent: Extent) -> Range<usize> {
-        let offset = extent.addr - self.start;
-        offset.div_ceil(PAGE)..(offset + extent.len) / PAGE
+    /// The pages whose middle it covers.
+    fn middles(&self, extent: Extent) -> Range<usize> {
+        let page = |addr: usize| (addr - self.start + PAGE / 2 - 1) / PAGE;
+        page(extent.addr)..page(extent.addr + extent.len)
     }
 
     /// The pages of each frame that `pages` touch.
@@ -143,18 +143,17 @@ impl Residency {
     /// The heap writes zeros.
     pub fn zero(&mut self, extent: Extent, ledger: &Ledger) {
         self.fault(self.outer(extent), ledger);
-        self.data.set(self.inner(extent), false);
+        self.data.set(self.middles(extent), false);
     }
 
-    /// The heap copies bytes. What is known of each page passes to the target's page of the same rank.
+    /// The heap copies bytes.
     pub fn copy(&mut self, from: Extent, to: usize, ledger: &Ledger) {
-        let target = Extent { addr: to, ..from };
         self.read(from);
-        self.zero(target, ledger);
-        let (source, target) = (self.outer(from), self.outer(target));
-        let source = source.start..source.start + source.len().min(target.len());
-        self.written.add_copy(source.clone(), target.start);
-        self.data.add_copy(source, target.start);
+        self.zero(Extent { addr: to, ..from }, ledger);
+        let source = self.middles(from);
+        let first = (source.start * PAGE + PAGE / 2 + to - from.addr) / PAGE;
+        self.written.add_copy(source.clone(), first);
+        self.data.add_copy(source, first);
     }
 
     fn sets(&mut self) -> [&mut PageSet; 5] {
@@ -199,9 +198,9 @@ impl Residency {
         }
     }
 
-    /// Whether any page that `extent` covers holds data.
+    /// Whether `extent` holds data.
     pub fn has_data(&self, extent: Extent) -> bool {
-        self.data.count(self.inner(extent)) > 0
+        self.data.count(self.middles(extent)) > 0
     }
 
     /// The bytes that the kernel reports as resident.
