@@ -1,4 +1,4 @@
-//! Memory goes back when the program is idle, and only then.
+//! Memory goes back when the program is idle or leaves it unused, unless the program returns for it.
 
 use std::time::{Duration, Instant};
 use std::{fs, hint, iter};
@@ -8,11 +8,12 @@ use crate::support::chain::Chain;
 use crate::support::churn::mixed_size;
 use crate::support::process::idle_until;
 use crate::support::runner::{Scenario, scenario};
-use crate::support::{GIB, MIB, assert_at_least, assert_shrinks_to, assert_under, measure};
+use crate::support::{GIB, KIB, MIB, assert_at_least, assert_shrinks_to, assert_under, measure};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(reclaimer_exits_when_nothing_is_left_and_starts_again),
-    scenario!(busy_program_keeps_reused_memory_warm),
+    scenario!(busy_program_keeps_the_memory_that_it_returns_for),
+    scenario!(program_that_is_never_idle_returns_what_it_leaves_unused),
     scenario!(freed_memory_returns_without_another_call).holds(2 * GIB + 256 * MIB),
     scenario!(survivors_do_not_pin_their_spans).holds(GIB + 128 * MIB),
     scenario!(memory_freed_after_a_long_pause_returns),
@@ -51,17 +52,42 @@ fn memory_freed_after_a_long_pause_returns() {
     assert_shrinks_to(32 * MIB);
 }
 
-fn busy_program_keeps_reused_memory_warm() {
-    for _ in 0..3 {
-        drop(block::large_heap());
-    }
+fn compute(seconds: u64) {
     let start = Instant::now();
-    while start.elapsed() < Duration::from_secs(12) {
+    while start.elapsed() < Duration::from_secs(seconds) {
         hint::spin_loop();
     }
-    assert_at_least("resident after the computation", measure::resident(), LARGE_HEAP / 20 * 19);
+}
+
+/// The decay time is cut to a second, so that a pause of two stands for a long one.
+fn busy_program_keeps_the_memory_that_it_returns_for() {
+    tensalloc::set_decay_time(Duration::from_secs(1));
+    // The reclaimer stays for these.
+    let _weights = block::written(16 * MIB, 8 * MIB);
+    drop(block::large_heap());
+    let has_gone = || measure::resident() < 48 * MIB;
+    assert!(
+        (0..10).any(|_| {
+            compute(1);
+            has_gone()
+        }),
+        "memory that was used once stayed"
+    );
+    compute(1);
+    drop(block::large_heap());
+    compute(2);
+    assert_at_least("resident after the computation", measure::resident(), LARGE_HEAP);
     let _next_step = block::large_heap();
-    assert_under("peak", measure::peak(), LARGE_HEAP + 32 * MIB);
+    assert_under("peak", measure::peak(), LARGE_HEAP + 48 * MIB);
+}
+
+fn program_that_is_never_idle_returns_what_it_leaves_unused() {
+    drop(block::large_heap());
+    let poll = || {
+        drop([40 * KIB, 300, 64].map(Block::written));
+        measure::resident() < 32 * MIB
+    };
+    assert!(idle_until(12, poll), "{} bytes stayed resident", measure::resident());
 }
 
 fn reclaimer_exits_when_nothing_is_left_and_starts_again() {

@@ -2,12 +2,14 @@
 
 mod addresses;
 mod cgroup;
+mod cliffs;
 mod failures;
 mod footprint;
 mod fork;
 mod hooks;
 mod idle;
 mod layouts;
+mod leftovers;
 mod limits;
 mod placement;
 mod platforms;
@@ -18,6 +20,7 @@ mod sandbox;
 mod settings;
 mod stats;
 mod threads;
+mod untouched;
 
 use crate::support::runner::Scenario;
 
@@ -36,6 +39,9 @@ pub const GROUPS: &[&[Scenario]] = &[
     addresses::SCENARIOS,
     cgroup::SCENARIOS,
     footprint::SCENARIOS,
+    untouched::SCENARIOS,
+    leftovers::SCENARIOS,
+    cliffs::SCENARIOS,
     reuse::SCENARIOS,
     placement::SCENARIOS,
     stats::SCENARIOS,

@@ -29,6 +29,11 @@ pub fn resident_exactly() -> usize {
     field("/proc/self/smaps_rollup", "Anonymous:") * KIB
 }
 
+/// Resident bytes that this process has written and shares with no other.
+pub fn private() -> usize {
+    field("/proc/self/smaps_rollup", "Private_Dirty:") * KIB
+}
+
 /// The most that has been resident, less the program's own code.
 pub fn peak() -> usize {
     let status = |key| field("/proc/self/status", key) * KIB;
