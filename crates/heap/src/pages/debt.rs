@@ -16,7 +16,8 @@ const RECENT: usize = scaled(2048, 2);
 
 pub struct Debt {
     owed: AtomicUsize,
-    /// A ring of the first pages of recent grants. Zero is an empty slot.
+    /// A ring of recent grants, each as the page of it that is looked at. That never changes, or asking
+    /// often enough would find one that holds data. Zero is an empty slot.
     recent: [AtomicUsize; RECENT],
     next: AtomicUsize,
 }
@@ -51,13 +52,17 @@ impl Debt {
     /// Records that one of the caller's grants is for the huge page that starts at `page`.
     pub fn mark(&self, page: Page, map: &PageMap) {
         self.refund(usize::from(!map.huge_page(page).set_owed(true)));
-        self.recent[self.next.fetch_add(1, Relaxed) % RECENT].store(page.0, Relaxed);
+        let sample = page + page.scatter() % HUGE_PAGE;
+        self.recent[self.next.fetch_add(1, Relaxed) % RECENT].store(sample.0, Relaxed);
     }
 
     /// Makes the debt follow the huge page at `from`, which has moved to `to`.
     pub fn transfer(&self, from: Page, to: Page, map: &PageMap) {
         if map.huge_page(from).set_owed(false) {
-            self.mark(to, map);
+            self.refund(usize::from(!map.huge_page(to).set_owed(true)));
+            let follow =
+                |sample| (Page(sample).floor(HUGE_PAGE) == from).then(|| sample - from.0 + to.0);
+            self.recent.iter().for_each(|slot| _ = slot.fetch_update(Relaxed, Relaxed, follow));
         }
     }
 
@@ -83,9 +88,7 @@ impl Debt {
             if page.0 == 0 || !map.is_mapped(page) {
                 continue;
             }
-            // Always the same page of it, or asking often enough would find one that holds data.
-            let sample = page + page.scatter() % HUGE_PAGE;
-            if !map.huge_page(page).is_owed() || holds_data(sample.addr()) == Some(true) {
+            if !map.huge_page(page).is_owed() || holds_data(page.addr()) == Some(true) {
                 self.refund(usize::from(map.huge_page(page).set_owed(false)));
                 let _ = slot.compare_exchange(page.0, 0, Relaxed, Relaxed);
             } else {

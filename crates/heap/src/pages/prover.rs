@@ -27,6 +27,8 @@ impl Prover {
     pub fn try_settle(&self, memory: &Memory<impl Os>, claim: &Claim, ration: usize) {
         if self.spent.load(Relaxed) < ration as isize {
             self.ask(memory, claim, false);
+        } else {
+            withdraw_advice(memory, claim.run());
         }
     }
 
@@ -74,11 +76,19 @@ impl Prover {
             map.set_unproven(doubtful, false);
         } else {
             self.spent.fetch_add(run.len() as isize, Relaxed);
-            // The program's own advice for huge pages must not pass to the next block there.
-            let is_small = |whole: &Run| map.huge_page(whole.start).backing() == Backing::Small;
-            coalesce(doubtful.inner(HUGE_PAGE).cut(HUGE_PAGE).filter(is_small))
-                .for_each(|small| memory.advise_small(small));
+            withdraw_advice(memory, run);
         }
+    }
+}
+
+/// Undoes any advice for huge pages that the program gave for `block`, whose pages stay warm though they
+/// may be untouched. NumPy gives it for each array of 4 MiB or more, and it would pass to the next block.
+fn withdraw_advice(memory: &Memory<impl Os>, block: Run) {
+    if block.len() > 2 * HUGE_PAGE {
+        let is_small =
+            |whole: &Run| memory.map().huge_page(whole.start).backing() == Backing::Small;
+        coalesce(block.inner(HUGE_PAGE).cut(HUGE_PAGE).filter(is_small))
+            .for_each(|small| memory.advise_small(small));
     }
 }
 
