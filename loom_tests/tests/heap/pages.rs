@@ -49,6 +49,20 @@ fn summarising_against_release() {
 }
 
 #[test]
+fn summarising_a_region_from_its_groups_against_release() {
+    model(DEEP, |world| {
+        let user = world.uncached();
+        user.cycle(pages(16));
+        let [block, _] = [pages(2), pages(14)].map(|layout| user.alloc(layout));
+        world.heap.set_limit(None, Some(16 * PAGE));
+        // The first search summarises the groups, and the next one the region.
+        let search = || assert_eq!(user.try_alloc(pages(17)), None);
+        search();
+        world.race(search, || user.free(block));
+    });
+}
+
+#[test]
 fn a_summary_that_is_under_way_against_a_release_and_another() {
     model(MIDDLING, |world| {
         let user = world.uncached();

@@ -74,6 +74,7 @@ pub const CACHED_WHILE_GROWING: Allowance = Allowance { pages: scaled(pages(MIB)
 pub const HUGE_PAGE_DEBT: Allowance = Allowance { pages: pages(32 * MIB), one_in: 8 };
 /// How often the reclaimer looks at a large block that is being written, to give it more huge pages. A
 /// program takes a few of these to write all that it can have on credit.
+#[cfg(not(tensalloc_loom))]
 pub const FOLLOW_PAUSE: Duration = Duration::from_millis(1);
 /// Address space is mapped in steps of this share of what is there, which keeps the calls few and
 /// the excess small under `ulimit -v`, strict overcommit and `mlockall`.
