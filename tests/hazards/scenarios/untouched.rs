@@ -150,11 +150,14 @@ fn masks_with_a_byte_in_each_page_stay_warm() {
             unsafe { mask.start().add(row + rng.usize(..PAGE)).write_volatile(1) };
         }
     };
-    (0..3).for_each(|_| step());
-    let before = measure::faults();
-    (0..10).for_each(|_| step());
-    let faults = measure::faults() - before;
-    assert!(faults < MASK / PAGE / 2, "{faults} faults in ten steps");
+    let mut faults = [(); 21].map(|()| {
+        let before = measure::faults();
+        step();
+        measure::faults() - before
+    });
+    // Rows straddle pages, so some pages stay empty, and now and then a mask is taken for a sparse table.
+    faults.sort_unstable();
+    assert!(faults[faults.len() / 3] < MASK / PAGE / 50, "faults in each step: {faults:?}");
 }
 
 fn forked_workers_take_little_of_their_own() {

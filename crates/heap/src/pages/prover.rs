@@ -65,7 +65,8 @@ impl Prover {
         let was_told =
             os.scan(doubtful.extent(), |addr, presence| see(Page(addr / PAGE), presence));
         if !was_told && insists {
-            doubtful.cut(1).for_each(|page| see(page.start, Presence::Unknown));
+            let pages = map.select(doubtful, |word| word.unproven()).flat_map(|part| part.cut(1));
+            pages.for_each(|page| see(page.start, Presence::Unknown));
         }
         // A block is often a little longer than what is written. Purging that tail would make a loop
         // that reuses the block enter the kernel each time.
