@@ -117,10 +117,8 @@ fn signal_to_every_thread_ends_it() {
     let _live = Block::written(32 * MIB);
     let [reclaimer] = process::other_threads()[..] else { panic!("there is no reclaimer") };
     // SAFETY: the calls take integers.
-    assert_eq!(
-        unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), reclaimer, libc::SIGSYS) },
-        0
-    );
+    let sent = unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), reclaimer, libc::SIGSYS) };
+    assert_eq!(sent, 0);
     assert!(idle_until(5, || measure::threads() == 1));
 }
 
