@@ -40,7 +40,7 @@ def use_expandable() -> Peak:
 
 
 def use_tensalloc() -> Peak:
-    assert "torch.cuda" in tensalloc.install(cuda=True).taken
+    assert "torch.cuda" in tensalloc.install(cuda=True, share_streams=True).taken
     return torch.cuda.max_memory_reserved
 
 

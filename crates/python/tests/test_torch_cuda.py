@@ -66,7 +66,7 @@ def test_pytorch_keeps_its_allocator_and_is_told_why(simulate, tmp_path):
 UNANNOUNCED_CAPTURE = """
 import ctypes, torch, tensalloc
 
-tensalloc.install(cuda=True, share_streams=False)
+tensalloc.install(cuda=True)
 driver, theirs, graph = ctypes.CDLL("libcuda.so"), torch.cuda.Stream(), ctypes.c_void_p()
 assert driver.cuStreamBeginCapture_v2(ctypes.c_void_p(theirs.cuda_stream), 2) == 0
 for _ in range(3):
@@ -76,5 +76,5 @@ assert driver.cuStreamEndCapture(ctypes.c_void_p(theirs.cuda_stream), ctypes.byr
 """
 
 
-def test_without_sharing_streams_another_librarys_capture_is_intact(simulate):
+def test_by_default_another_librarys_capture_is_intact(simulate):
     simulate("-c", UNANNOUNCED_CAPTURE)

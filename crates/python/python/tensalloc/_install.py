@@ -37,7 +37,7 @@ class Installation:
 
 
 def install(
-    *, torch: bool = True, numpy: bool = True, cuda: bool = False, share_streams: bool = True
+    *, torch: bool = True, numpy: bool = True, cuda: bool = False, share_streams: bool = False
 ) -> Installation:
     """Make PyTorch's CPU tensors and NumPy's arrays come from tensalloc, on every thread.
 
@@ -45,8 +45,9 @@ def install(
     be undone, and calling it again does no harm.
 
     With `cuda`, it also takes PyTorch's and CuPy's GPU memory. That must come before PyTorch first
-    uses a GPU, and needs a C++ compiler the first time. Turn `share_streams` off if another library
-    captures CUDA graphs on one thread while PyTorch allocates on another.
+    uses a GPU, and needs a C++ compiler the first time. `share_streams` lets freed memory pass
+    between PyTorch's streams, which is safe only if no other library captures a CUDA graph on one
+    thread while PyTorch allocates on another.allocates on another.
 
     A framework that is not installed is skipped. One that cannot be verified is skipped with an
     `InstallWarning`.

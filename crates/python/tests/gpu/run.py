@@ -21,7 +21,7 @@ import tensalloc
 def passes(allocator, case):
     try:
         if allocator == "tensalloc":
-            assert "torch.cuda" in tensalloc.install(cuda=True).taken
+            assert "torch.cuda" in tensalloc.install(cuda=True, share_streams=True).taken
         case()
         assert not (seen := violations()), seen[:1000]
     except Exception:
