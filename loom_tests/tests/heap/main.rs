@@ -9,6 +9,7 @@
 #![cfg(tensalloc_loom)]
 
 mod debt;
+mod follower;
 mod headcount;
 mod holds;
 mod levels;

@@ -5,17 +5,20 @@
 //!
 //! That is advice on pages that the reclaimer does not own. It changes no byte, but it splits a mapping,
 //! which must not happen in the middle of a move. So the reclaimer marks a slot busy while it advises,
-//! and a mover first [withdraws](Follower::withdraw) its pages. Both change the same word, and nothing
-//! else is published through it, so Relaxed is enough.
+//! and a mover first [withdraws](Follower::withdraw) its pages. The end of the mark also publishes
+//! the backing and the debt that the reclaimer has recorded, which have to move with the pages.
 
 use super::memory::Memory;
 use super::run::{Page, Run};
 use crate::geometry::{HUGE_PAGE, scaled};
 use crate::os::{Os, Presence, blank};
-use crate::sync::{AtomicU64, AtomicUsize, Relaxed};
+use crate::sync::{Acquire, AtomicU64, AtomicUsize, Relaxed, Release};
 
-/// Bit 63: the reclaimer is advising the run. Bits 24..63: its first huge page. Bits 0..24: their number.
+/// The reclaimer is advising the run.
 const BUSY: u64 = 1 << 63;
+/// The run was withdrawn while it was busy, so the reclaimer is to drop the rest of it.
+const WITHDRAWN: u64 = 1 << 62;
+/// Bits 0..24 of a slot are the number of huge pages in its run, and bits 24..62 are the first of them.
 const LEN_BITS: u32 = 24;
 
 fn pack(run: Run) -> u64 {
@@ -27,7 +30,7 @@ fn pack(run: Run) -> u64 {
 }
 
 fn unpack(bits: u64) -> Run {
-    let bits = (bits & !BUSY) as usize;
+    let bits = (bits & !(BUSY | WITHDRAWN)) as usize;
     Run::new(Page((bits >> LEN_BITS) * HUGE_PAGE), bits % (1 << LEN_BITS) * HUGE_PAGE)
 }
 
@@ -53,10 +56,12 @@ impl Follower {
     /// certain to leave those pages alone.
     pub fn withdraw(&self, run: Run) -> bool {
         let overlaps = |bits| unpack(bits).start < run.end && run.start < unpack(bits).end;
-        let clear = |bits| (overlaps(bits) && bits & BUSY == 0).then_some(0);
-        self.waiting
-            .iter()
-            .all(|slot| !slot.fetch_update(Relaxed, Relaxed, clear).is_err_and(overlaps))
+        let is_busy = |bits| bits & BUSY != 0;
+        let end = |bits| overlaps(bits).then_some(if is_busy(bits) { bits | WITHDRAWN } else { 0 });
+        // Acquire pairs with `follow`, also where what it has left in the slot no longer overlaps.
+        let ended =
+            self.waiting.iter().filter_map(|slot| slot.fetch_update(Relaxed, Acquire, end).ok());
+        ended.filter(|&bits| is_busy(bits)).count() == 0
     }
 
     /// Grants what credit there is to the runs that wait. Says whether it granted any, or `None` if
@@ -69,7 +74,9 @@ impl Follower {
             if let Ok(bits) = slot.fetch_update(Relaxed, Relaxed, mark) {
                 let (granted, rest) = advance(memory, unpack(bits), runs.max(1));
                 has_granted |= granted;
-                slot.store(pack(rest), Relaxed);
+                let unmark = |bits| Some(if bits & WITHDRAWN == 0 { pack(rest) } else { 0 });
+                // Release pairs with `withdraw`.
+                let _ = slot.fetch_update(Release, Relaxed, unmark);
             }
         }
         (runs > 0).then_some(has_granted)
@@ -99,7 +106,11 @@ fn advance(memory: &Memory<impl Os>, run: Run, shares: usize) -> (bool, Run) {
     // to see count as neither cold nor warm.
     let is_warm = map.count(granted, |word| word.warm()) == granted.len();
     let is_granted = !granted.is_empty() && is_warm && memory.advise_huge(granted);
-    granted.cut(HUGE_PAGE).filter(|_| is_granted).for_each(|whole| debt.mark(whole.start, map));
+    if is_granted {
+        granted.cut(HUGE_PAGE).for_each(|whole| debt.mark(whole.start, map));
+        // A purge since the look at the map has found no debt to cancel, and no write will pay it.
+        debt.cancel_cold(granted, map);
+    }
     debt.refund(count - if is_granted { granted.len() / HUGE_PAGE } else { 0 });
     (
         is_granted,

@@ -1,0 +1,123 @@
+//! The reclaimer's advice on a block that it does not own, against the owner's move or free of it.
+
+use std::alloc::Layout;
+use std::array;
+use std::ptr::NonNull;
+use std::sync::Mutex;
+
+use loom::cell::Cell;
+use tensalloc::internal::heap::{
+    Backing, Blank, Extent, HUGE_PAGE, Heap, HugePages, MoveError, Os, PAGE, Room,
+};
+use tensalloc_loom::heap::{MIDDLING, ModelOs, SHALLOW, World, model, pages};
+use tensalloc_loom::race;
+
+/// One huge page of it is granted at once, and the other two wait.
+const BLOCK: Layout = pages(3 * HUGE_PAGE);
+
+/// A kernel on which loom reports advice that is not ordered with a move of the same pages.
+struct Watched<'a> {
+    os: &'a ModelOs,
+    /// A cell for each huge page. Advice reads it, and a move writes it.
+    mappings: Mutex<[Cell<()>; 16]>,
+}
+
+impl Watched<'_> {
+    fn touch(&self, Extent { addr, len }: Extent, access: fn(&Cell<()>)) {
+        let size = HUGE_PAGE * PAGE;
+        self.mappings.lock().unwrap()[addr / size..(addr + len) / size].iter().for_each(access);
+    }
+}
+
+/// Passes calls on to the kernel underneath.
+macro_rules! forward {
+    ($([$($head:tt)+] $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)+) => {$(
+        $($head)+ $name(&self, $($arg: $type),*) -> $result {
+            // SAFETY: the caller's contract, for the calls that have one.
+            #[allow(unused_unsafe)]
+            unsafe { self.os.$name($($arg),*) }
+        }
+    )+};
+}
+
+// SAFETY: `ModelOs` does all the work.
+unsafe impl Os for Watched<'_> {
+    fn advise(&self, extent: Extent, backing: Backing) -> bool {
+        self.touch(extent, Cell::get);
+        self.os.advise(extent, backing)
+    }
+
+    unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError> {
+        self.touch(from, |cell| cell.set(()));
+        // SAFETY: the caller's contract.
+        unsafe { self.os.move_pages(from, to) }
+    }
+
+    fn create<T: Blank>(&self) -> Option<NonNull<T>> {
+        self.os.create()
+    }
+
+    unsafe fn destroy<T>(&self, metadata: NonNull<T>) {
+        // SAFETY: the caller's contract.
+        unsafe { self.os.destroy(metadata) }
+    }
+
+    forward! {
+        [fn] page_size() -> usize;
+        [fn] grants(bytes: usize) -> bool;
+        [fn] map(len: usize, align: usize) -> Option<usize>;
+        [fn] map_at(extent: Extent) -> bool;
+        [fn] spare_mappings() -> usize;
+        [fn] room() -> Option<Room>;
+        [fn] current_thread() -> u64;
+        [fn] has_exited(thread: u64) -> bool;
+        [unsafe fn] unmap(extent: Extent) -> ();
+        [unsafe fn] purge(extent: Extent) -> bool;
+        [unsafe fn] remap(extent: Extent) -> bool;
+        [unsafe fn] zero(extent: Extent) -> ();
+        [unsafe fn] copy(from: Extent, to: usize) -> ();
+        [unsafe fn] is_zero(extent: Extent) -> bool;
+    }
+}
+
+/// Races the reclaimer, after it has followed a block for `head_start` steps, against a move of that block.
+fn follow_against_move(world: &World, head_start: usize) {
+    let mappings = Mutex::new(array::from_fn(|_| Cell::new(())));
+    // Loom's stacks are too small to build a second heap on this one.
+    let ((), heap) = race(|| (), || Box::new(Heap::new(Watched { os: world.os(), mappings })));
+    heap.set_huge_pages(HugePages::Auto);
+    // The second keeps the first from growing where it is.
+    let [block, neighbour] = [BLOCK, pages(2)].map(|it| heap.alloc(None, it, false).unwrap());
+    (0..head_start).for_each(|_| assert_eq!(heap.follow_writes(), Some(true)));
+    let grown = pages(3 * HUGE_PAGE + 1);
+    let (followed, block) = world.race(
+        || heap.follow_writes(),
+        // SAFETY: the block is live with that layout.
+        || unsafe { heap.realloc(None, block, BLOCK, grown.size()) }.unwrap(),
+    );
+    assert!(world.os().moved() > 0 || followed.is_some(), "only the reclaimer may stop the move");
+    // SAFETY: the race has ended.
+    unsafe { heap.check([(block, grown), (neighbour, pages(2))]) };
+}
+
+#[test]
+fn advice_against_a_move() {
+    model(SHALLOW, |world| follow_against_move(world, 0));
+}
+
+/// The last advice empties the slot, so the mover finds nothing to withdraw.
+#[test]
+fn the_last_advice_against_a_move() {
+    model(SHALLOW, |world| follow_against_move(world, 1));
+}
+
+#[test]
+fn a_block_that_is_freed_while_it_is_advised_waits_no_more() {
+    model(MIDDLING, |world| {
+        let user = world.uncached();
+        world.heap.set_huge_pages(HugePages::Auto);
+        let block = user.alloc(BLOCK);
+        world.race(|| world.heap.follow_writes(), || user.free(block));
+        assert_eq!(world.heap.follow_writes(), None);
+    });
+}
