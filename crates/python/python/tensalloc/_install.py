@@ -47,7 +47,7 @@ def install(
     With `cuda`, it also takes PyTorch's and CuPy's GPU memory. That must come before PyTorch first
     uses a GPU, and needs a C++ compiler the first time. `share_streams` lets freed memory pass
     between PyTorch's streams, which is safe only if no other library captures a CUDA graph on one
-    thread while PyTorch allocates on another.allocates on another.
+    thread while PyTorch allocates on another.
 
     A framework that is not installed is skipped. One that cannot be verified is skipped with an
     `InstallWarning`.
