@@ -36,7 +36,7 @@ use self::prover::{Prover, has_unproven};
 pub use self::run::{Claim, Page, Run, coalesce};
 use crate::geometry::{HUGE_PAGE, MIB, PAGE};
 use crate::os::{Blank, Extent, Os};
-use crate::policy::tuning::{CONFINED_IDLE_ONE_IN, MOVE_SLACK};
+use crate::policy::tuning::CONFINED_IDLE_ONE_IN;
 
 pub struct PageHeap<O> {
     memory: Memory<O>,
@@ -95,23 +95,11 @@ impl<O: Os> PageHeap<O> {
             && (pages <= MODEST || self.os().grants(pages * PAGE))
     }
 
-    /// Takes a run that is warm already. A span goes among the large blocks only to save memory.
+    /// Takes a run that is warm already, from its own zone if it can.
     pub fn take_warm(&self, request: Request, fill: Fill) -> Option<Claim> {
-        let elsewhere = || {
-            let may_cross = request.zone == Zone::Large || self.would_bloat(request);
-            may_cross.then(|| self.map().claim_first(request.elsewhere(), Kind::Warm))?
-        };
-        let claim = self.map().claim_first(request, Kind::Warm).or_else(elsewhere)?;
+        let claim = |request| self.map().claim_first(request, Kind::Warm);
+        let claim = claim(request).or_else(|| claim(request.elsewhere()))?;
         self.commit(claim, fill, request.cursor).ok()
-    }
-
-    /// Whether faulting in `request` would make the heap larger than it needs to be, and no move can help.
-    fn would_bloat(&self, request: Request) -> bool {
-        let sources = Request::huge_pages(HUGE_PAGE, request.cursor);
-        let can_move =
-            || sources.into_iter().any(|source| self.map().find(source, Kind::Warm).is_some());
-        self.memory.footprint().excess(request.most, MOVE_SLACK) > 0
-            && !(self.can_move() && can_move())
     }
 
     /// Takes the lowest run, mapping, moving and faulting as it needs. A sparse one takes cold pages,

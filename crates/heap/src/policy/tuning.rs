@@ -44,7 +44,7 @@ pub const FREES_PER_CHECK: u32 = 509;
 pub const SPAN_RESERVE: usize = scaled(pages(512 * KIB), 2);
 /// Free room inside spans beyond this share of them is put to use before the heap grows: a thread takes
 /// other shards' spans, and sparse spans are purged. Doing so sooner makes two cores share a span.
-pub const SPAN_SLACK: Allowance = Allowance { pages: scaled(pages(8 * MIB), 0), one_in: 8 };
+pub const SPAN_SLACK: Allowance = Allowance { pages: scaled(pages(MIB), 0), one_in: 32 };
 
 // Large blocks
 
