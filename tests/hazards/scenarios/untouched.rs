@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Barrier;
 use std::thread;
+use std::time::Duration;
 
 use fastrand::Rng;
 
@@ -22,6 +23,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(sparse_tables_that_are_read_all_over),
     scenario!(zeroed_blocks_after_an_unused_reservation),
     scenario!(sparse_buffers_that_grow),
+    scenario!(sparse_tables_behind_cleared_headers),
     scenario!(dense_tensors_after_unused_buffers).linux_only(),
     scenario!(masks_with_a_byte_in_each_page_stay_warm),
     scenario!(forked_workers_take_little_of_their_own),
@@ -113,6 +115,22 @@ fn zeroed_blocks_after_an_unused_reservation() {
     let before = write(&reserved(1200 * MIB), 0..MIB);
     let blocks = [(); 150].map(|()| zeroed(6 * MIB));
     assert_peak_follows(before + blocks.iter().map(|it| write(it, 0..50 * KIB)).sum::<usize>());
+}
+
+/// Zeros that are written vouch for what lies before them, and not for the rest of their block.
+fn sparse_tables_behind_cleared_headers() {
+    const HEADER: usize = 10 * MIB;
+    let (mut tables, mut written) = (Vec::new(), 0);
+    for _ in 0..8 {
+        let table = reserved(100 * MIB);
+        // SAFETY: the bytes are inside the block, which has no pattern to disturb.
+        unsafe { black_box(table.start()).write_bytes(0, HEADER) };
+        thread::sleep(Duration::from_millis(20));
+        let rows = (HEADER..table.size()).step_by(MIB);
+        written += HEADER + rows.map(|row| write(&table, row..row + 1)).sum::<usize>();
+        tables.push(table);
+    }
+    assert_peak_follows(written);
 }
 
 fn sparse_buffers_that_grow() {

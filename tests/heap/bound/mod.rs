@@ -6,11 +6,13 @@
 mod process;
 mod program;
 
-use tensalloc::internal::heap::{Heap, HugePages, PAGE};
+use std::alloc::Layout;
+
+use tensalloc::internal::heap::{Extent, Heap, HugePages, Os, PAGE};
 
 use self::process::{Process, Worst};
 use self::program::Program;
-use crate::model::fake::{FakeOs, MIB, Machine};
+use crate::model::fake::{FakeOs, HUGE_PAGE_BYTES, MIB, Machine};
 
 /// Runs each program on a new heap, which `prepare` may change first.
 fn runs(prepare: impl Fn(&Heap<FakeOs>)) -> impl Iterator<Item = (Program, Worst)> {
@@ -49,4 +51,29 @@ fn the_bound_breaks_without_the_cap_on_huge_pages() {
 fn the_bound_breaks_if_untouched_pages_are_taken_for_resident() {
     let misled = |heap: &Heap<FakeOs>| heap.os().state().machine.hides_absence = true;
     assert!(runs(misled).any(|(_, worst)| worst.ratio > 4.0));
+}
+
+/// The share of a block of 1 GiB that gets huge pages, if `write` passes over it from its start while the
+/// reclaimer follows.
+fn share_in_huge_pages(write: impl Fn(&FakeOs, Extent)) -> f64 {
+    const LEN: usize = 1024 * MIB;
+    let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
+    let start = heap.alloc(None, Layout::from_size_align(LEN, 16).unwrap(), false).unwrap();
+    let pieces = (start..start + LEN).step_by(HUGE_PAGE_BYTES);
+    for addr in pieces.clone() {
+        write(heap.os(), Extent { addr, len: HUGE_PAGE_BYTES });
+        heap.follow_writes();
+    }
+    let huge = pieces.filter(|&addr| heap.os().state().ledger.is_huge(addr)).count();
+    (huge * HUGE_PAGE_BYTES) as f64 / LEN as f64
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn huge_pages_follow_a_program_that_fills_its_block() {
+    let data = share_in_huge_pages(|os, piece| os.state().fill(piece));
+    // SAFETY: the piece is part of a live block.
+    let zeros = share_in_huge_pages(|os, piece| unsafe { os.zero(piece) });
+    let sparse = share_in_huge_pages(|os, piece| os.state().fill(Extent { len: PAGE, ..piece }));
+    assert!(data > 0.95 && zeros > 0.85 && sparse < 0.05, "{data}, {zeros}, {sparse}");
 }

@@ -185,7 +185,9 @@ impl Committer {
             let denied =
                 Run::between(small.start.max(run.start), small.end.min(run.end)).inner(HUGE_PAGE);
             if on_credit && !eligible.is_empty() && denied.len() > HUGE_PAGE {
-                self.mover.follower().enqueue(denied);
+                let start = if huge.end == denied.start { huge.start } else { denied.start };
+                let followed = Run::between(start.max(run.start), denied.end).inner(HUGE_PAGE);
+                self.mover.follower().enqueue(followed);
                 memory.demand().urge();
             }
         }

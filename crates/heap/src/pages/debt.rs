@@ -66,6 +66,11 @@ impl Debt {
         }
     }
 
+    /// Cancels the debt for `huge_pages`, which are known to have been written.
+    pub fn cancel(&self, huge_pages: Run, map: &PageMap) {
+        self.refund(map.huge_pages(huge_pages).filter(|page| page.set_owed(false)).count());
+    }
+
     /// Cancels the debt for each huge page that `run` touches and that is now all cold.
     pub fn cancel_cold(&self, run: Run, map: &PageMap) {
         for whole in run.outer(HUGE_PAGE).cut(HUGE_PAGE) {

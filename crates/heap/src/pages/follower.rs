@@ -11,7 +11,7 @@
 use super::memory::Memory;
 use super::run::{Page, Run};
 use crate::geometry::{HUGE_PAGE, scaled};
-use crate::os::{Os, Presence, blank};
+use crate::os::{Backing, Os, Presence, blank};
 use crate::sync::{Acquire, AtomicU64, AtomicUsize, Relaxed, Release};
 
 /// The reclaimer is advising the run.
@@ -43,7 +43,8 @@ pub struct Follower {
 blank!(Follower { waiting, next });
 
 impl Follower {
-    /// Has the caller's `huge_pages`, which are about to be handed out, wait for credit.
+    /// Has the caller's `huge_pages`, which are about to be handed out, wait for credit. The first few may
+    /// have it already.
     pub fn enqueue(&self, huge_pages: Run) {
         let empty = self.waiting.iter().find(|slot| slot.load(Relaxed) == 0);
         let slot = empty
@@ -88,32 +89,68 @@ impl Follower {
     }
 }
 
-/// Grants the start of `run` one of `shares` of the credit. Says whether it did, and what still waits.
+/// Grants one of `shares` of the credit to the part of `run` that the program will write next. Says whether
+/// it did, and what is still to be followed, which starts with the latest grants.
 fn advance(memory: &Memory<impl Os>, run: Run, shares: usize) -> (bool, Run) {
-    let (map, debt) = (memory.map(), memory.debt());
+    let (map, debt, os) = (memory.map(), memory.debt(), memory.os());
+    let behind = prefix(run, |whole| {
+        map.is_mapped(whole.start) && map.huge_page(whole.start).backing() == Backing::Huge
+    });
     // Where the program has got there first, it has small pages for good.
-    let is_touched = |whole: &Run| {
-        let mut is_touched = false;
-        memory
-            .os()
-            .scan(whole.first(1).extent(), |_, presence| is_touched = presence != Presence::Absent);
-        is_touched
+    let passed = prefix(run.skip(behind.len()), |whole| {
+        all_pages(os, whole.first(1), |presence| presence != Presence::Absent)
+    });
+    // The program may still be writing the last of those.
+    let finished = passed.first(passed.len().saturating_sub(HUGE_PAGE));
+    if is_filled_with_zeros(os, finished) {
+        debt.cancel(behind, map);
+    }
+    let ahead = run.skip(behind.len() + passed.len());
+    let granted = grant(memory, ahead, shares);
+    let rest = match granted {
+        None => Run::EMPTY,
+        Some(granted) if granted.len() == ahead.len() => Run::EMPTY,
+        Some(granted) if passed.is_empty() || finished.is_empty() && granted.is_empty() => run,
+        Some(_) => ahead,
     };
-    let run = run.skip(run.cut(HUGE_PAGE).take_while(is_touched).count() * HUGE_PAGE);
+    (granted.is_some_and(|granted| !granted.is_empty()), rest)
+}
+
+/// Advises as much of the start of `run` as its share of the credit covers. Fails if the block has been
+/// freed or the advice is refused.
+fn grant(memory: &Memory<impl Os>, run: Run, shares: usize) -> Option<Run> {
+    let (map, debt) = (memory.map(), memory.debt());
     let count = debt.borrow(run.len() / HUGE_PAGE, map, memory.os());
     let granted = run.first(count.div_ceil(shares) * HUGE_PAGE);
     // Cold pages mean that the block has been freed. Those in a region that is too new for this thread
     // to see count as neither cold nor warm.
-    let is_warm = map.count(granted, |word| word.warm()) == granted.len();
-    let is_granted = !granted.is_empty() && is_warm && memory.advise_huge(granted);
-    if is_granted {
-        granted.cut(HUGE_PAGE).for_each(|whole| debt.mark(whole.start, map));
-        // A purge since the look at the map has found no debt to cancel, and no write will pay it.
-        debt.cancel_cold(granted, map);
+    let is_warm = || map.count(granted, |word| word.warm()) == granted.len();
+    if granted.is_empty() || !is_warm() || !memory.advise_huge(granted) {
+        debt.refund(count);
+        return granted.is_empty().then_some(granted);
     }
-    debt.refund(count - if is_granted { granted.len() / HUGE_PAGE } else { 0 });
-    (
-        is_granted,
-        if is_granted || granted.is_empty() { run.skip(granted.len()) } else { Run::EMPTY },
-    )
+    granted.cut(HUGE_PAGE).for_each(|whole| debt.mark(whole.start, map));
+    // A purge since the look at the map has found no debt to cancel, and no write will pay it.
+    debt.cancel_cold(granted, map);
+    debt.refund(count - granted.len() / HUGE_PAGE);
+    Some(granted)
+}
+
+/// A huge page that has been filled with zeros looks untouched, but small pages do not. So these show that
+/// the program is clearing its block, and has written the huge pages before them.
+fn is_filled_with_zeros(os: &impl Os, small: Run) -> bool {
+    !small.is_empty()
+        && os.data_probe()(small.start.addr()) == Some(false)
+        && all_pages(os, small, |presence| presence == Presence::Own)
+}
+
+/// The huge pages at the start of `run` that pass `test`.
+fn prefix(run: Run, test: impl Fn(Run) -> bool) -> Run {
+    run.first(run.cut(HUGE_PAGE).take_while(|&whole| test(whole)).count() * HUGE_PAGE)
+}
+
+/// Whether the kernel says of each page of `run` something that passes `test`.
+fn all_pages(os: &impl Os, run: Run, test: impl Fn(Presence) -> bool) -> bool {
+    let mut all = true;
+    os.scan(run.extent(), |_, presence| all &= test(presence)) && all
 }
