@@ -122,7 +122,7 @@ impl Committer {
         } else {
             run
         };
-        let huge = self.choose_backing(memory, run, eligible.inner(HUGE_PAGE));
+        let (huge, waiting) = self.choose_backing(memory, run, eligible.inner(HUGE_PAGE));
         let used = if huge.is_empty() {
             run
         } else {
@@ -145,6 +145,10 @@ impl Committer {
             }
         }
         set_warm(map, used);
+        if !waiting.is_empty() {
+            memory.follower().enqueue(waiting);
+            memory.demand().urge();
+        }
         let (before, claim, after) = claim.isolate(run);
         map.release(before);
         map.release(after);
@@ -152,10 +156,11 @@ impl Committer {
     }
 
     /// Advises each huge page of `run` that is all cold: as huge if it is among the `eligible` and can
-    /// be had on credit, and otherwise as small. Returns a run that covers the huge ones.
+    /// be had on credit, and otherwise as small. Returns a run that covers the huge ones, and the longest
+    /// that is worth [following](super::follower).
     ///
     /// It advises whatever the map says, since the program's own advice outlives its blocks.
-    fn choose_backing(&self, memory: &Memory<impl Os>, run: Run, eligible: Run) -> Run {
+    fn choose_backing(&self, memory: &Memory<impl Os>, run: Run, eligible: Run) -> (Run, Run) {
         let (map, debt) = (memory.map(), memory.debt());
         let cold =
             |within: Run| within.cut(HUGE_PAGE).filter(|&whole| map.cold_pages(whole) == HUGE_PAGE);
@@ -180,18 +185,17 @@ impl Committer {
         debt.refund(if on_credit { left } else { 0 });
         let others = cold(run.outer(HUGE_PAGE))
             .filter(|whole| !(huge.start..huge.end).contains(&whole.start));
+        let mut waiting = Run::EMPTY;
         for small in coalesce(others) {
             memory.advise_small(small);
             let denied =
                 Run::between(small.start.max(run.start), small.end.min(run.end)).inner(HUGE_PAGE);
-            if on_credit && !eligible.is_empty() && denied.len() > HUGE_PAGE {
+            if on_credit && !eligible.is_empty() && denied.len() > HUGE_PAGE.max(waiting.len()) {
                 let start = if huge.end == denied.start { huge.start } else { denied.start };
-                let followed = Run::between(start.max(run.start), denied.end).inner(HUGE_PAGE);
-                self.mover.follower().enqueue(followed);
-                memory.demand().urge();
+                waiting = Run::between(start.max(run.start), denied.end).inner(HUGE_PAGE);
             }
         }
-        huge
+        (huge, waiting)
     }
 
     /// Charges for `pages` that are about to be faulted in, first giving up idle ones if the heap is

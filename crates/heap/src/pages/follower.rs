@@ -4,9 +4,10 @@
 //! the reclaimer advises it piece by piece, just ahead of the writes that pay for the pieces before.
 //!
 //! That is advice on pages that the reclaimer does not own. It changes no byte, but it splits a mapping,
-//! which must not happen in the middle of a move. So the reclaimer marks a slot busy while it advises,
-//! and a mover first [withdraws](Follower::withdraw) its pages. The end of the mark also publishes
-//! the backing and the debt that the reclaimer has recorded, which have to move with the pages.
+//! which must not happen in the middle of a move, or once the addresses are the program's own. So the
+//! reclaimer marks a slot busy while it advises, and whoever moves or unmaps pages first
+//! [withdraws](Follower::withdraw) them. The end of the mark also publishes the backing and the debt
+//! that the reclaimer has recorded, which have to move with the pages.
 
 use super::memory::Memory;
 use super::run::{Page, Run};

@@ -6,6 +6,7 @@
 use super::counters::{Events, Limit, Resident};
 use super::debt::Debt;
 use super::demand::Demand;
+use super::follower::Follower;
 use super::map::{Kind, PageMap, Word};
 use super::run::{Claim, Page, Run};
 use super::splits::SplitBudget;
@@ -21,6 +22,7 @@ pub struct Memory<O> {
     resident: Resident,
     demand: Demand,
     debt: Debt,
+    follower: Follower,
     splits: SplitBudget,
     purges: Events,
     /// The program has asked that no page ever leave its address.
@@ -38,6 +40,7 @@ impl<O: Os> Memory<O> {
             resident: Blank::blank(),
             demand: Blank::blank(),
             debt: Blank::blank(),
+            follower: Blank::blank(),
             splits: Blank::blank(),
             purges: Blank::blank(),
             pinned: Blank::blank(),
@@ -70,6 +73,10 @@ impl<O: Os> Memory<O> {
 
     pub fn debt(&self) -> &Debt {
         &self.debt
+    }
+
+    pub fn follower(&self) -> &Follower {
+        &self.follower
     }
 
     pub fn purges(&self) -> &Events {

@@ -3,9 +3,9 @@
 //! | Part | Job |
 //! |---|---|
 //! | `map` | What is known about each page; finding and claiming runs |
-//! | `memory` | Purging and advising pages, with `counters`, `debt`, `demand` and `splits` |
+//! | `memory` | Purging and advising pages, with `counters`, `debt`, `demand`, `follower` and `splits` |
 //! | `address_space`, `apart` | Mapping and unmapping; blocks with a mapping of their own |
-//! | `commit` | Putting memory behind a claimed run, with `mover`, `follower` and `cgroup` |
+//! | `commit` | Putting memory behind a claimed run, with `mover` and `cgroup` |
 //! | `prover`, `copy` | Finding the warm pages that were never touched, and leaving them so |
 
 mod address_space;
@@ -159,7 +159,7 @@ impl<O: Os> PageHeap<O> {
     pub fn release_block(&self, block: Claim) {
         self.map().set_entries(block.run().first(1), Entry::None);
         if self.is_unproven(block.run()) {
-            self.committer.mover().follower().withdraw(block.run());
+            self.memory.follower().withdraw(block.run());
             self.prover.try_settle(&self.memory, &block, self.addresses.mapped(&self.memory));
         }
         self.memory.release(block);
@@ -293,13 +293,14 @@ impl<O: Os> PageHeap<O> {
 
     /// See [`Follower::follow`](follower::Follower::follow).
     pub fn follow_writes(&self) -> Option<bool> {
-        self.committer.mover().follower().follow(&self.memory)
+        self.memory.follower().follow(&self.memory)
     }
 
     /// For the child of a fork. Until it lets go of the free pages, each write to them by the parent
     /// makes a copy. It also starts out as a small program again, so that a worker gets no huge page.
     pub fn after_fork(&self) {
         self.committer.mover().after_fork();
+        self.memory.follower().clear();
         self.committer.clock().restart();
         address_space::restore_after_fork(&self.memory);
         self.memory.purge_idle(usize::MAX);

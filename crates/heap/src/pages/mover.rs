@@ -1,7 +1,6 @@
 //! Moves huge pages with `mremap`: idle ones under a new block, and a block's own to where it can grow.
 
 use super::counters::Events;
-use super::follower::Follower;
 use super::map::{Kind, SearchCursor};
 use super::memory::Memory;
 use super::prover::has_unproven;
@@ -17,10 +16,8 @@ pub struct Mover {
     /// Threads that are moving idle pages now. Nobody waits on it.
     movers: AtomicUsize,
     moves: Events,
-    /// Its advice must not come in the middle of a move.
-    follower: Follower,
 }
-blank!(Mover { failures, movers, moves, follower });
+blank!(Mover { failures, movers, moves });
 
 /// How far a transfer got.
 struct Transfer {
@@ -43,14 +40,9 @@ impl Mover {
         &self.moves
     }
 
-    pub fn follower(&self) -> &Follower {
-        &self.follower
-    }
-
     /// For the child of a fork, to which the other threads did not come along.
     pub fn after_fork(&self) {
         self.movers.store(0, Relaxed);
-        self.follower.clear();
     }
 
     /// Moves idle huge pages under the cold ones of `claim`, until the heap would be within `slack`.
@@ -151,7 +143,8 @@ impl Mover {
         while moved < from.len() {
             let source = from.skip(moved).first(stride);
             let target = Run::new(to + moved, source.len());
-            if !self.follower.withdraw(source) || !memory.may_split() {
+            let is_clear = |run| memory.follower().withdraw(run);
+            if !is_clear(source) || !is_clear(target) || !memory.may_split() {
                 return Transfer { moved, error: Some((MoveError::Refused, target)) };
             }
             // SAFETY: the caller's contract.
