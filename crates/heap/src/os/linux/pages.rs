@@ -212,10 +212,10 @@ pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
     static MOVES: Probe = Probe::new();
     let supported = MOVES.passes(|first, second| {
         // SAFETY: both pages are the probe's, and are read only while they are mapped. An emulator
-        // may make the move and then take its source to be unmapped, which `is_mapped` shows.
+        // may make the move and then take its source to be unmapped, and then it cannot write there.
         Some(unsafe {
             mremap(first, second.addr)
-                && is_mapped(first)
+                && syscall!(SYS_clock_gettime, libc::CLOCK_MONOTONIC, first.addr + 16).is_ok()
                 && (first_byte(first), first_byte(second)) == (0, 1)
         })
     });
