@@ -39,5 +39,9 @@ pub mod internal {
     pub mod shared {
         pub use crate::shared::internal::*;
     }
+    #[cfg_attr(
+        not(unix),
+        allow(unused_imports, reason = "it is empty where there is no heap")
+    )]
     pub use tensalloc_heap::internal::*;
 }
