@@ -22,7 +22,7 @@ pub use backend::preloaded;
 #[cfg(has_heap)]
 pub mod internal {
     #[cfg(all(
-        linux_back_end,
+        target_os = "linux",
         target_env = "gnu",
         not(any(target_feature = "crt-static", tensalloc_loom))
     ))]

@@ -14,7 +14,7 @@ fn start() {
     if !preloaded::connect() {
         start_heap::<ThreadLocal>();
     }
-    #[cfg(all(linux_back_end, target_env = "gnu", not(target_feature = "crt-static")))]
+    #[cfg(all(target_os = "linux", target_env = "gnu", not(target_feature = "crt-static")))]
     super::guards::bind();
 }
 

@@ -2,7 +2,7 @@
 
 pub mod by_pointer;
 pub mod controls;
-#[cfg(all(linux_back_end, target_env = "gnu", not(target_feature = "crt-static")))]
+#[cfg(all(target_os = "linux", target_env = "gnu", not(target_feature = "crt-static")))]
 pub mod guards;
 mod hooks;
 mod observe;
