@@ -5,7 +5,7 @@
 
 use loom::cell::UnsafeCell;
 use tensalloc::internal::bound_stale_reads;
-use tensalloc::internal::cuda::{Cache, Directory, LaneId, PieceId, Tickets};
+use tensalloc::internal::cuda::{BlockId, Cache, Directory, Headers, TimelineId};
 use tensalloc_loom::{explore, race};
 
 const SMALL: usize = 512;
@@ -14,7 +14,7 @@ const BLOCKS: u32 = 3;
 
 struct Stream {
     cache: Cache,
-    tickets: Tickets,
+    headers: Headers,
     work: [UnsafeCell<()>; BLOCKS as usize],
 }
 
@@ -22,15 +22,15 @@ fn model(preemptions: usize, body: impl Fn(&Stream) + Send + Sync + 'static) {
     explore(preemptions, move || {
         bound_stale_reads(2);
         let work = [(); BLOCKS as usize].map(UnsafeCell::new);
-        let stream = Stream { cache: Cache::default(), tickets: Tickets::default(), work };
-        // Loom cannot see the order in which a page of tickets is published, so it is made here.
-        stream.tickets.issue(id(1), 0, 0, LaneId::DONE);
+        let stream = Stream { cache: Cache::default(), headers: Headers::default(), work };
+        // Loom cannot see the order in which a page of headers is published, so it is made here.
+        stream.headers.issue(id(1), 0, 0, TimelineId::DONE);
         body(&stream);
     });
 }
 
-fn id(number: u32) -> PieceId {
-    PieceId::new(number).unwrap()
+fn id(number: u32) -> BlockId {
+    BlockId::new(number).unwrap()
 }
 
 fn address(number: u32, size: usize) -> u64 {
@@ -40,38 +40,38 @@ fn address(number: u32, size: usize) -> u64 {
 impl Stream {
     /// Makes a block as the pool would under its lock, uses it and frees it.
     fn give(&self, number: u32, size: usize) {
-        self.tickets.issue(id(number), address(number, size), size, LaneId(3));
+        self.headers.issue(id(number), address(number, size), size, TimelineId(3));
         self.hold(id(number));
         self.push(number);
     }
 
     fn push(&self, number: u32) {
-        self.cache.push(&self.tickets, id(number));
+        self.cache.push(&self.headers, id(number));
     }
 
-    fn hold(&self, block: PieceId) -> u32 {
-        let (number, ticket) = (PieceId::number(Some(block)), self.tickets.get(block));
-        assert_eq!(ticket.address(), address(number, ticket.size()));
+    fn hold(&self, block: BlockId) -> u32 {
+        let (number, header) = (BlockId::number(Some(block)), self.headers.get(block));
+        assert_eq!(header.address(), address(number, header.size()));
         self.work[number as usize - 1].with_mut(|_| number)
     }
 
     fn pop(&self, size: usize) -> Option<u32> {
-        let block = self.cache.pop(&self.tickets, size)?;
-        assert_eq!(self.tickets.get(block).size(), size);
+        let block = self.cache.pop(&self.headers, size)?;
+        assert_eq!(self.headers.get(block).size(), size);
         Some(self.hold(block))
     }
 
     fn drain(&self) -> Vec<u32> {
         let mut drained = Vec::new();
-        self.cache.drain(&self.tickets, |block| drained.push(self.hold(block)));
+        self.cache.drain(&self.headers, |block| drained.push(self.hold(block)));
         drained
     }
 
     /// Each of the first `count` blocks is in `held` or in the cache, once.
     fn assert_accounts_for(&self, count: u32, held: impl IntoIterator<Item = u32>) {
-        let bytes = self.cache.bytes(&self.tickets);
+        let bytes = self.cache.bytes(&self.headers);
         let mut all = self.drain();
-        assert_eq!(bytes, all.iter().map(|&number| self.tickets.get(id(number)).size()).sum());
+        assert_eq!(bytes, all.iter().map(|&number| self.headers.get(id(number)).size()).sum());
         all.extend(held);
         all.sort_unstable();
         assert_eq!(all, Vec::from_iter(1..=count));
@@ -79,7 +79,7 @@ impl Stream {
 }
 
 #[test]
-fn a_pop_sees_the_ticket_and_the_work_of_the_push() {
+fn a_pop_sees_the_header_and_the_work_of_the_push() {
     model(3, |stream| {
         let ((), popped) = race(|| stream.give(1, SMALL), || stream.pop(SMALL));
         stream.assert_accounts_for(1, popped);
@@ -161,39 +161,39 @@ fn a_block_that_a_drain_of_large_ones_misses_is_not_lost() {
         stream.give(1, SMALL);
         stream.give(2, LARGE);
         let mut held = Vec::new();
-        let drain = || stream.cache.drain_large(&stream.tickets, |it| held.push(stream.hold(it)));
+        let drain = || stream.cache.drain_large(&stream.headers, |it| held.push(stream.hold(it)));
         race(drain, || stream.give(3, LARGE));
         assert!(held.contains(&2) && !held.contains(&1));
         stream.assert_accounts_for(3, held);
     });
 }
 
-/// Block 1 once had the address that block 2 has now, so a stale ticket would be taken for block 2's.
+/// Block 1 once had the address that block 2 has now, so a stale header would be taken for block 2's.
 #[test]
-fn a_search_of_the_directory_sees_the_ticket_of_a_block_that_it_passes() {
-    model(3, |Stream { tickets, .. }| {
+fn a_search_of_the_directory_sees_the_header_of_a_block_that_it_passes() {
+    model(3, |Stream { headers, .. }| {
         let directory = Directory::default();
-        tickets.issue(id(1), 512, SMALL, LaneId(3));
+        headers.issue(id(1), 512, SMALL, TimelineId(3));
         let reuse = || {
-            tickets.issue(id(1), 1024, SMALL, LaneId(3));
-            directory.insert(tickets, id(1));
+            headers.issue(id(1), 1024, SMALL, TimelineId(3));
+            directory.insert(headers, id(1));
         };
-        let ((), found) = race(reuse, || directory.find(tickets, 512));
-        assert_eq!((found, directory.find(tickets, 1024)), (None, Some(id(1))));
+        let ((), found) = race(reuse, || directory.find(headers, 512));
+        assert_eq!((found, directory.find(headers, 1024)), (None, Some(id(1))));
     });
 }
 
 #[test]
 fn two_insertions_keep_both_blocks_and_two_removals_get_one_once() {
-    model(3, |Stream { tickets, .. }| {
+    model(3, |Stream { headers, .. }| {
         let directory = Directory::default();
         let enter_and_remove = |number| {
-            tickets.issue(id(number), address(number, SMALL), SMALL, LaneId(3));
-            directory.insert(tickets, id(number));
-            directory.remove(tickets, address(1, SMALL))
+            headers.issue(id(number), address(number, SMALL), SMALL, TimelineId(3));
+            directory.insert(headers, id(number));
+            directory.remove(headers, address(1, SMALL))
         };
         let (first, second) = race(|| enter_and_remove(1), || enter_and_remove(2));
         assert_eq!(Vec::from_iter(first.into_iter().chain(second)), [id(1)]);
-        assert_eq!(directory.find(tickets, address(2, SMALL)), Some(id(2)));
+        assert_eq!(directory.find(headers, address(2, SMALL)), Some(id(2)));
     });
 }

@@ -12,24 +12,34 @@
 //! pool is a [`DriverError`]. The tests and these examples run on a simulator, and none has run on a
 //! card; `tensalloc doctor --gpu` checks yours.
 
+mod buffer;
 mod driver;
-mod interop;
+mod order;
+mod pinned;
 mod pool;
+mod snapshot;
 
+pub use buffer::{Buffer, KernelArg, Part};
 pub use driver::{DriverError, DriverErrorKind};
-pub use interop::{Buffer, KernelArg, Part, PinnedBuffer, PinnedPool, Snapshot};
+pub use pinned::{PinnedBuffer, PinnedPool};
 pub use pool::{Contents, Graph, Pool, PoolStats, PoolStream};
+pub use snapshot::Snapshot;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/cuda.md")]
+struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/cuda-interop.md")]
+struct InteropManual;
 
 /// For the models, the fuzzers and the command.
 pub(crate) mod internal {
     pub use super::driver::{
         Address, Capture, CaptureMode, Context, DriverError, DriverErrorKind, DriverPool, Event,
-        Graph, GraphExec, Handle, OwnedStream, Relaxed, Result, StreamRef, device_count, is_forked,
-        unless_forked, version,
+        Graph, GraphExec, Handle, Imported, OwnedStream, Relaxed, Result, StreamRef, device_count,
+        is_forked, unless_forked, version,
     };
-    pub use super::interop::Imported;
-    pub use super::pool::hidden::{
-        BlockState, Cache, Captures, Directory, LaneId, PieceId, Request, Segment, SegmentBlock,
-        Tickets,
-    };
+    pub use super::order::TimelineId;
+    pub use super::pool::internal::*;
 }

@@ -34,6 +34,8 @@ pub mod registry;
 mod scope;
 mod slices;
 mod stream;
+#[cfg(any(feature = "cuda", feature = "plan"))]
+pub(crate) mod use_set;
 mod view_mut;
 mod weak;
 

@@ -38,6 +38,11 @@ impl Event {
         Self { raw, context }
     }
 
+    /// The context whose streams can record it.
+    pub fn context(&self) -> Context {
+        self.context
+    }
+
     pub(super) fn raw(&self) -> sys::CUevent {
         self.raw
     }

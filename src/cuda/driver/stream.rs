@@ -111,6 +111,12 @@ impl StreamRef<'_> {
         self.context
     }
 
+    /// The same stream, with its calls made in `context`.
+    #[inline]
+    pub fn in_context(self, context: Context) -> Self {
+        Self { context, ..self }
+    }
+
     /// Whether the handle is `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
     #[inline]
     pub fn is_per_thread(self) -> bool {

@@ -2,7 +2,12 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
-use super::tuning::{BACKOFF_ROUNDS, BACKOFF_SPINS};
+/// The pauses before a thread tries the lock again: a microsecond or two, which is less than launching a
+/// kernel takes. Each round doubles it.
+const BACKOFF_SPINS: usize = 64;
+
+/// After this many rounds the holder is in the driver, or preempted, and the waiter sleeps.
+const BACKOFF_ROUNDS: u32 = 5;
 
 /// A mutex on cache lines of its own, whose waiters keep away for a while before they sleep.
 ///

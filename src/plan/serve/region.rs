@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::ranges::Ranges;
 use crate::storage::lock::Mutex;
+use crate::storage::use_set::UseSet;
 use crate::storage::{ALIGN, Allocator, Block, Error, Stream};
 use crate::{Device, Tensalloc};
 
@@ -52,36 +53,31 @@ struct State {
     held: Ranges,
     /// The bytes on which each stream may have work queued. On a device every byte is under some
     /// stream, and the allocator has been told of each.
-    users: Vec<(Stream, Ranges)>,
+    users: UseSet<Stream, Ranges>,
     /// The bytes that a graph may use at any of its launches.
     captured: Ranges,
 }
 
 impl State {
     fn users_of(&self, slot: &Slot, except: Option<&Stream>) -> Vec<Stream> {
-        let mut found = Vec::new();
-        for (stream, bytes) in &self.users {
-            if Some(stream) != except && bytes.overlaps(slot) {
-                found.push(stream.clone());
-            }
-        }
-        found
+        let users =
+            self.users.iter().filter(|&(user, bytes)| Some(user) != except && bytes.overlaps(slot));
+        users.map(|(user, _)| user.clone()).collect()
     }
 
     fn add_user(&mut self, slot: &Slot, stream: &Stream) {
-        let known = self.users.iter().position(|(user, _)| user == stream);
-        let index = known.unwrap_or_else(|| {
-            self.users.push((stream.clone(), Ranges::default()));
-            self.users.len() - 1
-        });
-        self.users[index].1.join(slot);
+        self.users.add(stream.clone(), Ranges::default).join(slot);
     }
 
     /// Returns the streams that are left with no bytes, to be dropped outside the lock.
     fn pass_to(&mut self, slot: &Slot, stream: &Stream) -> Vec<(Stream, Ranges)> {
-        self.users.iter_mut().for_each(|(_, bytes)| bytes.subtract(slot));
         self.add_user(slot, stream);
-        self.users.extract_if(.., |(_, bytes)| bytes.is_empty()).collect()
+        self.users.extract(|user, bytes| {
+            if user != stream {
+                bytes.subtract(slot);
+            }
+            bytes.is_empty()
+        })
     }
 }
 
@@ -252,7 +248,7 @@ fn no_block() -> Block {
 impl Drop for Region {
     fn drop(&mut self) {
         let users = self.state.with(|state| mem::take(&mut state.users));
-        for (user, _) in users.iter().filter(|(user, _)| *user != self.home) {
+        for (user, _) in users.others(&self.home) {
             if self.order(&[], user).is_err() {
                 // Even if this fails too, none of the stream's work runs later.
                 _ = self.allocator.synchronize(user);

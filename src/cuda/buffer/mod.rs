@@ -1,0 +1,177 @@
+//! Device elements for cudarc's copies, kernels and libraries.
+//!
+//! The invariant: cudarc gets an address only for a stream that follows every earlier use that it conflicts
+//! with, and the storage is released only behind all of them.
+
+mod kernel_arg;
+mod part;
+mod tracked;
+
+use core::fmt;
+use core::marker::PhantomData;
+use core::ops::RangeBounds;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+
+pub use kernel_arg::KernelArg;
+pub use part::Part;
+use tracked::Tracked;
+
+use crate::cuda::driver::Context;
+use crate::cuda::order::lending;
+use crate::cuda::pool::PoolStream;
+use crate::storage::Error;
+use crate::{Device, Storage};
+
+/// A device [`Storage`] as elements of `T`. It goes wherever cudarc takes a `DevicePtr` or a
+/// `DevicePtrMut`, and into kernels by [`arg`](Self::arg) and [`arg_mut`](Self::arg_mut).
+///
+/// It may be used on any stream. Each use is ordered after the earlier ones that it conflicts with,
+/// and the memory's reuse after all of them, so a buffer can be dropped while its work is queued.
+///
+/// ```
+/// # #[cfg(not(target_os = "linux"))] return Ok(());
+/// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
+/// use tensalloc::cuda::{Buffer, Pool};
+///
+/// let pool = Pool::new(0)?;
+/// let (own, theirs) = (pool.stream()?, cudarc::driver::CudaContext::new(0)?.new_stream()?);
+/// let mut numbers = Buffer::<f32>::zeroed(&own, 3)?;
+/// // SAFETY: nothing captures the stream.
+/// unsafe { own.cudarc() }?.memcpy_htod(&[1.0, 2.0, 3.0], &mut numbers)?;
+/// assert_eq!(theirs.clone_dtoh(&numbers.part(1..)?)?, [2.0, 3.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Writing bytes that other storages share copies them first, as [`Storage::make_unique`] does.
+///
+/// cudarc's traits return no error. If a use cannot be tracked, or that copy fails, the call gets a
+/// null address, cudarc's next call on the context fails, and so does a capture on the stream. cudarc's
+/// copies refuse the address, but a cuBLAS kernel would fault: give it its output as
+/// [`part_mut(..)`](Self::part_mut). `arg` and `arg_mut` return the error.
+pub struct Buffer<T> {
+    memory: Tracked,
+    stream: Arc<CudaStream>,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    /// The elements in `storage`, which is on a GPU. It may be foreign; then dropping the buffer
+    /// blocks until its work is complete.
+    pub fn new(storage: Storage) -> Result<Self, Error> {
+        const { assert!(size_of::<T>() != 0, "bytes cannot be counted in elements of size 0") };
+        let Device::Cuda(ordinal) = storage.device() else {
+            return Err(Error::Unsupported("a device buffer over host memory"));
+        };
+        let (address, len) = (storage.as_ptr().addr(), storage.len());
+        if len != 0 && (address % align_of::<T>() != 0 || len % size_of::<T>() != 0) {
+            return Err(Error::ElementMismatch {
+                element: core::any::type_name::<T>(),
+                address,
+                len,
+            });
+        }
+        let context = Context::open(ordinal)?;
+        let stream = lending::to_cudarc(context, storage.stream())?;
+        Ok(Self { memory: Tracked::new(storage, context), stream, element: PhantomData })
+    }
+
+    /// `len` zeros, from the pool of `stream`.
+    pub fn zeroed(stream: &PoolStream, len: usize) -> Result<Self, Error> {
+        let builder = stream.builder().align(align_of::<T>());
+        Self::new(builder.zeroed(len.saturating_mul(size_of::<T>()))?)
+    }
+
+    /// A copy of `elements`, from the pool of `stream`.
+    pub fn from_slice(stream: &PoolStream, elements: &[T]) -> Result<Self, Error> {
+        Self::new(stream.builder().copy_of_slice(elements)?)
+    }
+
+    /// How many elements there are.
+    pub fn len(&self) -> usize {
+        self.memory.len() / size_of::<T>()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes, to share, copy or export. Their stream's later work follows the buffer's writes.
+    pub fn storage(&self) -> Result<&Storage, Error> {
+        self.memory.storage()
+    }
+
+    /// The bytes, whose later uses follow all of the buffer's.
+    pub fn into_storage(mut self) -> Result<Storage, Error> {
+        self.memory.settled().cloned()
+    }
+
+    /// Some of the elements, to read.
+    pub fn part(&self, range: impl RangeBounds<usize>) -> Result<Part<&Self>, Error> {
+        Part::new(self, range)
+    }
+
+    /// Some of the elements, to write. Shared bytes are copied now, so that running out of memory is an
+    /// error here and not a null address later.
+    pub fn part_mut(&mut self, range: impl RangeBounds<usize>) -> Result<Part<&mut Self>, Error> {
+        self.memory.make_writable()?;
+        Part::new(self, range)
+    }
+
+    /// The address, for a kernel on `stream` that only reads it.
+    pub fn arg<'a>(&'a self, stream: &'a CudaStream) -> Result<KernelArg<'a>, Error> {
+        let guard = self.memory.read(stream)?;
+        Ok(KernelArg::new(self.memory.address(), guard))
+    }
+
+    /// The address, for a kernel on `stream` that may write it.
+    pub fn arg_mut<'a>(&'a mut self, stream: &'a CudaStream) -> Result<KernelArg<'a>, Error> {
+        let (address, guard) = self.memory.write(stream)?;
+        Ok(KernelArg::new(address, guard))
+    }
+
+    /// [`arg`](Self::arg) for cudarc's own calls, which may not run on the stream that they name.
+    fn source<'a>(&'a self, stream: &'a CudaStream) -> Result<KernelArg<'a>, Error> {
+        if core::ptr::eq(stream, &*self.stream) {
+            self.memory.expect_peer()?;
+        }
+        self.arg(stream)
+    }
+}
+
+impl<T: Pod> DeviceSlice<T> for Buffer<T> {
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    /// The storage's stream if cudarc made it, and else the default stream. A pool's stream comes only
+    /// from [`PoolStream::cudarc`].
+    fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+}
+
+impl<T: Pod> DevicePtr<T> for Buffer<T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+        KernelArg::or_null(self.source(stream), stream, self.memory.context())
+    }
+}
+
+impl<T: Pod> DevicePtrMut<T> for Buffer<T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+        let context = self.memory.context();
+        KernelArg::or_null(self.arg_mut(stream), stream, context)
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("address", &format_args!("{:#x}", self.memory.address()))
+            .field("bytes", &self.memory.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,188 @@
+//! The pool as the source of storages' blocks.
+
+use core::alloc::Layout;
+use core::ptr::{self, NonNull};
+
+use super::{Attachment, Books, Pool, Shared};
+use crate::Device;
+use crate::cuda::driver::{Address, is_forked};
+use crate::cuda::order::{
+    StreamHandle, TimelineId, UseKind, driver_stream, is_capturing, is_legacy,
+};
+use crate::cuda::pool::cache::{BlockId, Cache};
+use crate::cuda::pool::placer::BlockRequest;
+use crate::cuda::pool::policy::UNIT;
+use crate::storage::{Allocator, Block, Error, Stream, Usage, allocator, block};
+
+fn id_of(block: &Block) -> Option<BlockId> {
+    BlockId::new(block.context().addr() as u32)
+}
+
+impl Shared {
+    /// The timeline and the cache of `stream`, if it is this pool's own and is not capturing.
+    #[inline]
+    fn own<'a>(&'a self, stream: &'a Stream) -> Option<(TimelineId, &'a Cache)> {
+        if let Some(handle) = stream.as_raw() {
+            return is_legacy(handle).then_some((TimelineId::LEGACY, &self.legacy_cache));
+        }
+        let handle = StreamHandle::of(stream)?;
+        let Attachment { pool, cache } = handle.attachment()?;
+        (ptr::eq(&*pool.0, self) && !handle.state().is_capturing())
+            .then(|| (handle.state().timeline(), &**cache))
+    }
+
+    /// A block of `size` bytes that the stream's cache does not have, for a request of `asked`.
+    #[inline]
+    fn allocate(&self, size: usize, asked: usize, stream: &Stream) -> Result<BlockId, Error> {
+        self.obtain(size, asked, |Books { placer, uses }, pressure| {
+            let user = placer.resolve(stream)?;
+            if !placer.memory().is_open_to(user.stream.context().ordinal()) {
+                return Err(Error::Unsupported("a block for a stream whose GPU cannot reach it"));
+            }
+            let request = BlockRequest { size, pressure, home: None, may_ask_device: false };
+            let found = placer.allocate(user, request);
+            placer.timelines_mut().record_if_foreign(user);
+            let id = found?;
+            if self.own(stream).is_none_or(|(own, _)| own != user.timeline) {
+                uses.track(placer, id, user.timeline, Some(stream));
+            }
+            Ok(id)
+        })
+    }
+
+    /// Adds a use to the block's set, which a block that has stayed on its own stream can skip.
+    #[inline]
+    fn record(&self, id: BlockId, stream: &Stream, kind: UseKind) -> Result<(), Error> {
+        let header = self.headers.get(id);
+        if self.own(stream).is_some_and(|(own, _)| own == header.timeline() && !header.is_tracked())
+        {
+            return Ok(());
+        }
+        let released = {
+            let Books { placer, uses } = &mut *self.lock()?;
+            uses.add(placer, id, stream, Some(kind))?
+        };
+        self.drop_streams(released);
+        Ok(())
+    }
+}
+
+// SAFETY: a block has one holder at a time, and goes to another only in stream order. Every
+// block is aligned to `UNIT`, and padded for an alignment beyond that.
+unsafe impl Allocator for Pool {
+    fn device(&self) -> Device {
+        self.0.context.device()
+    }
+
+    #[inline]
+    fn allocate(&self, layout: Layout, stream: &Stream) -> Result<Block, Error> {
+        if layout.size() == 0 {
+            return Ok(Block::empty(layout));
+        }
+        // A layout's size and alignment cannot overflow together.
+        let size = layout.size().next_multiple_of(UNIT) + layout.align().saturating_sub(UNIT);
+        let shared = &*self.0;
+        let own = shared.own(stream).filter(|_| !is_forked() && !shared.regions.is_paused());
+        let id = match own.and_then(|(_, cache)| cache.pop(&shared.headers, size)) {
+            Some(id) => id,
+            None => shared.allocate(size, layout.size(), stream)?,
+        };
+        let slack = layout.align() as u64 - 1;
+        let start = Address((shared.headers.get(id).address() + slack) & !slack).as_ptr();
+        let context = ptr::without_provenance_mut(BlockId::number(Some(id)) as usize);
+        Ok(Block::new(start.expect("no device address is null"), layout).with_context(context))
+    }
+
+    #[inline]
+    unsafe fn deallocate(&self, block: Block, stream: &Stream) {
+        let (shared, Some(id)) = (&*self.0, id_of(&block)) else {
+            return;
+        };
+        match shared.own(stream) {
+            Some((_, cache)) if !shared.headers.get(id).is_tracked() => {
+                cache.push(&shared.headers, id)
+            }
+            // A forked child leaks the block.
+            _ => drop(shared.lock().map(|mut books| {
+                let Books { placer, uses } = &mut *books;
+                uses.free(placer, id, Some(stream))
+            })),
+        }
+    }
+
+    unsafe fn resize(&self, block: &mut Block, size: usize, stream: &Stream) -> Result<(), Error> {
+        let layout = block::layout(size, block.layout().align())?;
+        if size.div_ceil(UNIT) == block.size().div_ceil(UNIT) {
+            *block = Block::new(block.start(), layout).with_context(block.context());
+            return Ok(());
+        }
+        // SAFETY: the caller's contract.
+        unsafe { allocator::resize_by_copy(self, block, size, stream) }
+    }
+
+    unsafe fn fill(
+        &self,
+        to: NonNull<u8>,
+        len: usize,
+        byte: u8,
+        stream: &Stream,
+    ) -> Result<(), Error> {
+        if len > 0 {
+            let target = driver_stream(self.0.context, stream)?;
+            let _gate = self.0.keep_for_capture(stream, target, &[to])?;
+            // SAFETY: the caller's contract.
+            unsafe { target.fill(Address::of(to), len, byte) }?;
+        }
+        Ok(())
+    }
+
+    unsafe fn copy(
+        &self,
+        from: (Device, NonNull<u8>),
+        to: (Device, NonNull<u8>),
+        len: usize,
+        stream: &Stream,
+    ) -> Result<(), Error> {
+        if [from.0, to.0].iter().any(|end| !matches!(end, Device::Host | Device::Cuda(_))) {
+            return Err(Error::Unsupported("copying between a GPU and this device"));
+        }
+        if len == 0 {
+            return Ok(());
+        }
+        let has_host_end = from.0 == Device::Host || to.0 == Device::Host;
+        let target = driver_stream(self.0.context, stream)?;
+        // A captured copy would not have run when the caller's wait for it returns.
+        let _gate = match has_host_end {
+            true => Shared::keep_uncaptured(stream, target)?,
+            false => self.0.keep_for_capture(stream, target, &[from.1, to.1])?,
+        };
+        // SAFETY: the caller's contract.
+        Ok(unsafe { target.copy(from, to, len) }?)
+    }
+
+    #[inline]
+    unsafe fn record_use(&self, block: &Block, stream: &Stream) -> Result<(), Error> {
+        id_of(block).map_or(Ok(()), |id| self.0.record(id, stream, UseKind::Write))
+    }
+
+    #[inline]
+    unsafe fn record_read(&self, block: &Block, stream: &Stream) -> Result<(), Error> {
+        id_of(block).map_or(Ok(()), |id| self.0.record(id, stream, UseKind::Read))
+    }
+
+    fn synchronize(&self, stream: &Stream) -> Result<(), Error> {
+        Ok(driver_stream(self.0.context, stream)?.finish()?)
+    }
+
+    fn is_capturing(&self, stream: &Stream) -> bool {
+        is_capturing(self.0.context, stream)
+    }
+
+    fn trim(&self) -> usize {
+        Pool::trim(self)
+    }
+
+    fn usage(&self) -> Usage {
+        self.0.usage()
+    }
+}

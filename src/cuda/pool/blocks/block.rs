@@ -1,0 +1,99 @@
+//! One stretch of the pool's addresses.
+
+use core::ops::Range;
+
+use super::bins::Bin;
+use crate::cuda::order::{SyncPoint, TimelineId};
+use crate::cuda::pool::cache::BlockId;
+use crate::cuda::pool::policy::Zone;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Status {
+    /// Live, or in a cache.
+    Allocated,
+    /// Usable after the sync point.
+    Free(SyncPoint),
+    /// Addresses with no memory behind them.
+    Hole,
+    /// Addresses whose memory has moved on, and which may be unmapped after the sync point.
+    Vacated(SyncPoint),
+    /// No block has this number now.
+    Spare,
+}
+
+impl Status {
+    /// The status of two neighbours as one block, if they may be one.
+    #[inline]
+    pub(super) fn merged(self, other: Self) -> Option<Self> {
+        match (self, other) {
+            (Self::Free(a), Self::Free(b)) => a.merged(b).map(Self::Free),
+            (Self::Hole, Self::Hole) => Some(Self::Hole),
+            _ => None,
+        }
+    }
+}
+
+/// The bin of a free block, and the neighbours of a free block or a hole in its list.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Links {
+    pub bin: Bin,
+    pub newer: Option<BlockId>,
+    pub older: Option<BlockId>,
+}
+
+/// Outside this folder it can only be read.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub start: u64,
+    pub size: usize,
+    pub status: Status,
+    pub zone: Zone,
+    /// If it is allocated: how many were made before it, and on which timeline it was made.
+    pub(super) birth: (u64, TimelineId),
+    /// The neighbours by address.
+    pub before: Option<BlockId>,
+    pub after: Option<BlockId>,
+    pub(super) links: Links,
+}
+
+impl Block {
+    pub(super) fn new(zone: Zone, start: u64, size: usize, status: Status) -> Self {
+        let (birth, links) = ((0, TimelineId::DONE), Links::default());
+        Self { start, size, status, zone, birth, before: None, after: None, links }
+    }
+
+    #[inline]
+    pub fn is_free(&self) -> bool {
+        matches!(self.status, Status::Free(_))
+    }
+
+    pub fn end(&self) -> u64 {
+        self.start + self.size as u64
+    }
+
+    pub fn holds(&self, address: u64) -> bool {
+        (self.start..self.end()).contains(&address)
+    }
+
+    /// `None` unless the block is free.
+    pub fn sync_point(&self) -> Option<SyncPoint> {
+        match self.status {
+            Status::Free(point) => Some(point),
+            _ => None,
+        }
+    }
+}
+
+/// Blocks that follow one another.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    pub first: BlockId,
+    pub start: u64,
+    pub size: usize,
+}
+
+impl Run {
+    pub fn range(self) -> Range<u64> {
+        self.start..self.start + self.size as u64
+    }
+}

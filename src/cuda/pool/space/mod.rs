@@ -1,0 +1,170 @@
+//! The pool's address space: its blocks, and the memory behind them.
+//!
+//! The invariant: the blocks that are allocated or free are exactly the addresses that have memory, whichever
+//! driver call fails. A free block goes to a timeline only once that follows its sync point, and addresses
+//! are unmapped only once their sync point is complete.
+//!
+//! This file hands free memory out and takes it back, `grow` maps more, and `shrink` unmaps.
+
+mod grow;
+mod shrink;
+
+use core::cmp::Reverse;
+use core::ops::Range;
+use std::collections::VecDeque;
+
+use super::blocks::{Blocks, Run, Status};
+use super::cache::BlockId;
+use super::memory::Memory;
+use super::policy::{Demand, Pressure, Zone};
+use crate::cuda::order::{Resolved, ReuseCost, SyncPoint, TimelineId, Timelines};
+use crate::storage::Error;
+
+#[derive(Debug)]
+pub struct AddressSpace {
+    blocks: Blocks,
+    memory: Memory,
+    /// Where the small blocks lie. Empty if memory comes in segments.
+    small_addresses: Range<u64>,
+    /// The blocks whose memory has moved on, oldest first.
+    vacated: VecDeque<BlockId>,
+    waits: u64,
+    moves: u64,
+}
+
+impl AddressSpace {
+    pub fn new(memory: Memory) -> Self {
+        let (mut blocks, mut small_addresses) = (Blocks::default(), 0..0);
+        if let Some(range) = memory.range() {
+            let all = (range.end - range.start) as usize;
+            let small = memory.capacity().next_multiple_of(memory.supply().granule).min(all / 2);
+            small_addresses = range.start..range.start + small as u64;
+            blocks.add(Zone::Small, range.start, small, Status::Hole);
+            blocks.add(Zone::Large, small_addresses.end, all - small, Status::Hole);
+        }
+        Self { blocks, memory, small_addresses, vacated: VecDeque::new(), waits: 0, moves: 0 }
+    }
+
+    #[inline]
+    pub fn blocks(&self) -> &Blocks {
+        &self.blocks
+    }
+
+    #[inline]
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    /// For changes that leave every block where it is: peer access, a pause and a resume.
+    pub fn memory_mut(&mut self) -> &mut Memory {
+        &mut self.memory
+    }
+
+    /// How often a stream has been made to wait for free memory.
+    pub fn waits(&self) -> u64 {
+        self.waits
+    }
+
+    /// How many handles have been moved.
+    pub fn moves(&self) -> u64 {
+        self.moves
+    }
+
+    /// The bytes that are mapped for small blocks.
+    pub fn resident_for_small(&self) -> usize {
+        let mappings = self.memory.mappings_in(self.small_addresses.clone());
+        let handles = mappings.filter_map(|mapping| self.memory.handle_at(mapping.start));
+        handles.map(|(_, handle)| handle.size()).sum()
+    }
+
+    /// Allocates from the best single free block that `timeline` can use as it is.
+    #[inline]
+    pub fn take_best_fit(&mut self, timeline: TimelineId, size: usize) -> Option<BlockId> {
+        let id = self.blocks.take_best_fit(timeline, size)?;
+        self.blocks.note_birth(id, timeline);
+        Some(id)
+    }
+
+    /// Shortens the list that [`find_run`](Self::find_run) and growth look at.
+    pub fn prune_candidates(&mut self, pressure: Pressure) {
+        let holds_handle = |range| self.memory.mappings_in(range).next().is_some();
+        self.blocks.prune_candidates(pressure.scan(), holds_handle);
+    }
+
+    /// The smallest run of free blocks that meets `demand`, among those that cost `user` the least.
+    pub fn find_run(&self, timelines: &Timelines, user: TimelineId, demand: Demand) -> Option<Run> {
+        let costs = [ReuseCost::Nothing, ReuseCost::Wait].into_iter();
+        costs.filter(|&cost| cost <= demand.budget).find_map(|cost| {
+            let usable = |point| timelines.cost(user, point) <= cost;
+            self.blocks.smallest_run(demand.size, demand.pressure.scan(), usable)
+        })
+    }
+
+    /// Allocates `size` bytes from the run of free blocks that starts with `first`.
+    pub fn take_run(
+        &mut self,
+        timelines: &mut Timelines,
+        user: Resolved<'_>,
+        first: BlockId,
+        size: usize,
+    ) -> Result<BlockId, Error> {
+        let range = self.blocks[first].start..self.blocks[first].start + size as u64;
+        self.follow(timelines, user, first, range.clone())?;
+        let id = self.blocks.take_range(first, range);
+        self.blocks.note_birth(id, user.timeline);
+        Ok(id)
+    }
+
+    /// Orders the later work of `user` after the last use of `range`, which is free from `from` on.
+    fn follow(
+        &mut self,
+        timelines: &mut Timelines,
+        user: Resolved<'_>,
+        from: BlockId,
+        range: Range<u64>,
+    ) -> Result<(), Error> {
+        let mut points = Vec::from_iter(self.blocks.chain().sync_points(from, range));
+        // Latest first: one wait then covers each timeline.
+        points.sort_unstable_by_key(|point| Reverse(point.epoch));
+        Ok(points
+            .into_iter()
+            .try_for_each(|point| timelines.follow(user, point, &mut self.waits))?)
+    }
+
+    /// Frees a block, for reuse after `point`.
+    #[inline]
+    pub fn free(&mut self, id: BlockId, point: SyncPoint) {
+        self.blocks.put(id, Status::Free(point));
+    }
+
+    /// Learns how far the work of `timeline` has got, and settles its free memory.
+    pub fn poll(&mut self, timelines: &mut Timelines, timeline: TimelineId) {
+        if timelines.poll(timeline) {
+            self.settle(timelines, timeline);
+        }
+    }
+
+    /// Lets any stream have the free memory of `timeline` whose work is known to be complete.
+    pub fn settle(&mut self, timelines: &Timelines, timeline: TimelineId) {
+        self.blocks.relist(timeline, |point| timelines.simplified(point));
+    }
+
+    /// Panics unless the invariant holds. Returns the allocated bytes.
+    pub fn check(&self, timelines: &Timelines) -> usize {
+        self.blocks.check();
+        let (mut allocated, mut free) = (0, 0);
+        for (id, block) in self.blocks.chain().iter() {
+            match block.status {
+                Status::Allocated => allocated += block.size,
+                Status::Free(point) => {
+                    free += block.size;
+                    assert!(timelines.has_issued(point));
+                }
+                Status::Vacated(_) => assert!(self.vacated.contains(&id)),
+                Status::Hole | Status::Spare => {}
+            }
+        }
+        assert_eq!(allocated + free, self.memory.supply().reserved);
+        allocated
+    }
+}
