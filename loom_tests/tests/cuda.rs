@@ -5,7 +5,7 @@
 
 use loom::cell::UnsafeCell;
 use tensalloc::internal::bound_stale_reads;
-use tensalloc::internal::cuda::{BlockId, Cache, Directory, Headers, TimelineId};
+use tensalloc::internal::cuda::{BlockId, Cache, Directory, Drain, Headers, TimelineId};
 use tensalloc_loom::{explore, race};
 
 const SMALL: usize = 512;
@@ -46,7 +46,7 @@ impl Stream {
     }
 
     fn push(&self, number: u32) {
-        self.cache.push(&self.headers, id(number));
+        self.cache.push(&self.headers, id(number), self.headers.get(id(number)));
     }
 
     fn hold(&self, block: BlockId) -> u32 {
@@ -56,14 +56,14 @@ impl Stream {
     }
 
     fn pop(&self, size: usize) -> Option<u32> {
-        let block = self.cache.pop(&self.headers, size)?;
+        let (block, _) = self.cache.pop(&self.headers, size, None)?;
         assert_eq!(self.headers.get(block).size(), size);
         Some(self.hold(block))
     }
 
     fn drain(&self) -> Vec<u32> {
         let mut drained = Vec::new();
-        self.cache.drain(&self.headers, |block| drained.push(self.hold(block)));
+        self.cache.drain(&self.headers, Drain::All, |block| drained.push(self.hold(block)));
         drained
     }
 
@@ -161,11 +161,16 @@ fn a_block_that_a_drain_of_large_ones_misses_is_not_lost() {
         stream.give(1, SMALL);
         stream.give(2, LARGE);
         let mut held = Vec::new();
-        let drain = || stream.cache.drain_large(&stream.headers, |it| held.push(stream.hold(it)));
+        let drain =
+            || stream.cache.drain(&stream.headers, Drain::Large, |it| held.push(stream.hold(it)));
         race(drain, || stream.give(3, LARGE));
         assert!(held.contains(&2) && !held.contains(&1));
         stream.assert_accounts_for(3, held);
     });
+}
+
+fn find(directory: &Directory, headers: &Headers, address: u64) -> Option<BlockId> {
+    directory.find(headers, address).map(|(block, _)| block)
 }
 
 /// Block 1 once had the address that block 2 has now, so a stale header would be taken for block 2's.
@@ -176,24 +181,38 @@ fn a_search_of_the_directory_sees_the_header_of_a_block_that_it_passes() {
         headers.issue(id(1), 512, SMALL, TimelineId(3));
         let reuse = || {
             headers.issue(id(1), 1024, SMALL, TimelineId(3));
-            directory.insert(headers, id(1));
+            directory.insert(1024, id(1));
         };
-        let ((), found) = race(reuse, || directory.find(headers, 512));
-        assert_eq!((found, directory.find(headers, 1024)), (None, Some(id(1))));
+        let ((), found) = race(reuse, || find(&directory, headers, 512));
+        assert_eq!((found, find(&directory, headers, 1024)), (None, Some(id(1))));
     });
 }
 
 #[test]
-fn two_insertions_keep_both_blocks_and_two_removals_get_one_once() {
+fn a_search_finds_its_block_while_another_leaves_and_returns_at_a_new_address() {
     model(3, |Stream { headers, .. }| {
         let directory = Directory::default();
-        let enter_and_remove = |number| {
-            headers.issue(id(number), address(number, SMALL), SMALL, TimelineId(3));
-            directory.insert(headers, id(number));
-            directory.remove(headers, address(1, SMALL))
+        let enter = |number, address| {
+            headers.issue(id(number), address, SMALL, TimelineId(3));
+            directory.insert(address, id(number));
         };
-        let (first, second) = race(|| enter_and_remove(1), || enter_and_remove(2));
-        assert_eq!(Vec::from_iter(first.into_iter().chain(second)), [id(1)]);
-        assert_eq!(directory.find(headers, address(2, SMALL)), Some(id(2)));
+        (1..=3).for_each(|number| enter(number, address(number, SMALL)));
+        let reuse = || {
+            directory.remove(address(1, SMALL), id(1));
+            enter(1, 512);
+        };
+        let search = || [2, 3].map(|number| find(&directory, headers, address(number, SMALL)));
+        assert_eq!(race(reuse, search).1, [Some(id(2)), Some(id(3))]);
+        assert_eq!(find(&directory, headers, address(1, SMALL)), None);
+    });
+}
+
+#[test]
+fn of_two_frees_of_one_pointer_only_one_gets_the_block() {
+    model(3, |Stream { headers, .. }| {
+        let header = headers.issue(id(1), 512, SMALL, TimelineId(3));
+        header.set_requested(100);
+        let (first, second) = race(|| header.take_requested(), || header.take_requested());
+        assert_eq!((first.min(second), first.max(second)), (0, 100));
     });
 }

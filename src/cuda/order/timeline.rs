@@ -189,6 +189,12 @@ impl Timeline {
         self.events.iter().find(|&&(ended, _)| ended >= epoch)
     }
 
+    /// Whether recording an event or polling could show anything new.
+    #[inline]
+    pub fn can_progress(&self) -> bool {
+        !self.events.is_empty() || self.is_graph() || self.owned().is_some() && self.is_pending()
+    }
+
     /// Learns what has completed, and says whether anything has.
     pub(super) fn poll(&mut self, spare: &EventPool) -> bool {
         let before = self.done;
@@ -215,8 +221,10 @@ impl Timeline {
     }
 
     /// Whether some sync point is complete once the device's present work is, and has no event of its own.
+    #[inline]
     pub(super) fn awaits_device(&self) -> bool {
-        self.lacks_event()
+        self.is_pending()
+            && self.lacks_event()
             && match self.kind {
                 Kind::Foreign | Kind::Pointers => true,
                 Kind::Graph(_) => self.has_unseen_users && self.is_dead_graph(),

@@ -33,6 +33,6 @@ pub use stats::PoolStats;
 
 pub(super) mod internal {
     pub use super::api::{Captures, Request};
-    pub use super::cache::{BlockId, Cache, Directory, Headers};
+    pub use super::cache::{BlockId, Cache, Directory, Drain, Headers};
     pub use super::stats::{BlockState, Segment, SegmentBlock};
 }

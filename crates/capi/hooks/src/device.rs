@@ -11,6 +11,7 @@ use crate::regions::current_pool;
 
 /// The pool of the GPU with this ordinal, which the first call makes and registers. The other GPUs
 /// that this has been called for can reach it, where the hardware allows.
+#[inline]
 pub fn pool(device: c_int) -> Result<&'static Pool, Error> {
     let ordinal = device.try_into().map_err(|_| Error::Unsupported("this device ordinal"))?;
     let pool = Pool::global(ordinal)?;

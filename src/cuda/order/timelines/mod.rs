@@ -10,6 +10,7 @@
 mod progress;
 mod reuse;
 
+use core::cell::Cell;
 use core::ops::{Index, IndexMut};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -50,8 +51,9 @@ pub struct Timelines {
     /// The other devices whose streams have had timelines.
     peers: Vec<Context>,
     all: Vec<Timeline>,
-    /// A tree, since most calls by pointer look here, and with few timelines it is faster than hashing.
     by_key: BTreeMap<Key, TimelineId>,
+    /// The last that was found by key: calls come in runs on one stream.
+    recent: Cell<Option<(Key, TimelineId)>>,
     vacant: Vec<TimelineId>,
     /// The latest epoch of any timeline or join.
     clock: u64,
@@ -83,9 +85,20 @@ impl Timelines {
         let unknown = Timeline::new(Kind::Foreign, None, None, 1);
         let legacy = Timeline::new(Kind::Owned(Arc::new(legacy)), None, None, 2);
         let all = vec![Timeline::default(), Timeline::default(), unknown, legacy];
-        let (peers, by_key, vacant, joins, device_events) = Default::default();
+        let (peers, by_key, recent, vacant, joins, device_events) = Default::default();
         let spare_events = EventPool::new(context);
-        Self { context, peers, all, by_key, vacant, clock: 2, joins, device_events, spare_events }
+        Self {
+            context,
+            peers,
+            all,
+            by_key,
+            recent,
+            vacant,
+            clock: 2,
+            joins,
+            device_events,
+            spare_events,
+        }
     }
 
     fn tick(&mut self) -> u64 {
@@ -108,7 +121,10 @@ impl Timelines {
 
     #[inline]
     pub fn find(&self, key: Key) -> Option<TimelineId> {
-        self.by_key.get(&key).copied()
+        if let Some((_, id)) = self.recent.get().filter(|(recent, _)| *recent == key) {
+            return Some(id);
+        }
+        self.by_key.get(&key).copied().inspect(|&id| self.recent.set(Some((key, id))))
     }
 
     /// Resolves a stream that these timelines keep alive, unless it is capturing. It makes no driver call.
@@ -133,6 +149,7 @@ impl Timelines {
         });
         self[id] = Timeline::new(kind, Some(key), context, self.tick());
         self.by_key.insert(key, id);
+        self.recent.take();
         id
     }
 
@@ -150,6 +167,7 @@ impl Timelines {
     pub fn close(&mut self, id: TimelineId) {
         if let Some(key) = self[id].key().filter(|&key| self.find(key) == Some(id)) {
             self.by_key.remove(&key);
+            self.recent.take();
         }
         self[id].close();
         self.vacant.push(id);

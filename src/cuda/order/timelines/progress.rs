@@ -100,12 +100,15 @@ impl Timelines {
 
     /// Ends the epochs that only the completion of all the device's work can prove, and returns them.
     fn end_epochs_that_await_device(&mut self) -> Vec<SyncPoint> {
-        let ids = self.ids();
-        let end = |timeline| {
-            let next = self[timeline].awaits_device().then(|| self.tick())?;
-            Some(SyncPoint { timeline, epoch: self[timeline].end_epoch(next) })
-        };
-        ids.filter_map(end).collect()
+        let mut ended = Vec::new();
+        for (timeline, id) in self.all.iter_mut().zip(0..).filter(|(it, _)| it.awaits_device()) {
+            self.clock += 1;
+            ended.push(SyncPoint {
+                timeline: TimelineId(id),
+                epoch: timeline.end_epoch(self.clock),
+            });
+        }
+        ended
     }
 
     /// Prepares to wait for all the work that there is a sync point for.

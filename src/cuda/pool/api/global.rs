@@ -15,10 +15,13 @@ static POOLS: [OnceLock<Pool>; DEVICES] = [const { OnceLock::new() }; DEVICES];
 impl Pool {
     /// The process's pool for the GPU with this ordinal. The first call makes it, and
     /// [registers](registry::register) it at priority 0, so that storages on that device come from it.
+    #[inline]
     pub fn global(ordinal: u16) -> Result<&'static Self, Error> {
-        if let Some(pool) = Self::existing(ordinal) {
-            return Ok(pool);
-        }
+        Self::existing(ordinal).map_or_else(|| Self::make_global(ordinal), Ok)
+    }
+
+    #[cold]
+    fn make_global(ordinal: u16) -> Result<&'static Self, Error> {
         let made = Self::new(ordinal)?;
         let slot = POOLS.get(usize::from(ordinal));
         Ok(slot.ok_or(Error::Unsupported("a global pool beyond the 64th GPU"))?.get_or_init(|| {

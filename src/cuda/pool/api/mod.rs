@@ -58,8 +58,8 @@ struct Shared {
     headers: Arc<Headers>,
     /// The legacy stream's freed storages.
     legacy_cache: Arc<Cache>,
-    /// The live blocks that are known by pointer, and the freed ones.
-    directory: Directory,
+    /// The blocks that are known by pointer, and the caches of the freed ones.
+    directory: Arc<Directory>,
     shared_caches: SharedCaches,
     handle_reuse: HandleReuse,
     ledger: Arc<Ledger>,
@@ -97,15 +97,21 @@ impl Pool {
     ) -> Result<Self, Error> {
         let memory = Memory::new(context, Arc::clone(&ledger))?;
         let (range, shared_caches) = (memory.range(), SharedCaches::default());
-        let (headers, legacy_cache) = (Arc::<Headers>::default(), Arc::<Cache>::default());
-        let placer =
-            Placer::new(memory, headers.clone(), legacy_cache.clone(), shared_caches.clone());
+        let (headers, directory, legacy_cache) =
+            <(Arc<Headers>, Arc<Directory>, Arc<Cache>)>::default();
+        let placer = Placer::new(
+            memory,
+            headers.clone(),
+            directory.clone(),
+            legacy_cache.clone(),
+            shared_caches.clone(),
+        );
         Ok(Self(Arc::new(Shared {
             context,
             range,
             headers,
             legacy_cache,
-            directory: Directory::default(),
+            directory,
             shared_caches,
             handle_reuse: HandleReuse::default(),
             ledger,
@@ -116,6 +122,7 @@ impl Pool {
     }
 
     /// The GPU's index.
+    #[inline]
     pub fn ordinal(&self) -> u16 {
         self.0.context.ordinal()
     }

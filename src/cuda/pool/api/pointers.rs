@@ -14,8 +14,8 @@ use {core::ops::Range, std::os::fd::OwnedFd};
 
 use super::{Books, Pool, Shared};
 use crate::cuda::driver::{self, Context, StreamRef};
-use crate::cuda::order::{HomeStream, Key, Legacy, TimelineId, global_contexts};
-use crate::cuda::pool::cache::BlockId;
+use crate::cuda::order::{HomeStream, Key, Legacy, TimelineId, global_contexts, is_legacy};
+use crate::cuda::pool::cache::{BlockHeader, BlockId};
 use crate::cuda::pool::placer::BlockRequest;
 use crate::cuda::pool::policy::UNIT;
 use crate::profile;
@@ -62,14 +62,9 @@ impl Pool {
         let shared = &*self.0;
         shared.regions.unless_paused()?;
         // SAFETY: the caller's contract.
-        let id = shared.take_by_pointer(
-            size,
-            unsafe { StreamRef::new(shared.context, stream) },
-            captures,
-        )?;
-        let header = shared.headers.get(id);
+        let user = unsafe { StreamRef::new(shared.context, stream) };
+        let header = shared.take_by_pointer(size, user, captures)?;
         header.set_requested(size);
-        shared.directory.insert(&shared.headers, id);
         let address = header.address() as usize;
         let reserved = || Some(self.stats().resident);
         profile::report_alloc(
@@ -91,21 +86,21 @@ impl Pool {
     #[inline]
     pub unsafe fn free_pointer(&self, pointer: *mut u8) -> Result<(), Error> {
         driver::unless_forked()?;
-        let (shared, address) = (self.0.holder(pointer), pointer.addr());
-        let found = shared.directory.remove(&shared.headers, address as u64);
-        let id = found.ok_or(Error::UnknownPointer(address))?;
-        let header = shared.headers.get(id);
-        let (requested, home) =
-            (header.requested(), header.home().expect("it is known by pointer"));
+        let address = pointer.addr();
+        let unknown = || Error::UnknownPointer(address);
+        let shared = self.0.holder(pointer).ok_or_else(unknown)?;
+        let (id, header) =
+            shared.directory.find(&shared.headers, address as u64).ok_or_else(unknown)?;
+        let (requested @ 1.., Some(home)) = (header.take_requested(), header.home()) else {
+            return Err(unknown());
+        };
         // Before the address can be given out again.
         let reserved = || Some(self.stats().resident);
         profile::report_free(shared.context.device(), address, requested, reserved);
         if header.is_tracked() {
-            let Books { placer, uses } = &mut *shared.lock()?;
-            uses.free(placer, id, None);
-        } else {
-            shared.shared_caches.of(home).push(&shared.headers, id);
+            return shared.free_tracked(id);
         }
+        shared.shared_caches.of(home).push(&shared.headers, id, header);
         Ok(())
     }
 
@@ -123,7 +118,7 @@ impl Pool {
         stream: *mut c_void,
         device: Option<u16>,
     ) -> Result<(), Error> {
-        let (shared, id) = self.0.live_block(pointer)?;
+        let (shared, id, _) = self.0.live_block(pointer)?;
         let device = device.map(Context::open).transpose()?;
         // SAFETY: the caller's contract.
         unsafe { shared.record_by_pointer(id, stream, device) }
@@ -133,8 +128,7 @@ impl Pool {
     /// The request behind a live block from [`allocate_pointer`](Self::allocate_pointer).
     #[inline]
     pub fn request_of(&self, pointer: *const u8) -> Option<Request> {
-        let (shared, id) = self.0.live_block(pointer).ok()?;
-        let header = shared.headers.get(id);
+        let (_, _, header) = self.0.find_live(pointer)?;
         Some(Request { size: header.requested(), stream: header.home()?.handle() })
     }
 
@@ -146,8 +140,7 @@ impl Pool {
         pointer: *const u8,
         offset: usize,
     ) -> Result<Option<(Range<u64>, OwnedFd)>, Error> {
-        let (shared, id) = self.0.live_block(pointer)?;
-        let header = shared.headers.get(id);
+        let (shared, _, header) = self.0.live_block(pointer)?;
         if offset >= header.size() {
             return Ok(None);
         }
@@ -169,50 +162,86 @@ impl Pool {
 }
 
 impl Shared {
-    /// The block at `pointer`, and this pool or the region of it that holds the block.
-    #[inline]
-    pub(super) fn live_block(&self, pointer: *const u8) -> Result<(&Self, BlockId), Error> {
-        driver::unless_forked()?;
-        let holder = self.holder(pointer);
-        let found = holder
-            .may_hold(pointer)
-            .then(|| holder.directory.find(&holder.headers, pointer.addr() as u64));
-        found.flatten().map(|id| (holder, id)).ok_or(Error::UnknownPointer(pointer.addr()))
+    /// The live block at `pointer`, and this pool or the region of it that holds the block.
+    #[inline(always)]
+    fn find_live(&self, pointer: *const u8) -> Option<(&Self, BlockId, &BlockHeader)> {
+        let holder = self.holder(pointer).filter(|_| !driver::is_forked())?;
+        let (id, header) = holder.directory.find(&holder.headers, pointer.addr() as u64)?;
+        (header.requested() != 0).then_some((holder, id, header))
     }
 
-    #[inline]
+    /// [`find_live`](Self::find_live), with the reason for a failure.
+    pub(super) fn live_block(
+        &self,
+        pointer: *const u8,
+    ) -> Result<(&Self, BlockId, &BlockHeader), Error> {
+        driver::unless_forked()?;
+        self.find_live(pointer).ok_or(Error::UnknownPointer(pointer.addr()))
+    }
+
+    #[inline(always)]
     fn take_by_pointer(
         &self,
         asked: usize,
         stream: StreamRef<'_>,
         captures: Captures,
-    ) -> Result<BlockId, Error> {
+    ) -> Result<&BlockHeader, Error> {
         let size = asked.checked_next_multiple_of(UNIT).unwrap_or(usize::MAX);
-        let by_handle = HomeStream::of_handle(stream.handle());
         // The legacy stream cannot be captured.
-        if by_handle != HomeStream::LEGACY && stream.is_capturing()? {
-            return self.obtain(size, asked, |Books { placer, uses }, pressure| {
-                let user = placer.identify(stream)?;
-                if !placer.timelines()[user.timeline].is_graph() {
-                    return Err(Error::Unsupported("allocating while the stream's capture ends"));
-                }
-                let request =
-                    BlockRequest { size, pressure, home: Some(by_handle), may_ask_device: false };
-                let id = placer.allocate(user, request)?;
-                uses.track_maker(placer, id);
-                Ok(id)
-            });
-        }
-        let home = HomeStream::of(stream)?;
-        if let Some(id) = self.shared_caches.of(home).pop_of(&self.headers, size, Some(home)) {
-            return Ok(id);
-        }
+        let id = if !is_legacy(stream.handle()) && stream.is_capturing()? {
+            self.take_in_capture(size, asked, stream)?
+        } else {
+            let home = HomeStream::of(stream)?;
+            match self.shared_caches.of(home).pop(&self.headers, size, Some(home)) {
+                Some((_, header)) => return Ok(header),
+                None => self.take_uncached(size, asked, stream, home, captures)?,
+            }
+        };
+        Ok(self.headers.get(id))
+    }
+
+    #[inline(never)]
+    fn take_uncached(
+        &self,
+        size: usize,
+        asked: usize,
+        stream: StreamRef<'_>,
+        home: HomeStream,
+        captures: Captures,
+    ) -> Result<BlockId, Error> {
         // Captures are announced to a pool, and not to its regions.
         let may_ask_device = captures == Captures::Announced && self.parent.is_none();
         self.obtain(size, asked, |Books { placer, .. }, pressure| {
             let user = placer.resolve_by_key(Key::Pointers(home), stream)?;
             placer.allocate(user, BlockRequest { size, pressure, home: Some(home), may_ask_device })
         })
+    }
+
+    #[cold]
+    fn take_in_capture(
+        &self,
+        size: usize,
+        asked: usize,
+        stream: StreamRef<'_>,
+    ) -> Result<BlockId, Error> {
+        let home = Some(HomeStream::of_handle(stream.handle()));
+        self.obtain(size, asked, |Books { placer, uses }, pressure| {
+            let user = placer.identify(stream)?;
+            if !placer.timelines()[user.timeline].is_graph() {
+                return Err(Error::Unsupported("allocating while the stream's capture ends"));
+            }
+            let id = placer
+                .allocate(user, BlockRequest { size, pressure, home, may_ask_device: false })?;
+            uses.track_maker(placer, id);
+            Ok(id)
+        })
+    }
+
+    #[inline(never)]
+    fn free_tracked(&self, id: BlockId) -> Result<(), Error> {
+        let Books { placer, uses } = &mut *self.lock()?;
+        uses.free(placer, id, None);
+        Ok(())
     }
 
     /// Adds `stream` to the block's users. See [`Pool::record_pointer`].

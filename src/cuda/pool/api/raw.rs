@@ -61,8 +61,8 @@ impl Pool {
         if pointer.is_null() {
             return Ok(());
         }
-        let (shared, id) = self.0.live_block(pointer)?;
-        let handle = shared.headers.get(id).home().expect("it is known by pointer").handle();
+        let (shared, id, header) = self.0.live_block(pointer)?;
+        let handle = header.home().expect("it is known by pointer").handle();
         // SAFETY: the caller's contract, and that of `allocate_raw`.
         unsafe {
             let home = StreamRef::new(shared.context, handle);
@@ -90,7 +90,7 @@ impl Pool {
         if pointer.is_null() {
             return Ok(());
         }
-        let (shared, id) = self.0.live_block(pointer)?;
+        let (shared, id, _) = self.0.live_block(pointer)?;
         // SAFETY: the caller's contract.
         unsafe { shared.record_by_pointer(id, stream, None) }
     }

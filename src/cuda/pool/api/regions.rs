@@ -125,15 +125,13 @@ impl Shared {
         iter::once(self).chain(self.regions.iter().map(|region| &*region.0))
     }
 
-    #[inline]
-    pub(super) fn may_hold(&self, pointer: *const u8) -> bool {
-        self.range.as_ref().is_none_or(|range| range.contains(&(pointer.addr() as u64)))
-    }
-
-    /// The region that has `pointer` among its addresses, or else this pool.
-    #[inline]
-    pub(super) fn holder(&self, pointer: *const u8) -> &Self {
-        self.with_regions().find(|pool| pool.may_hold(pointer)).unwrap_or(self)
+    /// This pool or the region of it that has `pointer` among its addresses.
+    #[inline(always)]
+    pub(super) fn holder(&self, pointer: *const u8) -> Option<&Self> {
+        let may_hold = |pool: &&Self| {
+            pool.range.as_ref().is_none_or(|it| it.contains(&(pointer.addr() as u64)))
+        };
+        Some(self).filter(may_hold).or_else(|| self.with_regions().find(may_hold))
     }
 
     /// Trims every pool that shares this one's limit.

@@ -83,12 +83,14 @@ unsafe impl Allocator for Pool {
         let size = layout.size().next_multiple_of(UNIT) + layout.align().saturating_sub(UNIT);
         let shared = &*self.0;
         let own = shared.own(stream).filter(|_| !is_forked() && !shared.regions.is_paused());
-        let id = match own.and_then(|(_, cache)| cache.pop(&shared.headers, size)) {
-            Some(id) => id,
-            None => shared.allocate(size, layout.size(), stream)?,
+        let (id, header) = match own.and_then(|(_, cache)| cache.pop(&shared.headers, size, None)) {
+            Some(cached) => cached,
+            None => shared
+                .allocate(size, layout.size(), stream)
+                .map(|id| (id, shared.headers.get(id)))?,
         };
         let slack = layout.align() as u64 - 1;
-        let start = Address((shared.headers.get(id).address() + slack) & !slack).as_ptr();
+        let start = Address((header.address() + slack) & !slack).as_ptr();
         let context = ptr::without_provenance_mut(BlockId::number(Some(id)) as usize);
         Ok(Block::new(start.expect("no device address is null"), layout).with_context(context))
     }
@@ -98,10 +100,9 @@ unsafe impl Allocator for Pool {
         let (shared, Some(id)) = (&*self.0, id_of(&block)) else {
             return;
         };
+        let header = shared.headers.get(id);
         match shared.own(stream) {
-            Some((_, cache)) if !shared.headers.get(id).is_tracked() => {
-                cache.push(&shared.headers, id)
-            }
+            Some((_, cache)) if !header.is_tracked() => cache.push(&shared.headers, id, header),
             // A forked child leaks the block.
             _ => drop(shared.lock().map(|mut books| {
                 let Books { placer, uses } = &mut *books;

@@ -52,6 +52,11 @@ impl Bins {
         self.heads[index] = head;
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.occupied.iter().fold(0, |any, word| any | word) == 0
+    }
+
     /// The first bin from `from` on that holds a block.
     #[inline]
     pub fn first_from(&self, from: Bin) -> Option<Bin> {

@@ -91,7 +91,9 @@ impl FreeLists {
 
     pub fn free_on(&self, chain: &Chain, timeline: TimelineId) -> impl Iterator<Item = BlockId> {
         let zones = self.bins.get(timeline.index()).into_iter().flatten();
-        zones.flat_map(|bins| lists_from(chain, bins, Bin::default()))
+        zones
+            .filter(|bins| !bins.is_empty())
+            .flat_map(|bins| lists_from(chain, bins, Bin::default()))
     }
 
     /// Of each timeline, the first `most` blocks of the bin for `size`, and as many of the larger bins.
@@ -101,8 +103,9 @@ impl FreeLists {
         size: usize,
         most: usize,
     ) -> impl Iterator<Item = BlockId> {
-        self.bins.iter().flat_map(move |zones| {
-            let (bins, own) = (&zones[Zone::of(size) as usize], Bin::of(size));
+        let (zone, own) = (Zone::of(size), Bin::of(size));
+        let all = self.bins.iter().map(move |zones| &zones[zone as usize]);
+        all.filter(|bins| !bins.is_empty()).flat_map(move |bins| {
             let larger = lists_from(chain, bins, own.next()).take(most);
             list(chain, bins.head(own)).take(most).chain(larger)
         })

@@ -159,7 +159,9 @@ impl Blocks {
             let point = simplified(self[id].sync_point()?);
             (point.timeline != timeline).then_some((id, point))
         };
-        for (id, point) in self.free_on(timeline).filter_map(changed).collect::<Vec<_>>() {
+        let mut moving = Vec::new();
+        self.free_on(timeline).filter_map(changed).for_each(|it| moving.push(it));
+        for (id, point) in moving {
             self.take(id, self[id].size);
             self.put(id, Status::Free(point));
         }
@@ -172,8 +174,8 @@ impl Blocks {
         let block = &self.chain[id];
         if block.is_free() {
             let mut is_candidate = block.size >= HANDLE_MIN;
-            for neighbour in [block.before, block.after].into_iter().flatten() {
-                if self.chain[neighbour].is_free() {
+            for neighbour in [block.before, block.after] {
+                if let Some(neighbour) = neighbour.filter(|&it| self.chain[it].is_free()) {
                     self.candidates.add(neighbour);
                     is_candidate = true;
                 }

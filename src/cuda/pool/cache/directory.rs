@@ -1,4 +1,5 @@
-//! From the address of a live block to its header, for blocks that are known by pointer.
+//! From the address of a block that is known by pointer to its header. A block stays here while it is in a
+//! cache, so a free and its reuse write nothing to the table.
 //!
 //! It is a hash table of fixed size with open addressing. A slot holds only a block's number, and the
 //! block's header has its address. An address may be in any of a few slots in a row, and every search
@@ -7,23 +8,24 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::headers::{BlockId, Headers};
+use super::headers::{BlockHeader, BlockId, Headers};
 use crate::sync::{Acquire, AtomicU32, Relaxed, Release};
 
-/// Several times as many as a large model has live tensors.
+/// Several times as many as a large model has live and cached tensors.
 const SLOTS: usize = if cfg!(tensalloc_loom) { 2 } else { 1 << 16 };
 const PROBES: usize = if cfg!(tensalloc_loom) { 2 } else { 8 };
 
-/// Any thread may use it.
+/// Any thread may search it. Only the holder of the device's lock changes it.
 #[derive(Debug)]
 pub struct Directory {
-    slots: Box<[AtomicU32]>,
+    slots: Box<[AtomicU32; SLOTS]>,
     overflow: Mutex<HashMap<u64, BlockId>>,
 }
 
 impl Default for Directory {
     fn default() -> Self {
-        Self { slots: (0..SLOTS).map(|_| AtomicU32::new(0)).collect(), overflow: Mutex::default() }
+        let slots = Box::from_iter((0..SLOTS).map(|_| AtomicU32::new(0))).try_into();
+        Self { slots: slots.expect("there are that many"), overflow: Mutex::default() }
     }
 }
 
@@ -39,41 +41,47 @@ impl Directory {
         self.overflow.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Enters a block that the caller holds.
+    /// Enters the block that has just been allocated at `address`.
     #[inline]
-    pub fn insert(&self, headers: &Headers, block: BlockId) {
-        let (address, number) = (headers.get(block).address(), BlockId::number(Some(block)));
-        // Release pairs with `slot_of`: a search for another address reads this block's header too.
-        let take = |slot: &AtomicU32| slot.compare_exchange(0, number, Release, Relaxed).is_ok();
-        if !self.slots_of(address).any(take) {
-            self.overflow().insert(address, block);
+    pub fn insert(&self, address: u64, block: BlockId) {
+        match self.slots_of(address).find(|slot| slot.load(Relaxed) == 0) {
+            // Release pairs with `find`: a search for another address reads this block's header too.
+            Some(slot) => slot.store(BlockId::number(Some(block)), Release),
+            None => drop(self.overflow().insert(address, block)),
         }
     }
 
+    /// Undoes [`insert`](Self::insert).
     #[inline]
-    fn slot_of(&self, headers: &Headers, address: u64) -> Option<(&AtomicU32, BlockId)> {
-        self.slots_of(address).find_map(|slot| {
+    pub fn remove(&self, address: u64, block: BlockId) {
+        match self.slots_of(address).find(|slot| BlockId::new(slot.load(Relaxed)) == Some(block)) {
+            Some(slot) => slot.store(0, Relaxed),
+            None => drop(self.overflow().remove(&address)),
+        }
+    }
+
+    /// The block that starts at `address`, live or cached.
+    #[inline(always)]
+    pub fn find<'a>(
+        &self,
+        headers: &'a Headers,
+        address: u64,
+    ) -> Option<(BlockId, &'a BlockHeader)> {
+        for slot in self.slots_of(address) {
             // Acquire pairs with `insert`. Without it, the header could show an address that it had
             // before, which may be the one that is sought.
-            let block = BlockId::new(slot.load(Acquire))?;
-            (headers.get(block).address() == address).then_some((slot, block))
-        })
+            if let Some(block) = BlockId::new(slot.load(Acquire))
+                && let header = headers.get(block)
+                && header.address() == address
+            {
+                return Some((block, header));
+            }
+        }
+        self.find_in_overflow(address).map(|block| (block, headers.get(block)))
     }
 
-    /// The live block that starts at `address`.
-    #[inline]
-    pub fn find(&self, headers: &Headers, address: u64) -> Option<BlockId> {
-        let found = self.slot_of(headers, address).map(|(_, block)| block);
-        found.or_else(|| self.overflow().get(&address).copied())
-    }
-
-    /// Takes that block out. Of two calls for one address, only one gets it.
-    #[inline]
-    pub fn remove(&self, headers: &Headers, address: u64) -> Option<BlockId> {
-        let Some((slot, block)) = self.slot_of(headers, address) else {
-            return self.overflow().remove(&address);
-        };
-        let number = BlockId::number(Some(block));
-        slot.compare_exchange(number, 0, Relaxed, Relaxed).is_ok().then_some(block)
+    #[cold]
+    fn find_in_overflow(&self, address: u64) -> Option<BlockId> {
+        self.overflow().get(&address).copied()
     }
 }

@@ -42,7 +42,7 @@ pub struct BlockHeader {
     tracked: AtomicBool,
     /// For a block that is known by pointer: its [`HomeStream`], and otherwise 0.
     home: AtomicU64,
-    /// For such a block: its size before rounding.
+    /// For such a block: its size before rounding while the program holds it, and otherwise 0.
     requested: AtomicUsize,
     /// In a cache: the number of the next block down.
     pub(super) below: AtomicU32,
@@ -102,8 +102,14 @@ impl BlockHeader {
     }
 
     #[inline]
-    pub(crate) fn set_requested(&self, bytes: usize) {
+    pub fn set_requested(&self, bytes: usize) {
         self.requested.store(bytes, Relaxed);
+    }
+
+    /// Ends the program's hold on the block, and returns its request. Of two calls, one gets 0.
+    #[inline]
+    pub fn take_requested(&self) -> usize {
+        self.requested.swap(0, Relaxed)
     }
 
     pub(crate) fn track(&self) {
@@ -115,17 +121,24 @@ impl BlockHeader {
 const FIRST: usize = if cfg!(tensalloc_loom) { 4 } else { 64 };
 
 /// A table of headers that never moves, and is read without a lock.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Headers {
-    pages: [OnceLock<Box<[BlockHeader]>>; u32::BITS as usize],
+    /// By the logarithm of their length.
+    pages: [OnceLock<Box<[BlockHeader]>>; usize::BITS as usize],
+}
+
+impl Default for Headers {
+    fn default() -> Self {
+        Self { pages: [const { OnceLock::new() }; usize::BITS as usize] }
+    }
 }
 
 impl Headers {
     #[inline]
     fn place(id: BlockId) -> (usize, usize) {
         let position = id.index() + FIRST;
-        let page = (position / FIRST).ilog2() as usize;
-        (page, position - (FIRST << page))
+        let page = position.ilog2() as usize;
+        (page, position ^ (1 << page))
     }
 
     /// Describes a new block. Call it under the device's lock.
@@ -138,7 +151,7 @@ impl Headers {
         timeline: TimelineId,
     ) -> &BlockHeader {
         let (page, index) = Self::place(id);
-        let make = || (0..FIRST << page).map(|_| BlockHeader::new()).collect();
+        let make = || (0..1 << page).map(|_| BlockHeader::new()).collect();
         let header: &BlockHeader = &self.pages[page].get_or_init(make)[index];
         header.address.store(address, Relaxed);
         header.size.store(size, Relaxed);

@@ -9,5 +9,5 @@ mod headers;
 mod stacks;
 
 pub use directory::Directory;
-pub use headers::{BlockId, Headers};
-pub use stacks::{Cache, SharedCaches};
+pub use headers::{BlockHeader, BlockId, Headers};
+pub use stacks::{Cache, Drain, SharedCaches};

@@ -47,6 +47,28 @@ impl Stack {
         // Release pairs with `top`: it hands over the header, and the work queued on the block.
         self.0.compare_exchange(top.0, top.replaced_by(number).0, Release, Relaxed).is_ok()
     }
+
+    /// Empties the stack, and returns what was its top.
+    #[inline]
+    fn take(&self) -> Option<BlockId> {
+        loop {
+            let top = self.top();
+            if top.block().is_none() || self.replace(top, 0) {
+                return top.block();
+            }
+        }
+    }
+}
+
+/// Which blocks a drain takes.
+#[derive(Clone, Copy, Debug)]
+pub enum Drain {
+    /// The large ones, but for any that a push hid by racing with an earlier drain.
+    Large,
+    /// Likewise, of every size.
+    Seen,
+    /// Each that was pushed before the call and has not been popped. It looks at every stack.
+    All,
 }
 
 /// Stacks of freed blocks, by size.
@@ -73,111 +95,89 @@ impl Cache {
         Zone::of(size) as usize * (SETS / 2) + hash % (SETS / 2)
     }
 
-    /// Takes a storage's block of exactly `size` bytes.
-    #[inline]
-    pub fn pop(&self, headers: &Headers, size: usize) -> Option<BlockId> {
-        self.pop_of(headers, size, None)
-    }
-
-    /// Takes a block of exactly `size` bytes that has this home. Streams that are known by handle may
-    /// share a cache.
-    #[inline]
-    pub(crate) fn pop_of(
+    /// Takes a block of exactly `size` bytes that has this home, or with none a storage's. Streams that
+    /// are known by handle may share a cache.
+    #[inline(always)]
+    pub fn pop<'a>(
         &self,
-        headers: &Headers,
+        headers: &'a Headers,
         size: usize,
         home: Option<HomeStream>,
-    ) -> Option<BlockId> {
-        self.sets[Self::set_of(size)].iter().find_map(|stack| {
-            loop {
-                let top = stack.top();
-                let block = top.block()?;
-                let header = headers.get(block);
-                if (header.size(), header.home()) != (size, home) {
-                    return None;
-                }
+    ) -> Option<(BlockId, &'a BlockHeader)> {
+        for stack in &self.sets[Self::set_of(size)] {
+            while let top = stack.top()
+                && let Some(block) = top.block()
+                && let header = headers.get(block)
+                && (header.size(), header.home()) == (size, home)
+            {
                 if stack.replace(top, header.below.load(Relaxed)) {
-                    return Some(block);
+                    return Some((block, header));
                 }
             }
-        })
+        }
+        None
     }
 
-    /// Keeps `block`, which the caller gives up.
-    #[inline]
-    pub fn push(&self, headers: &Headers, block: BlockId) {
-        let header = headers.get(block);
-        let size = header.size();
-        let index = Self::set_of(size);
-        let is_alike = |top: &BlockHeader| (top.size(), top.home()) == (size, header.home());
-        let suits = |stack: &&Stack| stack.top().block().is_none_or(|b| is_alike(headers.get(b)));
-        let set = &self.sets[index];
-        let stack = set.iter().find(suits).unwrap_or(&set[WAYS - 1]);
+    /// Keeps `block`, whose header this is, and which the caller gives up.
+    #[inline(always)]
+    pub fn push(&self, headers: &Headers, block: BlockId, header: &BlockHeader) {
+        let (size, home) = (header.size(), header.home());
+        let (set, mut way) = (Self::set_of(size), 0);
         loop {
+            let stack = &self.sets[set][way];
             let top = stack.top();
+            let below = top.block().map(|below| headers.get(below));
+            if way < WAYS - 1 && below.is_some_and(|it| (it.size(), it.home()) != (size, home)) {
+                way += 1;
+                continue;
+            }
+            let stacked = below.map_or(0, |below| below.stacked.load(Relaxed));
             header.below.store(BlockId::number(top.block()), Relaxed);
-            header.stacked.store(size.wrapping_add(stacked(headers, top)), Relaxed);
+            header.stacked.store(size.wrapping_add(stacked), Relaxed);
             if stack.replace(top, BlockId::number(Some(block))) {
                 break;
             }
         }
-        if self.used.load(Relaxed) & (1 << index) == 0 {
-            self.used.fetch_or(1 << index, Relaxed);
+        if self.used.load(Relaxed) & (1 << set) == 0 {
+            self.used.fetch_or(1 << set, Relaxed);
         }
     }
 
-    /// Hands over the large blocks, but for any that a racing push hides.
+    /// Takes blocks out, and hands each to `each`.
     #[inline]
-    pub fn drain_large(&self, headers: &Headers, mut each: impl FnMut(BlockId)) {
+    pub fn drain(&self, headers: &Headers, which: Drain, mut each: impl FnMut(BlockId)) {
         let used = self.used.load(Relaxed);
-        let small = (1 << (SETS / 2)) - 1;
-        let mut sets = used & !small;
+        let mut sets = match which {
+            Drain::Large => used & (u64::MAX << (SETS / 2)),
+            Drain::Seen => used,
+            Drain::All => u64::MAX >> (64 - SETS),
+        };
         if sets != 0 {
-            self.used.store(used & small, Relaxed);
+            self.used.store(used & !sets, Relaxed);
         }
         while sets != 0 {
-            self.drain_set(sets.trailing_zeros() as usize, headers, &mut each);
+            for stack in &self.sets[sets.trailing_zeros() as usize] {
+                let mut next = stack.take();
+                while let Some(block) = next {
+                    next = BlockId::new(headers.get(block).below.load(Relaxed));
+                    each(block);
+                }
+            }
             sets &= sets - 1;
         }
     }
 
-    /// Hands over every block that was pushed before this call and has not been popped.
-    pub fn drain(&self, headers: &Headers, mut each: impl FnMut(BlockId)) {
-        self.used.store(0, Relaxed);
-        (0..SETS).for_each(|set| self.drain_set(set, headers, &mut each));
-    }
-
-    #[inline]
-    fn drain_set(&self, set: usize, headers: &Headers, each: &mut impl FnMut(BlockId)) {
-        for stack in &self.sets[set] {
-            let mut next = loop {
-                let top = stack.top();
-                if top.block().is_none() || stack.replace(top, 0) {
-                    break top.block();
-                }
-            };
-            while let Some(block) = next {
-                next = BlockId::new(headers.get(block).below.load(Relaxed));
-                each(block);
-            }
-        }
-    }
-
     /// Whether nothing has been pushed since the last drain, but for what a racing push hides.
+    #[inline]
     pub fn seems_empty(&self) -> bool {
         self.used.load(Relaxed) == 0
     }
 
     /// The bytes held: exact, unless other threads are pushing or popping.
     pub fn bytes(&self, headers: &Headers) -> usize {
-        let stacks = self.sets.iter().flatten();
-        stacks.fold(0, |sum, stack| sum.saturating_add(stacked(headers, stack.top())))
+        let tops = self.sets.iter().flatten().filter_map(|stack| stack.top().block());
+        tops.fold(0, |sum, top| sum.saturating_add(headers.get(top).stacked.load(Relaxed)))
     }
-}
-
-#[inline]
-fn stacked(headers: &Headers, top: Top) -> usize {
-    top.block().map_or(0, |block| headers.get(block).stacked.load(Relaxed))
 }
 
 /// The caches of blocks that are known by pointer. A stream's handle picks one, so that finding it takes

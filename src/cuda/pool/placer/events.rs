@@ -2,6 +2,7 @@
 
 use super::{Account, IDLE_TIMELINES, Placer};
 use crate::cuda::order::{HostWait, Kind, SyncPoint, TimelineId};
+use crate::cuda::pool::cache::Drain;
 
 impl Placer {
     /// Empties the caches, records the events that are lacking, and learns what has completed, for every
@@ -19,10 +20,12 @@ impl Placer {
             };
             let cache = self.accounts[timeline.index()].cache.as_ref();
             if is_finished || cache.is_some_and(|cache| !cache.seems_empty()) {
-                self.drain(timeline);
+                self.drain(timeline, if is_finished { Drain::All } else { Drain::Seen });
             }
-            let _ = self.timelines.record_if_owned(timeline);
-            self.poll(timeline);
+            if self.timelines[timeline].can_progress() {
+                let _ = self.timelines.record_if_owned(timeline);
+                self.poll(timeline);
+            }
             if is_finished && self.timelines[timeline].is_idle() {
                 self.timelines.close(timeline);
                 self.accounts[timeline.index()] = Account::default();
@@ -77,7 +80,7 @@ impl Placer {
 
     /// The first half of a trim: frees every cached block, and says what the host is to wait for.
     pub fn begin_trim(&mut self) -> HostWait {
-        self.timelines.ids().for_each(|timeline| self.drain(timeline));
+        self.timelines.ids().for_each(|timeline| self.drain(timeline, Drain::All));
         self.process_events(None);
         self.timelines.host_wait()
     }

@@ -10,10 +10,9 @@ mod events;
 mod report;
 mod streams;
 
-use core::mem;
 use std::sync::Arc;
 
-use super::cache::{BlockId, Cache, Headers, SharedCaches};
+use super::cache::{BlockId, Cache, Directory, Drain, Headers, SharedCaches};
 use super::memory::Memory;
 use super::policy::{self, Demand, LoopDetector, Pressure, Zone};
 use super::space::AddressSpace;
@@ -49,6 +48,7 @@ pub struct Placer {
     timelines: Timelines,
     space: AddressSpace,
     headers: Arc<Headers>,
+    directory: Arc<Directory>,
     shared_caches: SharedCaches,
     /// By timeline.
     accounts: Vec<Account>,
@@ -75,6 +75,7 @@ impl Placer {
     pub fn new(
         memory: Memory,
         headers: Arc<Headers>,
+        directory: Arc<Directory>,
         legacy: Arc<Cache>,
         shared_caches: SharedCaches,
     ) -> Self {
@@ -82,6 +83,7 @@ impl Placer {
             timelines: Timelines::new(memory.context()),
             space: AddressSpace::new(memory),
             headers,
+            directory,
             shared_caches,
             accounts: Vec::new(),
             drained: Vec::new(),
@@ -141,7 +143,7 @@ impl Placer {
         }
         // Large blocks merge first, which keeps the pool as tight as if it had no cache.
         if Zone::of(size) == Zone::Large {
-            self.drain_from(timeline, Zone::Large);
+            self.drain(timeline, Drain::Large);
             self.loop_detector.note(size, self.accounts[timeline.index()].large);
         }
         let id = match self.space.take_best_fit(timeline, size) {
@@ -154,6 +156,7 @@ impl Placer {
         let header = self.headers.issue(id, self.space.blocks()[id].start, size, timeline);
         if let Some(home) = request.home {
             header.set_home(home);
+            self.directory.insert(header.address(), id);
             self.timelines[timeline].retain();
         }
         Ok(id)
@@ -164,7 +167,7 @@ impl Placer {
     fn search(&mut self, user: Resolved<'_>, request: BlockRequest) -> Result<BlockId, Error> {
         let (timeline, BlockRequest { size, pressure, .. }) = (user.timeline, request);
         self.was_refused |= pressure == Pressure::Shortage;
-        self.drain(timeline);
+        self.drain(timeline, if pressure == Pressure::Shortage { Drain::All } else { Drain::Seen });
         if let Some(id) = self.space.take_best_fit(timeline, size) {
             return Ok(id);
         }
@@ -226,31 +229,24 @@ impl Placer {
         self.allocated -= header.size();
         self.accounts[header.timeline().index()].large -= large(header.size());
         if header.home().is_some() {
+            self.directory.remove(header.address(), id);
             self.timelines[header.timeline()].release();
         }
         self.space.free(id, point);
     }
 
-    /// Frees the blocks in the cache of `timeline`.
-    fn drain(&mut self, timeline: TimelineId) {
-        self.drain_from(timeline, Zone::Small);
-    }
-
-    /// Frees those of them that are in the zone `least` or a larger one.
+    /// Frees blocks that are in the cache of `timeline`.
     #[inline]
-    fn drain_from(&mut self, timeline: TimelineId, least: Zone) {
+    fn drain(&mut self, timeline: TimelineId, which: Drain) {
         let Some(cache) = &self.accounts[timeline.index()].cache else {
             return;
         };
-        let mut drained = mem::take(&mut self.drained);
-        match least {
-            Zone::Large => cache.drain_large(&self.headers, |id| drained.push(id)),
-            Zone::Small => cache.drain(&self.headers, |id| drained.push(id)),
-        }
-        for id in drained.drain(..) {
+        cache.drain(&self.headers, which, |id| self.drained.push(id));
+        for index in 0..self.drained.len() {
+            let id = self.drained[index];
             let point = self.timelines.sync_point(self.headers.get(id).timeline());
             self.free(id, point);
         }
-        self.drained = drained;
+        self.drained.clear();
     }
 }

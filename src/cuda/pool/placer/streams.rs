@@ -8,7 +8,7 @@ use crate::cuda::order::{
     Key, Kind, Resolved, StreamName, StreamOwner, StreamState, TimelineId, context_of,
     driver_stream,
 };
-use crate::cuda::pool::cache::Cache;
+use crate::cuda::pool::cache::{Cache, Drain};
 use crate::storage::{Error, Stream};
 
 impl Placer {
@@ -79,7 +79,7 @@ impl Placer {
     /// behind all that it has freed: that memory can then serve meanwhile.
     pub fn prepare_capture(&mut self, stream: &StreamState) -> Result<(), Error> {
         let timeline = stream.timeline();
-        self.drain(timeline);
+        self.drain(timeline, Drain::All);
         self.timelines.sync_point(timeline);
         Ok(self.timelines.record_event(Resolved { timeline, stream: stream.stream() })?)
     }
