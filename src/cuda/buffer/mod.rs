@@ -9,7 +9,6 @@ mod tracked;
 
 use core::fmt;
 use core::marker::PhantomData;
-use core::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -107,18 +106,6 @@ impl<T: Pod> Buffer<T> {
     /// The bytes, whose later uses follow all of the buffer's.
     pub fn into_storage(mut self) -> Result<Storage, Error> {
         self.memory.settled().cloned()
-    }
-
-    /// Some of the elements, to read.
-    pub fn part(&self, range: impl RangeBounds<usize>) -> Result<Part<&Self>, Error> {
-        Part::new(self, range)
-    }
-
-    /// Some of the elements, to write. Shared bytes are copied now, so that running out of memory is an
-    /// error here and not a null address later.
-    pub fn part_mut(&mut self, range: impl RangeBounds<usize>) -> Result<Part<&mut Self>, Error> {
-        self.memory.make_writable()?;
-        Part::new(self, range)
     }
 
     /// The address, for a kernel on `stream` that only reads it.

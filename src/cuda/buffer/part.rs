@@ -20,8 +20,22 @@ pub struct Part<B> {
     len: usize,
 }
 
+impl<T: Pod> Buffer<T> {
+    /// Some of the elements, to read.
+    pub fn part(&self, range: impl RangeBounds<usize>) -> Result<Part<&Self>, Error> {
+        Part::new(self, range)
+    }
+
+    /// Some of the elements, to write. Shared bytes are copied now, so that running out of memory is an
+    /// error here and not a null address later.
+    pub fn part_mut(&mut self, range: impl RangeBounds<usize>) -> Result<Part<&mut Self>, Error> {
+        self.memory.make_writable()?;
+        Part::new(self, range)
+    }
+}
+
 impl<T: Pod, B: Deref<Target = Buffer<T>>> Part<B> {
-    pub(super) fn new(buffer: B, range: impl RangeBounds<usize>) -> Result<Self, Error> {
+    fn new(buffer: B, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let (start, end) = block::ends(range, buffer.len());
         let bytes = |count: usize| count.saturating_mul(size_of::<T>());
         if start > end || end > buffer.len() {

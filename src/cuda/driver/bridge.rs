@@ -1,13 +1,13 @@
 //! Contexts and streams as cudarc's safe types.
 
-use core::mem::{self, ManuallyDrop};
+use core::mem::ManuallyDrop;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::error::{Cause, Result};
-use super::library::{call, is_forked};
+use super::library::call;
 use super::{Context, OwnedStream, StreamRef};
 
 /// Who a `CudaContext` is for. Each holds a switch for event tracking and the last error, and a
@@ -92,24 +92,4 @@ impl<'a> StreamRef<'a> {
         // SAFETY: the caller's contract.
         Ok(unsafe { context.wrap_borrowed_stream(self.raw()) })
     }
-}
-
-/// Streams whose owner has gone while cudarc could still reach them.
-static ORPHANS: Mutex<Vec<(Arc<CudaStream>, OwnedStream)>> = Mutex::new(Vec::new());
-
-/// Keeps `stream` alive until `lent` has no other holder.
-pub(super) fn adopt(lent: Arc<CudaStream>, stream: OwnedStream) {
-    if is_forked() {
-        return mem::forget((lent, stream));
-    }
-    ORPHANS.lock().unwrap_or_else(PoisonError::into_inner).push((lent, stream));
-}
-
-/// Destroys the adopted streams that nothing can reach any more.
-pub(super) fn sweep() {
-    let mut orphans = ORPHANS.lock().unwrap_or_else(PoisonError::into_inner);
-    let unreachable: Vec<_> =
-        orphans.extract_if(.., |(lent, _)| Arc::get_mut(lent).is_some()).collect();
-    drop(orphans);
-    drop(unreachable);
 }

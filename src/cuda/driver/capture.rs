@@ -1,7 +1,6 @@
 //! Stream capture, and the life of the graph being captured.
 
 use core::ffi::c_void;
-use core::marker::PhantomData;
 use core::ptr;
 // Not `crate::sync`: the driver's thread is not loom's.
 use core::sync::atomic::{AtomicBool, Ordering};
@@ -24,34 +23,6 @@ pub enum CaptureMode {
     ThreadLocal,
     /// None.
     Relaxed,
-}
-
-/// Keeps this thread in relaxed capture mode, in which its queries and allocations do not
-/// invalidate a capture.
-#[must_use = "the mode is relaxed only while this lives"]
-pub struct Relaxed {
-    before: Mode,
-    this_thread: PhantomData<*const ()>,
-}
-
-impl Relaxed {
-    /// Relaxes this thread.
-    #[inline]
-    pub fn enter() -> Result<Self> {
-        library::load()?;
-        let mut mode = Mode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: `mode` is writable.
-        unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
-        Ok(Self { before: mode, this_thread: PhantomData })
-    }
-}
-
-impl Drop for Relaxed {
-    #[inline]
-    fn drop(&mut self) {
-        // SAFETY: the field is writable.
-        let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut self.before)) };
-    }
 }
 
 /// A capture in progress.

@@ -6,11 +6,10 @@ use core::ptr;
 // Not `crate::sync`: a retained context outlives any one of loom's executions.
 use core::sync::atomic::{AtomicPtr, Ordering};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstreamCaptureMode as Mode};
 
-use super::Relaxed;
 use super::error::{Cause, Result};
-use super::library::{call, device_count};
+use super::library::{self, call, device_count};
 use crate::Device;
 
 /// A device's primary context: the one that the CUDA runtime, PyTorch and cudarc use. It is never
@@ -54,6 +53,34 @@ impl Drop for Entered {
             // SAFETY: the place is writable, and the top of the stack is what `enter` pushed.
             let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
         }
+    }
+}
+
+/// Keeps this thread in relaxed capture mode, in which its queries and allocations do not
+/// invalidate a capture.
+#[must_use = "the mode is relaxed only while this lives"]
+pub struct Relaxed {
+    before: Mode,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Relaxed {
+    /// Relaxes this thread.
+    #[inline]
+    pub fn enter() -> Result<Self> {
+        library::load()?;
+        let mut mode = Mode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` is writable.
+        unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        Ok(Self { before: mode, this_thread: PhantomData })
+    }
+}
+
+impl Drop for Relaxed {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is writable.
+        let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut self.before)) };
     }
 }
 

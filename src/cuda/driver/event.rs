@@ -1,8 +1,8 @@
-//! Points in a stream's work.
+//! Points in a stream's work, and waiting for them.
 
 use core::ptr;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUevent_wait_flags as Wait};
 
 use super::error::{Cause, Result, check, completion};
 use super::library::{self, RECORD_CONTEXT, call};
@@ -43,10 +43,6 @@ impl Event {
         self.context
     }
 
-    pub(super) fn raw(&self) -> sys::CUevent {
-        self.raw
-    }
-
     /// Makes this stand for the work queued so far on `stream`, which is of the same device.
     #[inline]
     pub fn record(&self, stream: StreamRef<'_>) -> Result<()> {
@@ -80,5 +76,27 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: nothing uses the handle again. Streams that wait on the event go on waiting.
         let _ = self.context.run(|| unsafe { call!(cuEventDestroy_v2(self.raw)) });
+    }
+}
+
+impl StreamRef<'_> {
+    /// Orders later work after what `event` stands for now. The event may be of any device.
+    pub fn wait(self, event: &Event) -> Result<()> {
+        let flags = Wait::CU_EVENT_WAIT_DEFAULT as u32;
+        // SAFETY: the stream and the event are alive.
+        self.context().run(|| unsafe { call!(cuStreamWaitEvent(self.raw(), event.raw, flags)) })
+    }
+
+    /// As [`wait`](Self::wait), for an event that other code records. If that was in a capture, this
+    /// fails and invalidates the capture, where a plain wait would make this stream join it.
+    pub fn wait_outside_capture(self, event: &Event) -> Result<()> {
+        if event.is_complete()? { Ok(()) } else { self.wait(event) }
+    }
+
+    /// Orders later work after the work queued so far on `other`, which may be of any device.
+    pub fn wait_for(self, other: StreamRef<'_>) -> Result<()> {
+        let event = Event::new(other.context())?;
+        event.record(other)?;
+        self.wait(&event)
     }
 }

@@ -3,67 +3,13 @@
 use core::ffi::c_void;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
-use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{self, CUevent_wait_flags as Wait};
+use cudarc::driver::sys;
 
 use super::error::{Result, check, completion};
 use super::library::{self, STREAM_ID, call};
-use super::{Address, Context, Event, bridge};
+use super::{Address, Context};
 use crate::Device;
-
-/// A stream that is not ordered with the legacy stream, and is destroyed when dropped.
-#[derive(Debug)]
-pub struct OwnedStream {
-    stream: StreamRef<'static>,
-    lent: OnceLock<Arc<CudaStream>>,
-}
-
-impl OwnedStream {
-    /// A new stream on the device of `context`.
-    pub fn new(context: Context) -> Result<Self> {
-        let (mut raw, flags) =
-            (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        // SAFETY: `raw` is writable.
-        context.run(|| unsafe { call!(cuStreamCreate(&mut raw, flags)) })?;
-        bridge::sweep();
-        Ok(Self { stream: StreamRef { raw, context, alive: PhantomData }, lent: OnceLock::new() })
-    }
-
-    /// The stream, for as long as this lives.
-    #[inline]
-    pub fn as_ref(&self) -> StreamRef<'_> {
-        self.stream
-    }
-
-    /// Whether a clone of [`cudarc`](Self::cudarc)'s result is alive.
-    pub fn is_lent(&self) -> bool {
-        self.lent.get().is_some_and(|lent| Arc::strong_count(lent) > 1)
-    }
-
-    /// The stream, for cudarc's calls. A clone puts its destruction off.
-    pub fn cudarc(&self) -> Result<&Arc<CudaStream>> {
-        match self.lent.get() {
-            Some(lent) => Ok(lent),
-            // SAFETY: `drop` spares the handle while a clone exists.
-            None => unsafe { self.stream.lend() }.map(|lent| self.lent.get_or_init(|| lent)),
-        }
-    }
-}
-
-impl Drop for OwnedStream {
-    fn drop(&mut self) {
-        let stream = self.stream;
-        if let Some(mut lent) = self.lent.take()
-            && Arc::get_mut(&mut lent).is_none()
-        {
-            return bridge::adopt(lent, Self { stream, lent: OnceLock::new() });
-        }
-        // SAFETY: nothing borrows the handle any more. Work that is queued still runs.
-        let _ = stream.context.run(|| unsafe { call!(cuStreamDestroy_v2(stream.raw)) });
-    }
-}
 
 /// A stream that is alive for `'a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,26 +108,6 @@ impl StreamRef<'_> {
     pub fn is_idle(self) -> Result<bool> {
         // SAFETY: the stream is alive.
         self.context.run_relaxed(|| completion(unsafe { call!(cuStreamQuery(self.raw)) }))
-    }
-
-    /// Orders later work after what `event` stands for now. The event may be of any device.
-    pub fn wait(self, event: &Event) -> Result<()> {
-        let flags = Wait::CU_EVENT_WAIT_DEFAULT as u32;
-        // SAFETY: the stream and the event are alive.
-        self.context.run(|| unsafe { call!(cuStreamWaitEvent(self.raw, event.raw(), flags)) })
-    }
-
-    /// As [`wait`](Self::wait), for an event that other code records. If that was in a capture, this
-    /// fails and invalidates the capture, where a plain wait would make this stream join it.
-    pub fn wait_outside_capture(self, event: &Event) -> Result<()> {
-        if event.is_complete()? { Ok(()) } else { self.wait(event) }
-    }
-
-    /// Orders later work after the work queued so far on `other`, which may be of any device.
-    pub fn wait_for(self, other: StreamRef<'_>) -> Result<()> {
-        let event = Event::new(other.context)?;
-        event.record(other)?;
-        self.wait(&event)
     }
 
     /// Queues the setting of `len` bytes from `to` to `byte`.
