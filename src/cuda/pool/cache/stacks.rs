@@ -127,7 +127,7 @@ impl Cache {
             let stack = &self.sets[set][way];
             let top = stack.top();
             let below = top.block().map(|below| headers.get(below));
-            if way < WAYS - 1 && below.is_some_and(|it| (it.size(), it.home()) != (size, home)) {
+            if way + 1 < WAYS && below.is_some_and(|it| (it.size(), it.home()) != (size, home)) {
                 way += 1;
                 continue;
             }
