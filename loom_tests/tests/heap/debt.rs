@@ -41,23 +41,3 @@ fn an_audit_against_the_first_grant_in_a_new_region() {
         world.race(|| world.heap.tick(LATER, true), || world.uncached().alloc(pages(2)));
     });
 }
-
-#[test]
-fn following_a_block_against_its_allocation_in_a_new_region() {
-    model(SHALLOW, |world| {
-        world.heap.set_huge_pages(HugePages::Auto);
-        world.race(|| world.heap.follow_writes(), || world.uncached().alloc(pages(3 * HUGE_PAGE)));
-    });
-}
-
-#[test]
-fn following_a_block_against_its_purge() {
-    model(SHALLOW, |world| {
-        let user = world.uncached();
-        world.heap.set_huge_pages(HugePages::Auto);
-        // One huge page is granted at once, and the other two wait.
-        let block = user.alloc(pages(3 * HUGE_PAGE));
-        world.heap.set_limit(None, Some(0));
-        world.race(|| world.heap.follow_writes(), || user.free(block));
-    });
-}

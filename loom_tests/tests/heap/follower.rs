@@ -4,12 +4,14 @@ use std::alloc::Layout;
 use std::array;
 use std::ptr::NonNull;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use loom::cell::Cell;
 use tensalloc::internal::heap::{
-    Backing, Blank, Extent, HUGE_PAGE, Heap, HugePages, MoveError, Os, PAGE, Room,
+    Backing, Blank, Extent, HUGE_PAGE, Heap, HugePages, MoveError, Os, PAGE, Presence, Room,
 };
-use tensalloc_loom::heap::{MIDDLING, ModelOs, SHALLOW, World, model, pages};
+use tensalloc_loom::heap::{ModelOs, SHALLOW, World, model, pages};
 use tensalloc_loom::race;
 
 /// One huge page of it is granted at once, and the other two wait.
@@ -20,6 +22,10 @@ struct Watched<'a> {
     os: &'a ModelOs,
     /// A cell for each huge page. Advice reads it, and a move writes it.
     mappings: Mutex<[Cell<()>; 16]>,
+    /// The address of the one huge page that the program has written, or zero if it has written each that it
+    /// was granted. Loom does not see these two, which stand for the kernel.
+    written: AtomicUsize,
+    anonymous: AtomicUsize,
 }
 
 impl Watched<'_> {
@@ -53,6 +59,22 @@ unsafe impl Os for Watched<'_> {
         unsafe { self.os.move_pages(from, to) }
     }
 
+    fn anonymous_memory(&self) -> Option<usize> {
+        Some(self.anonymous.fetch_add(1, Relaxed) + 1)
+    }
+
+    fn data_probe(&self) -> impl FnMut(usize) -> Option<bool> {
+        |_| Some(self.written.load(Relaxed) == 0)
+    }
+
+    fn scan(&self, Extent { addr, len }: Extent, mut visit: impl FnMut(usize, Presence)) -> bool {
+        for page in (addr..addr + len).step_by(PAGE) {
+            let is_written = page - page % (HUGE_PAGE * PAGE) == self.written.load(Relaxed);
+            visit(page, if is_written { Presence::Own } else { Presence::Absent });
+        }
+        true
+    }
+
     fn create<T: Blank>(&self) -> Option<NonNull<T>> {
         self.os.create()
     }
@@ -80,12 +102,18 @@ unsafe impl Os for Watched<'_> {
     }
 }
 
+fn watched_heap(world: &World) -> Box<Heap<Watched<'_>>> {
+    let mappings = Mutex::new(array::from_fn(|_| Cell::new(())));
+    let os = Watched { os: world.os(), mappings, written: 0.into(), anonymous: 0.into() };
+    // Loom's stacks are too small to build a second heap on this one.
+    let ((), heap) = race(|| (), || Box::new(Heap::new(os)));
+    heap.set_huge_pages(HugePages::Auto);
+    heap
+}
+
 /// Races the reclaimer, after it has followed a block for `head_start` steps, against a move of that block.
 fn follow_against_move(world: &World, head_start: usize) {
-    let mappings = Mutex::new(array::from_fn(|_| Cell::new(())));
-    // Loom's stacks are too small to build a second heap on this one.
-    let ((), heap) = race(|| (), || Box::new(Heap::new(Watched { os: world.os(), mappings })));
-    heap.set_huge_pages(HugePages::Auto);
+    let heap = watched_heap(world);
     // The second keeps the first from growing where it is.
     let [block, neighbour] = [BLOCK, pages(2)].map(|it| heap.alloc(None, it, false).unwrap());
     (0..head_start).for_each(|_| assert_eq!(heap.follow_writes(), Some(true)));
@@ -105,19 +133,52 @@ fn advice_against_a_move() {
     model(SHALLOW, |world| follow_against_move(world, 0));
 }
 
-/// The last advice empties the slot, so the mover finds nothing to withdraw.
 #[test]
 fn the_last_advice_against_a_move() {
     model(SHALLOW, |world| follow_against_move(world, 1));
 }
 
 #[test]
-fn a_block_that_is_freed_while_it_is_advised_waits_no_more() {
-    model(MIDDLING, |world| {
-        let user = world.uncached();
-        world.heap.set_huge_pages(HugePages::Auto);
-        let block = user.alloc(BLOCK);
-        world.race(|| world.heap.follow_writes(), || user.free(block));
-        assert_eq!(world.heap.follow_writes(), None);
+fn taking_credit_back_against_a_move() {
+    const IDLE: Layout = pages(HUGE_PAGE);
+    model(SHALLOW, |world| {
+        let heap = watched_heap(world);
+        heap.os().written.store(1, Relaxed);
+        // These two take all the credit, and are never touched.
+        let [first, second] = [IDLE; 2].map(|it| heap.alloc(None, it, false).unwrap());
+        let (wanting, grown) = (pages(2 * HUGE_PAGE), pages(HUGE_PAGE + 1));
+        let block = heap.alloc(None, wanting, false).unwrap();
+        heap.os().written.store(block, Relaxed);
+        let (followed, first) = world.race(
+            || heap.follow_writes(),
+            // SAFETY: the block is live with that layout.
+            || unsafe { heap.realloc(None, first, IDLE, grown.size()) }.unwrap(),
+        );
+        assert_eq!(followed, Some(true));
+        // SAFETY: the race has ended.
+        unsafe { heap.check([(first, grown), (second, IDLE), (block, wanting)]) };
+    });
+}
+
+#[test]
+fn a_block_that_is_purged_while_it_is_advised_waits_no_more() {
+    model(SHALLOW, |world| {
+        let heap = watched_heap(world);
+        let block = heap.alloc(None, BLOCK, false).unwrap();
+        // SAFETY: the block is live with that layout.
+        world.race(|| heap.follow_writes(), || unsafe { heap.free(None, block, BLOCK) });
+        assert_eq!(heap.follow_writes(), None);
+        // SAFETY: the race has ended.
+        unsafe { heap.check([]) };
+    });
+}
+
+#[test]
+fn a_look_against_the_first_block_in_a_new_region() {
+    model(SHALLOW, |world| {
+        let heap = watched_heap(world);
+        let (_, block) = world.race(|| heap.follow_writes(), || heap.alloc(None, BLOCK, false));
+        // SAFETY: the race has ended.
+        unsafe { heap.check([(block.unwrap(), BLOCK)]) };
     });
 }

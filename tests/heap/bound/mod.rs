@@ -12,7 +12,7 @@ use tensalloc::internal::heap::{Extent, Heap, HugePages, Os, PAGE};
 
 use self::process::{Process, Worst};
 use self::program::Program;
-use crate::model::fake::{FakeOs, HUGE_PAGE_BYTES, MIB, Machine};
+use crate::model::fake::{FakeOs, GIB, HUGE_PAGE_BYTES, MIB, Machine};
 
 /// Runs each program on a new heap, which `prepare` may change first.
 fn runs(prepare: impl Fn(&Heap<FakeOs>)) -> impl Iterator<Item = (Program, Worst)> {
@@ -53,27 +53,50 @@ fn the_bound_breaks_if_untouched_pages_are_taken_for_resident() {
     assert!(runs(misled).any(|(_, worst)| worst.ratio > 4.0));
 }
 
-/// The share of a block of 1 GiB that gets huge pages, if `write` passes over it from its start while the
-/// reclaimer follows.
-fn share_in_huge_pages(write: impl Fn(&FakeOs, Extent)) -> f64 {
-    const LEN: usize = 1024 * MIB;
+/// The share of 1 GiB that gets huge pages, if it is allocated as blocks of `size`, and then gets a `write` to
+/// each 2 MiB while the reclaimer follows. `order` says which 2 MiB is the nth to be written.
+fn share_in_huge_pages(size: usize, order: fn(usize) -> usize, write: Write) -> f64 {
     let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
-    let start = heap.alloc(None, Layout::from_size_align(LEN, 16).unwrap(), false).unwrap();
-    let pieces = (start..start + LEN).step_by(HUGE_PAGE_BYTES);
-    for addr in pieces.clone() {
+    let layout = Layout::from_size_align(size, HUGE_PAGE_BYTES).unwrap();
+    let blocks = (0..GIB / size).map(|_| heap.alloc(None, layout, false).unwrap());
+    let pieces: Vec<_> = blocks.flat_map(|it| (it..it + size).step_by(HUGE_PAGE_BYTES)).collect();
+    let mut huge = 0;
+    for addr in (0..PIECES).map(|nth| pieces[order(nth)]) {
+        huge += usize::from(heap.os().state().ledger.is_huge(addr));
         write(heap.os(), Extent { addr, len: HUGE_PAGE_BYTES });
         heap.follow_writes();
     }
-    let huge = pieces.filter(|&addr| heap.os().state().ledger.is_huge(addr)).count();
-    (huge * HUGE_PAGE_BYTES) as f64 / LEN as f64
+    huge as f64 / PIECES as f64
 }
+
+const PIECES: usize = GIB / HUGE_PAGE_BYTES;
+
+type Write = fn(&FakeOs, Extent);
+const DATA: Write = |os, piece| os.state().fill(piece);
+// SAFETY: the piece is part of a live block.
+const ZEROS: Write = |os, piece| unsafe { os.zero(piece) };
+const ONE_PAGE: Write = |os, piece| os.state().fill(Extent { len: PAGE, ..piece });
 
 #[test]
 #[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
 fn huge_pages_follow_a_program_that_fills_its_block() {
-    let data = share_in_huge_pages(|os, piece| os.state().fill(piece));
-    // SAFETY: the piece is part of a live block.
-    let zeros = share_in_huge_pages(|os, piece| unsafe { os.zero(piece) });
-    let sparse = share_in_huge_pages(|os, piece| os.state().fill(Extent { len: PAGE, ..piece }));
-    assert!(data > 0.95 && zeros > 0.85 && sparse < 0.05, "{data}, {zeros}, {sparse}");
+    let shares = [DATA, ZEROS, ONE_PAGE].map(|write| share_in_huge_pages(GIB, |nth| nth, write));
+    assert!(shares[0] > 0.95 && shares[1] > 0.85 && shares[2] < 0.05, "{shares:?}");
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn huge_pages_follow_threads_that_each_fill_a_part() {
+    let four_at_once = |nth| nth % 4 * (PIECES / 4) + nth / 4;
+    let shares = [DATA, ZEROS].map(|write| share_in_huge_pages(GIB, four_at_once, write));
+    assert!(shares[0] > 0.9 && shares[1] > 0.6, "{shares:?}");
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn huge_pages_follow_a_program_that_allocates_first_and_writes_later() {
+    let last_block_first = |nth| PIECES - 4 - nth / 4 * 4 + nth % 4;
+    let orders: [fn(usize) -> usize; 2] = [|nth| nth, last_block_first];
+    let shares = orders.map(|order| share_in_huge_pages(8 * MIB, order, DATA));
+    assert!(shares.iter().all(|&share| share > 0.9), "{shares:?}");
 }

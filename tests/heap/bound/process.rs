@@ -43,6 +43,9 @@ pub struct Process<'a> {
     /// The most that has been written and resident at one time.
     written: usize,
     worst: Worst,
+    pace: usize,
+    /// The bytes that it will write before the reclaimer's next look.
+    until_look: usize,
 }
 
 impl<'a> Process<'a> {
@@ -56,6 +59,8 @@ impl<'a> Process<'a> {
             rng: Rng::with_seed(program.seed),
             written: 0,
             worst: Worst::default(),
+            pace: program.pace,
+            until_look: program.pace,
         };
         let live: Vec<_> = program.phases.iter().flat_map(|it| process.run_phase(it)).collect();
         // SAFETY: the program's threads all run on this one.
@@ -76,12 +81,19 @@ impl<'a> Process<'a> {
                     let old = blocks.remove(self.rng.usize(..blocks.len()));
                     self.free(old);
                 }
-                blocks.push(self.alloc(kind));
+                let block = self.alloc(kind);
+                if !phase.writes_late {
+                    self.use_block(block.extent, kind);
+                }
+                blocks.push(block);
                 let older = blocks.len().saturating_sub(GROWS_AFTER + 1);
                 if blocks[older].kind.grows {
                     self.grow(&mut blocks[older]);
                 }
             }
+        }
+        for block in blocks.iter().rev().filter(|_| phase.writes_late) {
+            self.use_block(block.extent, block.kind);
         }
         let mut kept = Vec::new();
         for (index, block) in blocks.into_iter().enumerate() {
@@ -107,7 +119,10 @@ impl<'a> Process<'a> {
         let mut block = Block { extent: Extent { addr: 0, len }, kind };
         let local = Some(self.threads[self.thread]);
         block.extent.addr = self.heap.alloc(local, block.layout(), kind.zeroed).expect("refused");
-        self.use_block(block.extent, kind);
+        // The heap clears a small block whole, so such a block counts as written.
+        if len <= SMALL_MAX && kind.zeroed {
+            self.heap.os().state().fill(block.extent);
+        }
         block
     }
 
@@ -130,15 +145,16 @@ impl<'a> Process<'a> {
     }
 
     fn use_block(&mut self, extent: Extent, kind: Kind) {
-        let (Extent { addr, len }, mut state) = (extent, self.heap.os().state());
+        let (Extent { addr, len }, os) = (extent, self.heap.os());
         let frames = addr.next_multiple_of(HUGE_PAGE_BYTES);
         if kind.is_advised {
             let len = (addr + len - frames) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-            state.ledger.advise(Extent { addr: frames, len }, Backing::Huge);
+            os.state().ledger.advise(Extent { addr: frames, len }, Backing::Huge);
         }
-        let mut fill = |from: usize, len: usize| state.fill(Extent { addr: addr + from, len });
+        let mut rng = self.rng.fork();
+        let mut fill = |from: usize, len: usize| self.write(Extent { addr: addr + from, len });
         match kind.touch {
-            // The heap clears and copies a small block whole, so such a block counts as written.
+            // The heap copies a small block whole when it grows.
             _ if len <= SMALL_MAX && kind.zeroed => fill(0, len),
             Touch::Nothing => {}
             Touch::All => fill(0, len),
@@ -146,14 +162,26 @@ impl<'a> Process<'a> {
             Touch::Tail(one_in) => fill(len - len / one_in, len / one_in),
             Touch::Rows(one_in) => (0..16).for_each(|row| fill(len / 16 * row, len / 16 / one_in)),
             Touch::Scattered(one_in) => {
-                (0..(len / PAGE).div_ceil(one_in)).for_each(|_| fill(self.rng.usize(..len), 1));
+                (0..(len / PAGE).div_ceil(one_in)).for_each(|_| fill(rng.usize(..len), 1));
             }
         }
         if kind.is_read {
-            state.residency.read(extent);
+            os.state().residency.read(extent);
         }
-        drop(state);
         self.measure(0);
+    }
+
+    fn write(&mut self, Extent { mut addr, mut len }: Extent) {
+        while len > 0 {
+            let part = len.min(self.until_look);
+            self.heap.os().state().fill(Extent { addr, len: part });
+            (addr, len) = (addr + part, len - part);
+            self.until_look = self.until_look.saturating_sub(part.max(PAGE));
+            if self.until_look == 0 {
+                self.heap.follow_writes();
+                self.until_look = self.pace;
+            }
+        }
     }
 
     /// Compares with the bound what is resident, plus the `stranded` bytes that the kernel does not count.

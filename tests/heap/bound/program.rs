@@ -58,6 +58,8 @@ pub struct Phase {
     pub threads: usize,
     /// The seconds for which it then computes.
     pub seconds: u64,
+    /// Whether it allocates all its blocks before it writes any, which it then does from the last.
+    pub writes_late: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -66,6 +68,8 @@ pub struct Program {
     pub has_few_mappings: bool,
     /// Whether the kernel keeps from it what is resident.
     pub is_sandboxed: bool,
+    /// The bytes that it writes between two looks of the reclaimer's.
+    pub pace: usize,
     pub phases: Vec<Phase>,
 }
 
@@ -108,7 +112,8 @@ impl Phase {
             Lifetime::Churn(pick(rng, &[1, 8, 64])),
         ];
         let (lifetime, threads) = (pick(rng, &lifetimes), pick(rng, &[1, 1, 1, 8, 300]));
-        Self { kinds, rounds, lifetime, threads, seconds: pick(rng, &[0, 0, 0, 2, 12]) }
+        let (seconds, writes_late) = (pick(rng, &[0, 0, 0, 2, 12]), rng.u8(..4) == 0);
+        Self { kinds, rounds, lifetime, threads, seconds, writes_late }
     }
 }
 
@@ -116,6 +121,8 @@ impl Program {
     pub fn new(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let phases = (0..rng.usize(1..=4)).map(|_| Phase::random(rng)).collect();
-        Self { seed, has_few_mappings: rng.u8(..5) == 0, is_sandboxed: rng.u8(..8) == 0, phases }
+        let (has_few_mappings, is_sandboxed) = (rng.u8(..5) == 0, rng.u8(..8) == 0);
+        let pace = pick(rng, &[3 * MIB, 20 * MIB, usize::MAX]);
+        Self { seed, has_few_mappings, is_sandboxed, pace, phases }
     }
 }

@@ -184,11 +184,6 @@ fn check_pages(parts: &Parts<impl Os>, mut owned: Vec<Run>) -> Vec<Extent> {
         for free in map.select(used, |word| word.free(Kind::Any)) {
             assert_eq!(map.entry(free.start), Entry::None, "{free:?} is free but entered");
             assert_eq!(map.tag(free.start), Tag::NONE.0, "{free:?} is free but tagged");
-            assert_eq!(
-                map.count(free, |word| word.unproven() & word.cold()),
-                0,
-                "{free:?} is cold but unproven"
-            );
             owned.push(free);
         }
     }

@@ -189,7 +189,7 @@ pub fn unmap_free(memory: &Memory<impl Os>, pages: usize) -> bool {
     while unmapped < pages && !memory.is_pinned() && memory.os().allows_release() {
         let most = (pages - unmapped).min(REGION).next_multiple_of(HUGE_PAGE);
         let Some(claim) = memory.map().claim_huge_pages(most, Kind::Any, None) else { break };
-        if !memory.follower().withdraw(claim.run()) || !memory.may_split() {
+        if !memory.map().unfollow(claim.run()) || !memory.may_split() {
             memory.map().release(claim);
             break;
         }
@@ -211,7 +211,7 @@ pub fn merge_mappings(memory: &Memory<impl Os>) {
         .filter(|&run| map.huge_pages(run).any(|page| page.is_patched()))
         .filter_map(|run| map.claim(run))
         .for_each(|claim| {
-            if memory.follower().withdraw(claim.run()) {
+            if memory.map().unfollow(claim.run()) {
                 memory.remap(claim)
             } else {
                 map.release(claim)

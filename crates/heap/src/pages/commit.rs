@@ -122,7 +122,7 @@ impl Committer {
         } else {
             run
         };
-        let (huge, waiting) = self.choose_backing(memory, run, eligible.inner(HUGE_PAGE));
+        let (huge, denied) = self.choose_backing(memory, run, eligible.inner(HUGE_PAGE));
         let used = if huge.is_empty() {
             run
         } else {
@@ -145,9 +145,13 @@ impl Committer {
             }
         }
         set_warm(map, used);
-        if !waiting.is_empty() {
-            memory.follower().enqueue(waiting);
-            memory.demand().urge();
+        if wants_huge && self.is(HugePages::Auto) {
+            map.huge_pages(huge).for_each(|page| page.follow());
+            if !denied.is_empty() {
+                map.huge_pages(denied).for_each(|page| page.follow());
+                memory.follower().hint(denied.start);
+                memory.demand().urge();
+            }
         }
         let (before, claim, after) = claim.isolate(run);
         map.release(before);
@@ -156,8 +160,8 @@ impl Committer {
     }
 
     /// Advises each huge page of `run` that is all cold: as huge if it is among the `eligible` and can
-    /// be had on credit, and otherwise as small. Returns a run that covers the huge ones, and the longest
-    /// that is worth [following](super::follower).
+    /// be had on credit, and otherwise as small. Returns a run that covers the huge ones, and one that
+    /// covers the others.
     ///
     /// It advises whatever the map says, since the program's own advice outlives its blocks.
     fn choose_backing(&self, memory: &Memory<impl Os>, run: Run, eligible: Run) -> (Run, Run) {
@@ -171,7 +175,7 @@ impl Committer {
         let mut huge = eligible.first(0);
         for stretch in coalesce(cold(eligible)) {
             let granted = stretch.first(left * HUGE_PAGE);
-            if granted.is_empty() || !memory.advise_huge(granted) {
+            if granted.is_empty() || !memory.try_advise(granted, Backing::Huge) {
                 break;
             }
             granted
@@ -183,19 +187,14 @@ impl Committer {
                 Run::between(if huge.is_empty() { granted.start } else { huge.start }, granted.end);
         }
         debt.refund(if on_credit { left } else { 0 });
-        let others = cold(run.outer(HUGE_PAGE))
-            .filter(|whole| !(huge.start..huge.end).contains(&whole.start));
-        let mut waiting = Run::EMPTY;
+        let others = cold(run.outer(HUGE_PAGE)).filter(|whole| !huge.contains(whole.start));
+        let mut denied = Run::EMPTY;
         for small in coalesce(others) {
             memory.advise_small(small);
-            let denied =
-                Run::between(small.start.max(run.start), small.end.min(run.end)).inner(HUGE_PAGE);
-            if on_credit && !eligible.is_empty() && denied.len() > HUGE_PAGE.max(waiting.len()) {
-                let start = if huge.end == denied.start { huge.start } else { denied.start };
-                waiting = Run::between(start.max(run.start), denied.end).inner(HUGE_PAGE);
-            }
+            denied =
+                Run::between(if denied.is_empty() { small.start } else { denied.start }, small.end);
         }
-        (huge, waiting)
+        (huge, denied)
     }
 
     /// Charges for `pages` that are about to be faulted in, first giving up idle ones if the heap is

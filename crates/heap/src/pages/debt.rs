@@ -23,6 +23,11 @@ pub struct Debt {
 }
 blank!(Debt { owed, recent, next });
 
+/// The page that is looked at, of the huge page that starts at `page`.
+fn sample(page: Page) -> Page {
+    page + page.scatter() % HUGE_PAGE
+}
+
 impl Debt {
     /// Grants up to `wanted` huge pages, and says how many. Each is then [marked](Self::mark) or
     /// [returned](Self::refund).
@@ -52,8 +57,7 @@ impl Debt {
     /// Records that one of the caller's grants is for the huge page that starts at `page`.
     pub fn mark(&self, page: Page, map: &PageMap) {
         self.refund(usize::from(!map.huge_page(page).set_owed(true)));
-        let sample = page + page.scatter() % HUGE_PAGE;
-        self.recent[self.next.fetch_add(1, Relaxed) % RECENT].store(sample.0, Relaxed);
+        self.recent[self.next.fetch_add(1, Relaxed) % RECENT].store(sample(page).0, Relaxed);
     }
 
     /// Makes the debt follow the huge page at `from`, which has moved to `to`.
@@ -69,6 +73,18 @@ impl Debt {
     /// Cancels the debt for `huge_pages`, which are known to have been written.
     pub fn cancel(&self, huge_pages: Run, map: &PageMap) {
         self.refund(map.huge_pages(huge_pages).filter(|page| page.set_owed(false)).count());
+    }
+
+    /// Cancels the debt for the huge page that starts at `page` if it `holds_data`, and says whether it does.
+    pub fn try_cancel(
+        &self,
+        page: Page,
+        map: &PageMap,
+        holds_data: &mut impl FnMut(usize) -> Option<bool>,
+    ) -> bool {
+        let is_written = holds_data(sample(page).addr()) == Some(true);
+        self.refund(usize::from(is_written && map.huge_page(page).set_owed(false)));
+        is_written
     }
 
     /// Cancels the debt for each huge page that `run` touches and that is now all cold.

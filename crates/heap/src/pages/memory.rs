@@ -11,7 +11,7 @@ use super::map::{Kind, PageMap, Word};
 use super::run::{Claim, Page, Run};
 use super::splits::SplitBudget;
 use crate::geometry::{Bits, HUGE_PAGE, PAGE};
-use crate::os::{Backing, Blank, Os};
+use crate::os::{Backing, Blank, Os, Presence};
 use crate::policy::footprint::Footprint;
 use crate::sync::{AtomicBool, Relaxed};
 
@@ -170,6 +170,18 @@ impl<O: Os> Memory<O> {
         cooled
     }
 
+    /// The pages of `run` that the kernel says have this `presence`. They need not be the caller's.
+    pub fn count_pages(&self, run: Run, presence: Presence) -> usize {
+        let mut count = 0;
+        self.os.scan(run.extent(), |_, found| count += usize::from(found == presence));
+        count
+    }
+
+    /// Whether all of `run` is known to be untouched.
+    pub fn is_absent(&self, run: Run) -> bool {
+        self.count_pages(run, Presence::Absent) == run.len()
+    }
+
     /// The pages that are picked from among the free and warm ones.
     pub fn count_idle(&self, pick: impl Fn(Word<'_>) -> Bits + Copy) -> usize {
         self.map.idle_groups().map(|group| self.map.count(group, pick)).sum()
@@ -219,16 +231,16 @@ impl<O: Os> Memory<O> {
         )
     }
 
-    /// Asks for huge pages at the caller's `huge_pages`, and says whether the kernel agreed.
-    pub fn advise_huge(&self, huge_pages: Run) -> bool {
-        self.may_split() && self.advise(huge_pages, Backing::Huge)
+    /// Asks for `backing` at `huge_pages` if the process has mappings to spare, and says whether the kernel
+    /// agreed.
+    pub fn try_advise(&self, huge_pages: Run, backing: Backing) -> bool {
+        self.may_split() && self.advise(huge_pages, backing)
     }
 
     /// Asks for small pages. That may not be refused for want of mappings, so where they are scarce it
     /// takes in the neighbours that are huge, which splits nothing.
     pub fn advise_small(&self, mut huge_pages: Run) {
-        let is_huge =
-            |page| self.map.is_mapped(page) && self.map.huge_page(page).backing() == Backing::Huge;
+        let is_huge = |page| self.map.is_huge(page);
         if is_huge(huge_pages.start) && !self.may_split() {
             while is_huge(Page(huge_pages.start.0 - HUGE_PAGE)) {
                 huge_pages.start.0 -= HUGE_PAGE;

@@ -159,7 +159,7 @@ impl<O: Os> PageHeap<O> {
     pub fn release_block(&self, block: Claim) {
         self.map().set_entries(block.run().first(1), Entry::None);
         if self.is_unproven(block.run()) {
-            self.memory.follower().withdraw(block.run());
+            self.map().unfollow(block.run());
             self.prover.try_settle(&self.memory, &block, self.addresses.mapped(&self.memory));
         }
         self.memory.release(block);
@@ -300,7 +300,7 @@ impl<O: Os> PageHeap<O> {
     /// makes a copy. It also starts out as a small program again, so that a worker gets no huge page.
     pub fn after_fork(&self) {
         self.committer.mover().after_fork();
-        self.memory.follower().clear();
+        self.map().end_all_advice();
         self.committer.clock().restart();
         address_space::restore_after_fork(&self.memory);
         self.memory.purge_idle(usize::MAX);

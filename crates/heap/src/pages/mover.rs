@@ -143,8 +143,7 @@ impl Mover {
         while moved < from.len() {
             let source = from.skip(moved).first(stride);
             let target = Run::new(to + moved, source.len());
-            let is_clear = |run| memory.follower().withdraw(run);
-            if !is_clear(source) || !is_clear(target) || !memory.may_split() {
+            if !map.unfollow(source) || !map.unfollow(target) || !memory.may_split() {
                 return Transfer { moved, error: Some((MoveError::Refused, target)) };
             }
             // SAFETY: the caller's contract.

@@ -92,6 +92,11 @@ impl Run {
     }
 
     #[inline]
+    pub fn contains(self, page: Page) -> bool {
+        (self.start..self.end).contains(&page)
+    }
+
+    #[inline]
     pub fn extent(self) -> Extent {
         Extent { addr: self.start.addr(), len: self.len() * PAGE }
     }

@@ -71,11 +71,14 @@ pub const CACHED_WHILE_GROWING: Allowance = Allowance { pages: scaled(pages(MIB)
 
 /// The most that may be resident in huge pages without having been seen written, as a share of what
 /// the process has written. The rest of the bound of 64 MiB and 15% is left for errors of sampling.
-pub const HUGE_PAGE_DEBT: Allowance = Allowance { pages: pages(32 * MIB), one_in: 8 };
+pub const HUGE_PAGE_DEBT: Allowance =
+    Allowance { pages: scaled(pages(32 * MIB), 2 * HUGE_PAGE), one_in: 8 };
 /// How often the reclaimer looks at a large block that is being written, to give it more huge pages. A
 /// program takes a few of these to write all that it can have on credit.
 #[cfg(not(tensalloc_loom))]
 pub const FOLLOW_PAUSE: Duration = Duration::from_millis(1);
+/// The huge pages that one look picks at random to find new writers. Each costs about 5 µs.
+pub const FOLLOW_PROBES: usize = 24;
 /// Address space is mapped in steps of this share of what is there, which keeps the calls few and
 /// the excess small under `ulimit -v`, strict overcommit and `mlockall`.
 pub const MAP_STEP: Allowance = Allowance { pages: scaled(1, 2) * HUGE_PAGE, one_in: 8 };

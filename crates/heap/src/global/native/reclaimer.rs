@@ -128,10 +128,10 @@ fn reclaim(this: &Thread) {
     let (mut next_tick, mut follow_pause) = (Duration::ZERO, None);
     loop {
         // The thread keeps up with a program that writes, and backs off from one that has stopped.
-        let has_granted = this.may_open_files().then(|| HEAP.follow_writes()).flatten();
-        follow_pause = has_granted.map(|has_granted| {
+        let is_writing = this.may_open_files().then(|| HEAP.follow_writes()).flatten();
+        follow_pause = is_writing.map(|is_writing| {
             let longer = follow_pause
-                .filter(|_| !has_granted)
+                .filter(|_| !is_writing)
                 .map(|last: Duration| last.saturating_add(last / 2));
             longer.unwrap_or(FOLLOW_PAUSE)
         });

@@ -1,9 +1,9 @@
 //! What the page map knows about each aligned 2 MiB.
 
 use crate::os::{Backing, blank};
-use crate::sync::{AtomicU8, Relaxed};
+use crate::sync::{Acquire, AtomicU8, Relaxed, Release};
 
-/// How the kernel maps one huge page's addresses. The flags only steer, so they are Relaxed.
+/// How the kernel maps one huge page's addresses. All but two of the flags only steer, and are Relaxed.
 pub struct HugePage {
     flags: AtomicU8,
 }
@@ -19,6 +19,10 @@ impl HugePage {
     const VACATED: u8 = 8;
     /// It was granted as a huge page, and has not been seen written.
     const OWED: u8 = 16;
+    /// It is new and has not been seen touched, so the reclaimer may advise it.
+    const FOLLOWED: u8 = 32;
+    /// The reclaimer is doing that.
+    const ADVISING: u8 = 64;
 
     fn has(&self, flag: u8) -> bool {
         self.flags.load(Relaxed) & flag != 0
@@ -38,6 +42,14 @@ impl HugePage {
 
     pub fn is_owed(&self) -> bool {
         self.has(Self::OWED)
+    }
+
+    pub fn is_followed(&self) -> bool {
+        self.has(Self::FOLLOWED)
+    }
+
+    pub(super) fn is_being_advised(&self) -> bool {
+        self.has(Self::ADVISING)
     }
 
     pub fn backing(&self) -> Backing {
@@ -67,5 +79,29 @@ impl HugePage {
     pub fn set_owed(&self, owed: bool) -> bool {
         let change = |flags| (owed != (flags & Self::OWED != 0)).then_some(flags ^ Self::OWED);
         self.flags.fetch_update(Relaxed, Relaxed, change).is_ok()
+    }
+
+    /// The caller owns some of its pages.
+    pub fn follow(&self) {
+        self.flags.fetch_or(Self::FOLLOWED, Relaxed);
+    }
+
+    /// Says whether the reclaimer is then certain to leave it alone.
+    pub fn unfollow(&self) -> bool {
+        let clear = |flags| (flags & Self::FOLLOWED != 0).then_some(flags & !Self::FOLLOWED);
+        // Acquire pairs with `end_advice`, for the backing and the debt, which move with the pages.
+        let (Ok(flags) | Err(flags)) = self.flags.fetch_update(Acquire, Acquire, clear);
+        flags & Self::ADVISING == 0
+    }
+
+    /// Says whether the caller may advise it, until [`end_advice`](Self::end_advice).
+    pub(super) fn begin_advice(&self) -> bool {
+        let is_free = |flags| flags & (Self::FOLLOWED | Self::ADVISING) == Self::FOLLOWED;
+        let mark = |flags| is_free(flags).then_some(flags | Self::ADVISING);
+        self.flags.fetch_update(Relaxed, Relaxed, mark).is_ok()
+    }
+
+    pub(super) fn end_advice(&self) {
+        self.flags.fetch_and(!Self::ADVISING, Release);
     }
 }

@@ -19,7 +19,7 @@ pub use self::search::{Request, Zone};
 pub use self::summary::{Kind, Summary};
 use super::run::{Claim, Page, Run, coalesce};
 use crate::geometry::{Bits, DIRECTORY, GROUP, HUGE_PAGE, REGION, WORD};
-use crate::os::{Os, blank, fatal};
+use crate::os::{Backing, Os, blank, fatal};
 use crate::policy::tuning::CLAIM_SPREAD;
 use crate::records::{Chunked, Lazy};
 use crate::sync::{AtomicU32, AtomicUsize, Relaxed};
@@ -121,6 +121,49 @@ impl PageMap {
     ) -> impl Iterator<Item = Run> {
         let all = self.regions_within(bounds).flat_map(|(_, run)| run.cut(HUGE_PAGE));
         coalesce(all.filter(move |run| test(self.huge_page(run.start))))
+    }
+
+    /// Each huge page in use that passes `test`.
+    fn each_huge(&self, test: fn(&HugePage) -> bool) -> impl Iterator<Item = Run> {
+        let all = self.regions().flat_map(|(_, used)| used.outer(HUGE_PAGE).cut(HUGE_PAGE));
+        all.filter(move |whole| test(self.huge_page(whole.start)))
+    }
+
+    /// Each huge page that is [followed](super::follower).
+    pub fn followed(&self) -> impl Iterator<Item = Run> {
+        self.each_huge(HugePage::is_followed)
+    }
+
+    pub fn is_followed(&self, page: Page) -> bool {
+        self.find_region(page).is_some_and(|region| region.huge_page(page).is_followed())
+    }
+
+    /// Whether `page` is the heap's, and was last advised as part of a huge page.
+    pub fn is_huge(&self, page: Page) -> bool {
+        self.find_region(page)
+            .is_some_and(|region| region.huge_page(page).backing() == Backing::Huge)
+    }
+
+    /// Ends the following of each huge page that `run` touches. Says whether the reclaimer is then certain
+    /// to leave them alone.
+    pub fn unfollow(&self, run: Run) -> bool {
+        self.huge_pages(run).filter(|page| !page.unfollow()).count() == 0
+    }
+
+    /// Calls `advise` with as much of the start of `huge_pages` as is still followed, if any is. Nobody moves
+    /// or unmaps that meanwhile.
+    pub fn advising<T>(&self, huge_pages: Run, advise: impl FnOnce(Run) -> T) -> Option<T> {
+        let marked = self.huge_pages(huge_pages).take_while(|page| page.begin_advice()).count();
+        let run = huge_pages.first(marked * HUGE_PAGE);
+        let result = (marked > 0).then(|| advise(run));
+        self.huge_pages(run).for_each(HugePage::end_advice);
+        result
+    }
+
+    /// For the child of a fork, to which the reclaimer did not come along.
+    pub fn end_all_advice(&self) {
+        let advised = self.each_huge(HugePage::is_being_advised);
+        advised.for_each(|whole| self.huge_page(whole.start).end_advice());
     }
 
     /// Whether `page` is mapped for the heap.
