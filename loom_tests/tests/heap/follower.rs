@@ -11,7 +11,7 @@ use loom::cell::Cell;
 use tensalloc::internal::heap::{
     Backing, Blank, Extent, HUGE_PAGE, Heap, HugePages, MoveError, Os, PAGE, Presence, Room,
 };
-use tensalloc_loom::heap::{ModelOs, SHALLOW, World, model, pages};
+use tensalloc_loom::heap::{Depth, ModelOs, SHALLOW, World, model, pages};
 use tensalloc_loom::race;
 
 /// One huge page of it is granted at once, and the other two wait.
@@ -20,12 +20,13 @@ const BLOCK: Layout = pages(3 * HUGE_PAGE);
 /// A kernel on which loom reports advice that is not ordered with a move of the same pages.
 struct Watched<'a> {
     os: &'a ModelOs,
-    /// A cell for each huge page. Advice reads it, and a move writes it.
+    /// A cell for each huge page. Advice reads it, and any other change to the mapping writes it.
     mappings: Mutex<[Cell<()>; 16]>,
     /// The address of the one huge page that the program has written, or zero if it has written each that it
-    /// was granted. Loom does not see these two, which stand for the kernel.
+    /// was granted. Loom does not see this field or those after it, which stand for the kernel.
     written: AtomicUsize,
     anonymous: AtomicUsize,
+    advice: Mutex<Vec<(usize, Backing)>>,
 }
 
 impl Watched<'_> {
@@ -50,13 +51,21 @@ macro_rules! forward {
 unsafe impl Os for Watched<'_> {
     fn advise(&self, extent: Extent, backing: Backing) -> bool {
         self.touch(extent, Cell::get);
+        self.advice.lock().unwrap().push((extent.addr, backing));
         self.os.advise(extent, backing)
     }
 
     unsafe fn move_pages(&self, from: Extent, to: usize) -> Result<(), MoveError> {
         self.touch(from, |cell| cell.set(()));
+        self.touch(Extent { addr: to, ..from }, |cell| cell.set(()));
         // SAFETY: the caller's contract.
         unsafe { self.os.move_pages(from, to) }
+    }
+
+    unsafe fn remap(&self, extent: Extent) -> bool {
+        self.touch(extent, |cell| cell.set(()));
+        // SAFETY: the caller's contract.
+        unsafe { self.os.remap(extent) }
     }
 
     fn anonymous_memory(&self) -> Option<usize> {
@@ -95,7 +104,6 @@ unsafe impl Os for Watched<'_> {
         [fn] has_exited(thread: u64) -> bool;
         [unsafe fn] unmap(extent: Extent) -> ();
         [unsafe fn] purge(extent: Extent) -> bool;
-        [unsafe fn] remap(extent: Extent) -> bool;
         [unsafe fn] zero(extent: Extent) -> ();
         [unsafe fn] copy(from: Extent, to: usize) -> ();
         [unsafe fn] is_zero(extent: Extent) -> bool;
@@ -104,7 +112,13 @@ unsafe impl Os for Watched<'_> {
 
 fn watched_heap(world: &World) -> Box<Heap<Watched<'_>>> {
     let mappings = Mutex::new(array::from_fn(|_| Cell::new(())));
-    let os = Watched { os: world.os(), mappings, written: 0.into(), anonymous: 0.into() };
+    let os = Watched {
+        os: world.os(),
+        mappings,
+        written: 0.into(),
+        anonymous: 0.into(),
+        advice: Mutex::default(),
+    };
     // Loom's stacks are too small to build a second heap on this one.
     let ((), heap) = race(|| (), || Box::new(Heap::new(os)));
     heap.set_huge_pages(HugePages::Auto);
@@ -118,12 +132,14 @@ fn follow_against_move(world: &World, head_start: usize) {
     let [block, neighbour] = [BLOCK, pages(2)].map(|it| heap.alloc(None, it, false).unwrap());
     (0..head_start).for_each(|_| assert_eq!(heap.follow_writes(), Some(true)));
     let grown = pages(3 * HUGE_PAGE + 1);
-    let (followed, block) = world.race(
+    let next = (block + (head_start + 1) * HUGE_PAGE * PAGE, Backing::Huge);
+    let (_, block) = world.race(
         || heap.follow_writes(),
         // SAFETY: the block is live with that layout.
         || unsafe { heap.realloc(None, block, BLOCK, grown.size()) }.unwrap(),
     );
-    assert!(world.os().moved() > 0 || followed.is_some(), "only the reclaimer may stop the move");
+    let was_advised = heap.os().advice.lock().unwrap().contains(&next);
+    assert!(world.os().moved() > 0 || was_advised, "only the reclaimer may stop the move");
     // SAFETY: the race has ended.
     unsafe { heap.check([(block, grown), (neighbour, pages(2))]) };
 }
@@ -149,12 +165,14 @@ fn taking_credit_back_against_a_move() {
         let (wanting, grown) = (pages(2 * HUGE_PAGE), pages(HUGE_PAGE + 1));
         let block = heap.alloc(None, wanting, false).unwrap();
         heap.os().written.store(block, Relaxed);
-        let (followed, first) = world.race(
+        heap.os().advice.lock().unwrap().clear();
+        let taken_back = [first, second].map(|addr| (addr, Backing::Small));
+        let (_, first) = world.race(
             || heap.follow_writes(),
             // SAFETY: the block is live with that layout.
             || unsafe { heap.realloc(None, first, IDLE, grown.size()) }.unwrap(),
         );
-        assert_eq!(followed, Some(true));
+        assert!(heap.os().advice.lock().unwrap().iter().any(|advice| taken_back.contains(advice)));
         // SAFETY: the race has ended.
         unsafe { heap.check([(first, grown), (second, IDLE), (block, wanting)]) };
     });
@@ -174,8 +192,24 @@ fn a_block_that_is_purged_while_it_is_advised_waits_no_more() {
 }
 
 #[test]
-fn a_look_against_the_first_block_in_a_new_region() {
+fn advice_against_a_merge_of_mappings() {
     model(SHALLOW, |world| {
+        let heap = watched_heap(world);
+        let block = heap.alloc(None, BLOCK, false).unwrap();
+        let free_and_trim = || {
+            // SAFETY: the block is live with that layout.
+            unsafe { heap.free(None, block, BLOCK) };
+            heap.trim(None)
+        };
+        world.race(|| heap.follow_writes(), free_and_trim);
+        // SAFETY: the race has ended.
+        unsafe { heap.check([]) };
+    });
+}
+
+#[test]
+fn a_look_against_the_first_block_in_a_new_region() {
+    model(Depth { stale_reads: 2, ..SHALLOW }, |world| {
         let heap = watched_heap(world);
         let (_, block) = world.race(|| heap.follow_writes(), || heap.alloc(None, BLOCK, false));
         // SAFETY: the race has ended.

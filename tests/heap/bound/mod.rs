@@ -63,8 +63,11 @@ fn share_in_huge_pages(size: usize, order: fn(usize) -> usize, write: Write) -> 
     let mut huge = 0;
     for addr in (0..PIECES).map(|nth| pieces[order(nth)]) {
         huge += usize::from(heap.os().state().ledger.is_huge(addr));
-        write(heap.os(), Extent { addr, len: HUGE_PAGE_BYTES });
-        heap.follow_writes();
+        // The reclaimer finds the program half way through.
+        for addr in [addr, addr + MIB] {
+            write(heap.os(), Extent { addr, len: MIB });
+            heap.follow_writes();
+        }
     }
     huge as f64 / PIECES as f64
 }
@@ -82,6 +85,23 @@ const ONE_PAGE: Write = |os, piece| os.state().fill(Extent { len: PAGE, ..piece 
 fn huge_pages_follow_a_program_that_fills_its_block() {
     let shares = [DATA, ZEROS, ONE_PAGE].map(|write| share_in_huge_pages(GIB, |nth| nth, write));
     assert!(shares[0] > 0.95 && shares[1] > 0.85 && shares[2] < 0.05, "{shares:?}");
+}
+
+#[test]
+fn zeros_do_not_vouch_for_a_sparse_table_before_them() {
+    const HALF: usize = 32 * MIB;
+    let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
+    for _ in 0..16 {
+        let block =
+            heap.alloc(None, Layout::from_size_align(2 * HALF, 16).unwrap(), false).unwrap();
+        for offset in (0..2 * HALF).step_by(HUGE_PAGE_BYTES) {
+            let write = if offset < HALF { ONE_PAGE } else { ZEROS };
+            write(heap.os(), Extent { addr: block + offset, len: HUGE_PAGE_BYTES });
+            heap.follow_writes();
+        }
+    }
+    let resident = heap.os().state().residency.resident();
+    assert!(resident < 64 * MIB + 16 * HALF / 100 * 115, "{} MiB", resident / MIB);
 }
 
 #[test]

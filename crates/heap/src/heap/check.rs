@@ -188,7 +188,10 @@ fn check_pages(parts: &Parts<impl Os>, mut owned: Vec<Run>) -> Vec<Extent> {
         }
     }
     assert_eq!(parts.pages().memory().resident().get(), warm, "the count of warm pages is wrong");
-    let owed = mapped.iter().filter(|run| map.huge_page(run.start).is_owed()).count();
+    let owed = mapped.iter().filter(|run| map.is_owed(run.start));
+    let owed = owed
+        .inspect(|&&run| assert!(map.cold_pages(run) < HUGE_PAGE, "{run:?} is cold but owed"))
+        .count();
     assert_eq!(parts.pages().memory().debt().owed(), owed, "the debt is miscounted");
     owned.sort_by_key(|run| run.start);
     let mapped: Vec<Run> = coalesce(mapped.into_iter()).collect();

@@ -345,7 +345,7 @@ impl<O: Os> Heap<O> {
         (!self.demand().should_stop(|| self.memory().resident().get())).then_some(pause)
     }
 
-    /// Gives huge pages to the large blocks that are being written. Says whether it gave any, or `None`
+    /// Gives huge pages to the new blocks that are being written. Says whether it found any such, or `None`
     /// if no block waits for them.
     pub fn follow_writes(&self) -> Option<bool> {
         self.parts.pages().follow_writes()

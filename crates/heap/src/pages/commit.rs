@@ -175,7 +175,10 @@ impl Committer {
         let mut huge = eligible.first(0);
         for stretch in coalesce(cold(eligible)) {
             let granted = stretch.first(left * HUGE_PAGE);
-            if granted.is_empty() || !memory.try_advise(granted, Backing::Huge) {
+            if granted.is_empty()
+                || !map.unfollow(granted)
+                || !memory.try_advise(granted, Backing::Huge)
+            {
                 break;
             }
             granted
@@ -190,6 +193,7 @@ impl Committer {
         let others = cold(run.outer(HUGE_PAGE)).filter(|whole| !huge.contains(whole.start));
         let mut denied = Run::EMPTY;
         for small in coalesce(others) {
+            map.unfollow(small);
             memory.advise_small(small);
             denied =
                 Run::between(if denied.is_empty() { small.start } else { denied.start }, small.end);

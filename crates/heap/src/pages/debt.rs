@@ -9,7 +9,7 @@ use super::run::{Page, Run};
 use crate::geometry::{HUGE_PAGE, PAGE, scaled};
 use crate::os::{Os, blank};
 use crate::policy::huge_pages::credit;
-use crate::sync::{AtomicUsize, Relaxed};
+use crate::sync::{AtomicUsize, Relaxed, SeqCst, fence};
 
 /// The latest grants, which are looked at again. An older one stays owed until it is purged.
 const RECENT: usize = scaled(2048, 2);
@@ -23,9 +23,16 @@ pub struct Debt {
 }
 blank!(Debt { owed, recent, next });
 
-/// The page that is looked at, of the huge page that starts at `page`.
+/// The first page that is looked at, of the huge page that starts at `page`.
 fn sample(page: Page) -> Page {
     page + page.scatter() % HUGE_PAGE
+}
+
+/// Whether `sample` holds data, and so does a second page of its huge page. By one page alone, a lucky run of
+/// half-written huge pages could pass the bound.
+fn is_filled(sample: Page, holds_data: &mut impl FnMut(usize) -> Option<bool>) -> bool {
+    let second = sample.floor(HUGE_PAGE) + Page(sample.0 % HUGE_PAGE + 1).scatter() % HUGE_PAGE;
+    [sample, second].iter().all(|page| holds_data(page.addr()) == Some(true))
 }
 
 impl Debt {
@@ -82,13 +89,15 @@ impl Debt {
         map: &PageMap,
         holds_data: &mut impl FnMut(usize) -> Option<bool>,
     ) -> bool {
-        let is_written = holds_data(sample(page).addr()) == Some(true);
+        let is_written = is_filled(sample(page), holds_data);
         self.refund(usize::from(is_written && map.huge_page(page).set_owed(false)));
         is_written
     }
 
     /// Cancels the debt for each huge page that `run` touches and that is now all cold.
     pub fn cancel_cold(&self, run: Run, map: &PageMap) {
+        // A grant marks and then looks for cold pages, and a purge does the reverse. One must see the other.
+        fence(SeqCst);
         for whole in run.outer(HUGE_PAGE).cut(HUGE_PAGE) {
             let page = map.huge_page(whole.start);
             if page.is_owed() && map.cold_pages(whole) == HUGE_PAGE {
@@ -109,7 +118,7 @@ impl Debt {
             if page.0 == 0 || !map.is_mapped(page) {
                 continue;
             }
-            if !map.huge_page(page).is_owed() || holds_data(page.addr()) == Some(true) {
+            if !map.huge_page(page).is_owed() || is_filled(page, &mut holds_data) {
                 self.refund(usize::from(map.huge_page(page).set_owed(false)));
                 let _ = slot.compare_exchange(page.0, 0, Relaxed, Relaxed);
             } else {

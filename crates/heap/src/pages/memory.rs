@@ -238,7 +238,7 @@ impl<O: Os> Memory<O> {
     }
 
     /// Asks for small pages. That may not be refused for want of mappings, so where they are scarce it
-    /// takes in the neighbours that are huge, which splits nothing.
+    /// takes in the neighbours that are huge. That splits nothing, so it cannot disturb a move of those.
     pub fn advise_small(&self, mut huge_pages: Run) {
         let is_huge = |page| self.map.is_huge(page);
         if is_huge(huge_pages.start) && !self.may_split() {

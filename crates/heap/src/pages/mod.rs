@@ -300,7 +300,7 @@ impl<O: Os> PageHeap<O> {
     /// makes a copy. It also starts out as a small program again, so that a worker gets no huge page.
     pub fn after_fork(&self) {
         self.committer.mover().after_fork();
-        self.map().end_all_advice();
+        self.map().unfollow_all();
         self.committer.clock().restart();
         address_space::restore_after_fork(&self.memory);
         self.memory.purge_idle(usize::MAX);

@@ -1,7 +1,7 @@
 //! How many huge pages the heap may ask for.
 //!
 //! One touch makes a huge page resident, so each is a bet that the program will write the rest. It is
-//! owed until a page of it, picked at random, is found to hold data.
+//! owed until two pages of it, picked at random, are found to hold data.
 
 use super::tuning::{HUGE_PAGE_DEBT, SMALL_HEAP};
 use crate::geometry::{HUGE_PAGE, scaled};

@@ -8,5 +8,7 @@ pub mod footprint;
 pub mod headroom;
 pub mod huge_pages;
 pub mod large;
+#[cfg(not(tensalloc_loom))]
+pub mod pacer;
 pub mod retention;
 pub mod tuning;

@@ -77,7 +77,7 @@ pub const HUGE_PAGE_DEBT: Allowance =
 /// program takes a few of these to write all that it can have on credit.
 #[cfg(not(tensalloc_loom))]
 pub const FOLLOW_PAUSE: Duration = Duration::from_millis(1);
-/// The huge pages that one look picks at random to find new writers. Each costs about 5 µs.
+/// The huge pages that one look samples to find new writers. Each costs about 5 µs.
 pub const FOLLOW_PROBES: usize = 24;
 /// Address space is mapped in steps of this share of what is there, which keeps the calls few and
 /// the excess small under `ulimit -v`, strict overcommit and `mlockall`.

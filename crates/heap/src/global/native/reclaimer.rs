@@ -10,7 +10,7 @@ use crate::global::headcount::Headcount;
 use crate::heap::Clocks;
 use crate::os::thread::{self, Thread, sleep};
 use crate::os::{Kernel, Os, hooks, process};
-use crate::policy::tuning::FOLLOW_PAUSE;
+use crate::policy::pacer::Pacer;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Relaxed};
 use crate::thread_cache::Local;
 
@@ -125,27 +125,26 @@ fn tick(this: &Thread) -> Option<Duration> {
 
 fn reclaim(this: &Thread) {
     let now = || thread::clock(libc::CLOCK_MONOTONIC);
-    let (mut next_tick, mut follow_pause) = (Duration::ZERO, None);
+    let (mut next_tick, mut pacer) = (Duration::ZERO, Pacer::default());
     loop {
-        // The thread keeps up with a program that writes, and backs off from one that has stopped.
-        let is_writing = this.may_open_files().then(|| HEAP.follow_writes()).flatten();
-        follow_pause = is_writing.map(|is_writing| {
-            let longer = follow_pause
-                .filter(|_| !is_writing)
-                .map(|last: Duration| last.saturating_add(last / 2));
-            longer.unwrap_or(FOLLOW_PAUSE)
-        });
         if now() >= next_tick {
             let Some(pause) = tick(this) else { break };
             next_tick = now() + pause;
         }
-        let start = now();
-        let pause = next_tick.saturating_sub(start).min(follow_pause.unwrap_or(Duration::MAX));
+        if this.may_open_files() && pacer.may_look(now()) {
+            let cpu = || thread::clock(libc::CLOCK_THREAD_CPUTIME_ID);
+            let (before, is_writing) = (cpu(), HEAP.follow_writes());
+            pacer.note_look(now(), cpu().saturating_sub(before), is_writing);
+        }
+        let next = next_tick.min(pacer.next_look());
+        let pause = next.saturating_sub(now());
         if !HEADCOUNT.rest(&HEAP, |word, seen| thread::sleep_unless_woken(word, seen, pause)) {
             break;
         }
         // If it was woken, that was for a new block.
-        follow_pause = follow_pause.filter(|_| now() >= start + pause);
+        if this.may_open_files() && now() < next {
+            pacer.hurry();
+        }
     }
     HEADCOUNT.end(Kernel.current_thread(), await_exit);
 }

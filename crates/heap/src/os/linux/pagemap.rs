@@ -55,20 +55,14 @@ pub fn data_probe() -> impl FnMut(usize) -> Option<bool> {
         if presence(entry) == Presence::Absent {
             return Some(false);
         }
-        let mut words = [0u64; 128];
-        for from in (addr..addr + PAGE).step_by(size_of_val(&words)) {
-            let [own, theirs] =
-                [(&raw mut words).expose_provenance(), from].map(|at| [at, size_of_val(&words)]);
-            // SAFETY: each pair of words is an `iovec`, and the kernel writes only to `words`.
-            unsafe {
-                syscall!(SYS_process_vm_readv, *thread, &raw const own, 1, &raw const theirs, 1, 0)
-            }
-            .ok()?;
-            if words.iter().any(|&word| word != 0) {
-                return Some(true);
-            }
+        let mut words = [0u64; PAGE / 8];
+        let [own, theirs] = [(&raw mut words).expose_provenance(), addr].map(|at| [at, PAGE]);
+        // SAFETY: each pair of words is an `iovec`, and the kernel writes only to `words`.
+        unsafe {
+            syscall!(SYS_process_vm_readv, *thread, &raw const own, 1, &raw const theirs, 1, 0)
         }
-        Some(false)
+        .ok()?;
+        Some(words.iter().any(|&word| word != 0))
     }
 }
 

@@ -53,19 +53,27 @@ impl Front {
         /// The huge pages that a writer may have got through before it is seen.
         const UNSEEN: usize = 4;
         let map = memory.map();
-        let is_owed =
-            |whole: &Run| map.is_mapped(whole.start) && map.huge_page(whole.start).is_owed();
+        let is_owed = |whole: &Run| map.is_owed(whole.start);
         let Some(last) = before(self.0.start).take(UNSEEN).find(is_owed) else { return Run::EMPTY };
         let small = Run::new(last.end, HUGE_PAGE);
         let starts_block = |run: Run| run.cut(1).any(|page| map.entry(page.start) != Entry::None);
-        let is_cleared = !map.is_huge(small.start)
-            && !starts_block(small)
-            && !memory.is_absent(last.first(1))
-            && memory.os().data_probe()(small.start.addr()) == Some(false)
-            && memory.count_pages(small, Presence::Own) == HUGE_PAGE;
+        let mut holds_data = memory.os().data_probe();
+        let mut is_blank =
+            |run: Run| run.cut(1).all(|it| holds_data(it.start.addr()) == Some(false));
+        if map.is_huge(small.start)
+            || starts_block(small)
+            || !is_blank(small.first(1))
+            || memory.count_pages(small, Presence::Own) < HUGE_PAGE
+        {
+            return Run::EMPTY;
+        }
         let same_block = |whole: &Run| !starts_block(Run::new(whole.start + 1, HUGE_PAGE));
-        let cleared = before(last.end).take_while(|it| is_cleared && is_owed(it) && same_block(it));
-        cleared.last().map_or(Run::EMPTY, |first| Run::between(first.start, last.end))
+        let owed = || before(last.end).take_while(|whole| is_owed(whole) && same_block(whole));
+        // One of them is read whole, in case they are a sparse table that the zeros only follow.
+        let picked = owed().nth(last.start.scatter() % owed().count().max(1));
+        let is_cleared = picked.is_some_and(|it| !memory.is_absent(it.first(1)) && is_blank(it));
+        let first = owed().last().filter(|_| is_cleared);
+        first.map_or(Run::EMPTY, |first| Run::between(first.start, last.end))
     }
 }
 

@@ -27,7 +27,7 @@ fn grant(memory: &Memory<impl Os>, front: Front, credit: usize) -> usize {
     let (map, debt) = (memory.map(), memory.debt());
     // A front that was found by chance may have passed the pages behind it.
     let untouched =
-        front.waiting(map).filter(|&it| front.is_ahead(it) || stays_followed(memory, it));
+        front.waiting(map).filter(|&it| front.is_ahead(it) || keep_if_untouched(memory, it));
     // Each call to the kernel stalls the writer, so neighbours are advised together.
     let mut chosen = [Page(0); MOST_LEAD];
     let slots = chosen.iter_mut().take(credit);
@@ -39,8 +39,11 @@ fn grant(memory: &Memory<impl Os>, front: Front, credit: usize) -> usize {
             return 0;
         }
         run.cut(HUGE_PAGE).for_each(|whole| debt.mark(whole.start, map));
-        // A purge since the look at the map has found no debt to cancel, and no write will pay it.
+        // A purge since the look at the map has found no debt to cancel, and no advice to undo.
         debt.cancel_cold(run, map);
+        for purged in run.cut(HUGE_PAGE).filter(|&whole| map.cold_pages(whole) > 0) {
+            memory.advise_small(purged);
+        }
         run.len() / HUGE_PAGE
     };
     let runs = coalesce(chosen[..count].iter().map(|&start| Run::new(start, HUGE_PAGE)));
@@ -55,7 +58,7 @@ fn revoke(memory: &Memory<impl Os>, fronts: &[Front], most: usize) -> bool {
     // A slow writer may not have been seen at this look. It keeps the next page after the one that it is on.
     let later = coalesce(map.followed()).flat_map(|run| run.cut(HUGE_PAGE).skip(scaled(2, 0)));
     let spare = later.filter(|whole| map.is_huge(whole.start) && !is_near(whole.start));
-    let untouched = spare.filter(|whole| stays_followed(memory, whole.first(1)));
+    let untouched = spare.filter(|whole| keep_if_untouched(memory, whole.first(1)));
     let advise = |run: Run| {
         if memory.try_advise(run, Backing::Small) {
             // One that was touched before the advice is huge, and stays owed.
@@ -70,7 +73,7 @@ fn revoke(memory: &Memory<impl Os>, fronts: &[Front], most: usize) -> bool {
 }
 
 /// Whether `run` is untouched. If not, its huge page is followed no longer.
-fn stays_followed(memory: &Memory<impl Os>, run: Run) -> bool {
+fn keep_if_untouched(memory: &Memory<impl Os>, run: Run) -> bool {
     let is_absent = memory.is_absent(run);
     if !is_absent {
         memory.map().unfollow(run);

@@ -1,9 +1,9 @@
 //! Gives new blocks their huge pages as the program writes them.
 //!
 //! A program may allocate more at once than the [debt](super::debt) allows, and write it later, in any order
-//! and from many threads. So each new huge page is *followed* until it is seen touched, and one that got no
-//! credit *waits*. The reclaimer looks for the [`Front`]s at which the program is writing, and spends the
-//! credit on the pages that wait beside them.
+//! and from many threads. So each new huge page is *followed* until it is seen touched. It is either *granted*,
+//! which means advised as huge on credit, or it *waits*. About once a millisecond the reclaimer *looks* for
+//! the [`Front`]s at which the program is writing, and grants the pages that wait beside them.
 //!
 //! That is advice on pages that the reclaimer does not own. It changes no byte, but it splits a mapping,
 //! which must not happen in the middle of a move, or once the addresses are the program's own. So the
@@ -38,7 +38,7 @@ pub struct Follower {
 blank!(Follower { hints, next_hint, looks, anonymous });
 
 impl Follower {
-    /// Has the next looks ask about the huge page that starts at `page`.
+    /// Notes that the program is likely to write the huge page at `page` soon.
     pub fn hint(&self, page: Page) {
         self.hints[self.next_hint.fetch_add(1, Relaxed) % FRONTS].store(page.0, Relaxed);
     }
@@ -51,6 +51,7 @@ impl Follower {
             return None;
         }
         let anonymous = memory.os().anonymous_memory()?;
+        // If that has not changed, no new page has been touched.
         if self.anonymous.swap(anonymous, Relaxed) == anonymous {
             return Some(false);
         }
@@ -67,7 +68,7 @@ impl Follower {
         Some(count > 0)
     }
 
-    /// The followed huge pages that are found written. It asks the kernel about those that a known writer
+    /// Finds followed huge pages that are written, and unfollows them. It asks the kernel about those that a known writer
     /// would reach next, and about one in `stride` of the others that wait.
     fn newly_written(&self, memory: &Memory<impl Os>, stride: usize) -> impl Iterator<Item = Run> {
         let (map, debt) = (memory.map(), memory.debt());
@@ -79,14 +80,15 @@ impl Follower {
         map.followed().filter(move |&whole| {
             let start = whole.start;
             let is_written = if map.is_huge(start) {
-                let is_next = start == written_to || start != granted_to;
+                // A writer enters a run of granted pages at its start.
+                let may_be_reached = start == written_to || start != granted_to;
                 granted_to = whole.end;
                 !map.huge_page(start).is_owed()
-                    || is_next && debt.try_cancel(start, map, &mut holds_data)
+                    || may_be_reached && debt.try_cancel(start, map, &mut holds_data)
             } else {
                 turn += 1;
                 let is_next = start == written_to || start == granted_to || hints.contains(&start);
-                (is_next || turn % stride == 0) && self.probe(memory, whole)
+                (is_next || turn % stride == 0) && self.inspect(memory, whole)
             };
             if is_written {
                 map.unfollow(whole);
@@ -96,10 +98,15 @@ impl Follower {
         })
     }
 
-    /// Whether the program is filling `whole`, which has been waiting. Once touched, it has small pages for
-    /// good.
-    fn probe(&self, memory: &Memory<impl Os>, whole: Run) -> bool {
+    /// Says whether the program is filling `whole`, which has been waiting. If it is touched or freed, it waits
+    /// no longer.
+    fn inspect(&self, memory: &Memory<impl Os>, whole: Run) -> bool {
         let (map, written) = (memory.map(), memory.count_pages(whole, Presence::Own));
+        // Only once it is full can it show that the page before it was filled with zeros.
+        if is_being_filled(written) && written < HUGE_PAGE && map.is_owed(Page(whole.start.0 - 1)) {
+            self.hint(whole.start);
+            return false;
+        }
         if written > 0 {
             self.hint(whole.end);
         }

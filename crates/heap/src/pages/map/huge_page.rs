@@ -3,7 +3,8 @@
 use crate::os::{Backing, blank};
 use crate::sync::{Acquire, AtomicU8, Relaxed, Release};
 
-/// How the kernel maps one huge page's addresses. All but two of the flags only steer, and are Relaxed.
+/// How the kernel maps one huge page's addresses. `FOLLOWED` and `ADVISING` order the reclaimer's advice
+/// with moves. The other flags only steer, so they are Relaxed.
 pub struct HugePage {
     flags: AtomicU8,
 }
@@ -83,7 +84,8 @@ impl HugePage {
 
     /// The caller owns some of its pages.
     pub fn follow(&self) {
-        self.flags.fetch_or(Self::FOLLOWED, Relaxed);
+        // Release pairs with `begin_advice`, so that advice comes after any earlier move.
+        self.flags.fetch_or(Self::FOLLOWED, Release);
     }
 
     /// Says whether the reclaimer is then certain to leave it alone.
@@ -98,7 +100,7 @@ impl HugePage {
     pub(super) fn begin_advice(&self) -> bool {
         let is_free = |flags| flags & (Self::FOLLOWED | Self::ADVISING) == Self::FOLLOWED;
         let mark = |flags| is_free(flags).then_some(flags | Self::ADVISING);
-        self.flags.fetch_update(Relaxed, Relaxed, mark).is_ok()
+        self.flags.fetch_update(Acquire, Relaxed, mark).is_ok()
     }
 
     pub(super) fn end_advice(&self) {

@@ -138,6 +138,10 @@ impl PageMap {
         self.find_region(page).is_some_and(|region| region.huge_page(page).is_followed())
     }
 
+    pub fn is_owed(&self, page: Page) -> bool {
+        self.find_region(page).is_some_and(|region| region.huge_page(page).is_owed())
+    }
+
     /// Whether `page` is the heap's, and was last advised as part of a huge page.
     pub fn is_huge(&self, page: Page) -> bool {
         self.find_region(page)
@@ -160,10 +164,12 @@ impl PageMap {
         result
     }
 
-    /// For the child of a fork, to which the reclaimer did not come along.
-    pub fn end_all_advice(&self) {
-        let advised = self.each_huge(HugePage::is_being_advised);
-        advised.for_each(|whole| self.huge_page(whole.start).end_advice());
+    /// For the child of a fork, which lacks the reclaimer and any pages marked `MADV_DONTFORK`.
+    pub fn unfollow_all(&self) {
+        for whole in self.each_huge(|page| page.is_followed() || page.is_being_advised()) {
+            self.unfollow(whole);
+            self.huge_page(whole.start).end_advice();
+        }
     }
 
     /// Whether `page` is mapped for the heap.

@@ -1,7 +1,8 @@
 //! The metadata of one aligned region of address space.
 //!
 //! A page's free bit is its lock, and nobody waits for it. Only the page's holder changes its other
-//! bits, so those are Relaxed, and to anyone else they are hints.
+//! bits, so those are Relaxed, and to anyone else they are hints. The one exception is that the reclaimer may
+//! mark any page unproven, which is always safe.
 
 use core::ops::ControlFlow;
 
