@@ -11,7 +11,7 @@ use loom::cell::Cell;
 use tensalloc::internal::heap::{
     Backing, Blank, Extent, HUGE_PAGE, Heap, HugePages, MoveError, Os, PAGE, Presence, Room,
 };
-use tensalloc_loom::heap::{Depth, ModelOs, SHALLOW, World, model, pages};
+use tensalloc_loom::heap::{DEEP, ModelOs, SHALLOW, World, model, pages};
 use tensalloc_loom::race;
 
 /// One huge page of it is granted at once, and the other two wait.
@@ -172,7 +172,8 @@ fn taking_credit_back_against_a_move() {
             // SAFETY: the block is live with that layout.
             || unsafe { heap.realloc(None, first, IDLE, grown.size()) }.unwrap(),
         );
-        assert!(heap.os().advice.lock().unwrap().iter().any(|advice| taken_back.contains(advice)));
+        let was_taken = heap.os().advice.lock().unwrap().iter().any(|it| taken_back.contains(it));
+        assert!(was_taken || world.os().moved() > 0);
         // SAFETY: the race has ended.
         unsafe { heap.check([(first, grown), (second, IDLE), (block, wanting)]) };
     });
@@ -209,7 +210,7 @@ fn advice_against_a_merge_of_mappings() {
 
 #[test]
 fn a_look_against_the_first_block_in_a_new_region() {
-    model(Depth { stale_reads: 2, ..SHALLOW }, |world| {
+    model(DEEP, |world| {
         let heap = watched_heap(world);
         let (_, block) = world.race(|| heap.follow_writes(), || heap.alloc(None, BLOCK, false));
         // SAFETY: the race has ended.

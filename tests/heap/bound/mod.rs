@@ -89,19 +89,22 @@ fn huge_pages_follow_a_program_that_fills_its_block() {
 
 #[test]
 fn zeros_do_not_vouch_for_a_sparse_table_before_them() {
-    const HALF: usize = 32 * MIB;
-    let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
-    for _ in 0..16 {
-        let block =
-            heap.alloc(None, Layout::from_size_align(2 * HALF, 16).unwrap(), false).unwrap();
-        for offset in (0..2 * HALF).step_by(HUGE_PAGE_BYTES) {
-            let write = if offset < HALF { ONE_PAGE } else { ZEROS };
-            write(heap.os(), Extent { addr: block + offset, len: HUGE_PAGE_BYTES });
-            heap.follow_writes();
+    for (sparse, zeros) in (4..=16).step_by(4).flat_map(|it| (2..12).map(move |zeros| (it, zeros)))
+    {
+        let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
+        let layout =
+            Layout::from_size_align((sparse + zeros) * HUGE_PAGE_BYTES, HUGE_PAGE_BYTES).unwrap();
+        for blocks in 1..=8 {
+            let block = heap.alloc(None, layout, false).unwrap();
+            for nth in 0..sparse + zeros {
+                let piece = Extent { addr: block + nth * HUGE_PAGE_BYTES, len: HUGE_PAGE_BYTES };
+                (if nth < sparse { ONE_PAGE } else { ZEROS })(heap.os(), piece);
+                heap.follow_writes();
+            }
+            let most = 64 * MIB + blocks * zeros * HUGE_PAGE_BYTES / 100 * 115;
+            assert!(heap.os().state().residency.resident() < most, "{sparse}, {zeros}, {blocks}");
         }
     }
-    let resident = heap.os().state().residency.resident();
-    assert!(resident < 64 * MIB + 16 * HALF / 100 * 115, "{} MiB", resident / MIB);
 }
 
 #[test]
