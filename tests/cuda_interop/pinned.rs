@@ -96,6 +96,22 @@ fn a_raw_stream_may_be_destroyed_once_its_block_is_freed() -> Outcome {
 }
 
 #[test]
+fn a_trim_leaves_intact_the_capture_that_a_block_was_freed_in() -> Outcome {
+    let _sim = stalled();
+    let (pool, cudarc) = (PinnedPool::new(0)?, cudarc_stream(0)?);
+    // SAFETY: the storage goes before the stream.
+    let stream = unsafe { Stream::from_raw(cudarc.cu_stream().cast()) };
+    let block = builder(&pool).stream(stream).zeroed(2 * MIB)?;
+    let _copy = upload(&cudarc, &block)?;
+    cudarc.begin_capture(Mode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+    drop(block);
+    assert_eq!(pool.trim(), 2 * MIB);
+    let flags = Flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    assert!(cudarc.end_capture(flags)?.is_some());
+    Ok(())
+}
+
+#[test]
 fn a_second_stream_follows_the_first_even_on_another_device() -> Outcome {
     let _sim = stalled();
     let (pool, near, far) = (PinnedPool::new(0)?, cudarc_stream(0)?, cudarc_stream(1)?);

@@ -255,6 +255,80 @@ fn memory_that_a_peer_may_be_using_stays_with_its_stream() -> Outcome {
     })
 }
 
+#[test]
+fn a_trim_waits_for_a_peer_that_may_be_using_the_memory() -> Outcome {
+    on_each(|_, pool| {
+        let (home, peer) = (Foreign::new()?, StreamRef::legacy(Context::open(1)?));
+        pool.grant_access(1)?;
+        let block = take(pool, home.handle(), LEN, Captures::Unannounced)?;
+        peer.wait_for(home.driver())?;
+        // SAFETY: the write follows the block's own stream.
+        unsafe { peer.fill(Address(block.addr() as u64), LEN, 2) }?;
+        give(pool, block)?;
+        assert_eq!((trimmed(pool), peer.is_idle()?), (0, true));
+        Ok(())
+    })
+}
+
+/// Destroys `old` with its work pending, and returns a new stream that has its handle.
+fn successor(old: Foreign) -> Outcome<Foreign> {
+    let handle = old.handle();
+    drop(old);
+    let new = Foreign::new()?;
+    assert_eq!(new.handle(), handle);
+    Ok(new)
+}
+
+#[test]
+fn a_stream_whose_first_block_was_captured_still_follows_its_handles_last_holder() -> Outcome {
+    on_each(|_, pool| {
+        let old = Foreign::new()?;
+        let first = scratch_raw(pool, old.handle(), LEN)?;
+        let new = successor(old)?;
+        new.driver().begin_capture(CaptureMode::Global)?;
+        let captured = allocate(pool, new.handle(), LEN)?;
+        drop(new.driver().end_capture()?);
+        free(pool, captured)?;
+        assert_eq!(scratch_raw(pool, new.handle(), LEN)?, first);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_block_that_is_freed_in_a_capture_outlasts_its_streams_earlier_work() -> Outcome {
+    on_each(|sim, pool| {
+        let old = Foreign::new()?;
+        let block = allocate(pool, old.handle(), LEN)?;
+        old.driver().begin_capture(CaptureMode::Global)?;
+        free(pool, block)?;
+        drop(old.driver().end_capture()?);
+        sim.complete();
+        let new = successor(old)?;
+        assert_ne!(scratch_raw(pool, new.handle(), LEN)?, block);
+        assert_eq!(trimmed(pool), 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_regions_trim_on_a_full_device_leaves_an_announced_capture_intact() -> Outcome {
+    on(Config { capacity: LEN as u64, ..stalled() }, |_, pool| {
+        let capturing = Foreign::new()?;
+        let before = pool.region("before")?;
+        pool.announce_capture();
+        for region in [before, pool.region("meanwhile")?] {
+            give(pool, take(region, ptr::null_mut(), LEN, Captures::Announced)?)?;
+            capturing.driver().begin_capture(CaptureMode::Global)?;
+            assert_eq!(region.trim(), 0);
+            capturing.driver().end_capture()?;
+            pool.announce_capture_end();
+            assert_eq!(region.trim(), LEN);
+            pool.announce_capture();
+        }
+        Ok(())
+    })
+}
+
 /// Every program here is correct on PyTorch's allocator, so the simulator must see no race.
 #[test]
 fn random_programs_that_keep_the_rule_never_race() -> Outcome {

@@ -218,6 +218,11 @@ impl Context {
         })
     }
 
+    /// Waits for every stream, even on a device that has no byte left. Only there does it break captures.
+    pub fn finish(self) -> Result<()> {
+        self.synchronize_beside_captures().or_else(|_| self.synchronize())
+    }
+
     /// Whether the device has virtual memory management.
     pub fn has_virtual_memory(self) -> Result<bool> {
         self.has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)

@@ -10,14 +10,25 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::key::HomeStream;
 use crate::cuda::driver::{Event, Result, StreamRef};
 
-/// The stream that last freed a block under some handle.
+/// The stream that last used some handle, and an event behind the handle's last free.
 #[derive(Debug)]
 struct Holder {
     id: u64,
     last_free: Event,
 }
 
-/// Its calls take a stream that is not capturing, and whose handle can be reused.
+impl Holder {
+    /// Makes `stream`, which has this `id`, the holder. If it was not, it waits for the last free.
+    fn pass_to(&mut self, stream: StreamRef<'_>, id: u64) -> Result<()> {
+        if self.id != id {
+            stream.wait(&self.last_free)?;
+            self.id = id;
+        }
+        Ok(())
+    }
+}
+
+/// The holder of each handle. Its calls take a stream that is not capturing, and whose handle can be reused.
 #[derive(Debug, Default)]
 pub struct HandleReuse(Mutex<HashMap<HomeStream, Holder>>);
 
@@ -31,22 +42,21 @@ impl HandleReuse {
         let id = stream.id()?;
         let mut holders = self.holders();
         let holder = holders.get_mut(&HomeStream::of_handle(stream.handle()));
-        if let Some(holder) = holder.filter(|holder| holder.id != id) {
-            stream.wait(&holder.last_free)?;
-            holder.id = id;
-        }
-        Ok(())
+        holder.map_or(Ok(()), |holder| holder.pass_to(stream, id))
     }
 
     /// Call it before a free on `stream`.
     pub fn note_free(&self, stream: StreamRef<'_>) -> Result<()> {
+        let id = stream.id()?;
         let mut holders = self.holders();
         let holder = match holders.entry(HomeStream::of_handle(stream.handle())) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Holder { id: stream.id()?, last_free: Event::new(stream.context())? })
+                entry.insert(Holder { id, last_free: Event::new(stream.context())? })
             }
         };
+        // A stream that has allocated only in captures is not yet the holder.
+        holder.pass_to(stream, id)?;
         holder.last_free.record(stream)
     }
 }

@@ -155,6 +155,6 @@ fn is_over(events: &EventPool, work: &mut Work, patience: Patience) -> Result<bo
         Work::Event(event) => look(event)?,
         Work::Marker(marker) => marker.with(look)?,
         Work::Graph { life, .. } => life.is_over(),
-        Work::Device => patience == Patience::Wait && events.context().synchronize().is_ok(),
+        Work::Device => patience == Patience::Wait && events.context().finish().is_ok(),
     })
 }

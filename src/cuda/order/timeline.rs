@@ -205,7 +205,7 @@ impl Timeline {
             && let Some((epoch, event)) = self.events.pop_front()
         {
             self.complete(epoch);
-            // A trim that still holds the event must not come to wait for another stream's work.
+            // A trim may still hold the event. If it were recorded again, the trim would wait for other work.
             Arc::into_inner(event).into_iter().for_each(|event| spare.recycle(event));
         }
         self.done != before

@@ -245,8 +245,10 @@ fn add_present_work(
     None
 }
 
-/// Whether a stream may have real work on a block that no sync point covers: it has `fed` the block only in
-/// captures, one of those has ended, and the timeline that it feeds `now` is not its real one either.
+/// Whether a stream may have used a block outside any capture, with no sync point to cover that work.
+///
+/// `fed` has the stream's timelines in the block's set, and `now` the one that it is on at the free. If all
+/// are captures, and one has ended, the stream may have used the block between that capture and this one.
 fn hides_real_work(
     timelines: &Timelines,
     now: Option<TimelineId>,

@@ -1,5 +1,6 @@
 //! Learning how far the timelines' work has got.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Resolved, Timelines};
@@ -10,19 +11,22 @@ use crate::cuda::order::timeline::{Kind, Timeline};
 /// What the host waits for, without the device's lock, so that every sync point that can be is complete.
 pub struct HostWait {
     events: Vec<Arc<Event>>,
-    /// The sync points that have no event, and the devices that their work may be on.
+    /// The sync points that have no event, and the ordinals of the devices that their work may be on.
     unproven: Vec<SyncPoint>,
-    devices: Vec<Context>,
-    may_be_capturing: bool,
+    devices: BTreeSet<u16>,
 }
 
 impl HostWait {
     /// Blocks, and returns the sync points that the wait itself has proved. A poll finds the rest.
-    pub fn wait(self) -> Vec<SyncPoint> {
+    ///
+    /// The only wait that a full device allows breaks captures, so it is skipped if one `may_be_capturing`.
+    pub fn wait(self, may_be_capturing: impl Fn(u16) -> bool) -> Vec<SyncPoint> {
         self.events.iter().for_each(|event| _ = event.synchronize());
-        let is_proven = self.devices.iter().all(|device| {
-            device.synchronize_beside_captures().is_ok()
-                || !self.may_be_capturing && device.synchronize().is_ok()
+        let is_proven = self.devices.iter().all(|&ordinal| {
+            Context::open(ordinal).is_ok_and(|device| {
+                device.synchronize_beside_captures().is_ok()
+                    || !may_be_capturing(ordinal) && device.synchronize().is_ok()
+            })
         });
         if is_proven { self.unproven } else { Vec::new() }
     }
@@ -111,18 +115,27 @@ impl Timelines {
         ended
     }
 
-    /// Prepares to wait for all the work that there is a sync point for.
-    pub fn host_wait(&mut self) -> HostWait {
+    /// Prepares to wait for all the work that there is a sync point for. `granted` has the other devices that
+    /// can reach the memory, whose streams may be among its unseen users.
+    pub fn host_wait(&mut self, granted: &[u16]) -> HostWait {
         let last = |it: &Timeline| Some(Arc::clone(&it.event_after(it.last_recorded())?.1));
         let events = self.all.iter().filter_map(last).collect();
-        let may_be_capturing =
-            self.all.iter().any(Timeline::may_be_capturing) || self.device_events.is_in_capture();
-        let unproven = self.end_epochs_that_await_device();
-        let mut devices = [&[self.context], &self.peers[..]].concat();
-        devices.retain(|&device| {
-            unproven.iter().any(|it| self[it.timeline].context().is_none_or(|its| its == device))
-        });
-        HostWait { events, unproven, devices, may_be_capturing }
+        let (unproven, mut devices) = (self.end_epochs_that_await_device(), BTreeSet::new());
+        for timeline in unproven.iter().map(|point| &self[point.timeline]) {
+            devices.insert(timeline.context().unwrap_or(self.context).ordinal());
+            if timeline.context().is_none() {
+                devices.extend(self.peers.iter().map(|peer| peer.ordinal()));
+            }
+            if timeline.context().is_none() || timeline.has_unseen_users() {
+                devices.extend(granted);
+            }
+        }
+        HostWait { events, unproven, devices }
+    }
+
+    /// Whether a capture that has been announced, or seen on a foreign stream, may be under way.
+    pub fn may_be_capturing(&self) -> bool {
+        self.device_events.is_in_capture() || self.all.iter().any(Timeline::may_be_capturing)
     }
 
     /// Notes that a framework's capture is about to begin, or has ended.

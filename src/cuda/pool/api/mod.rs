@@ -1,8 +1,8 @@
 //! [`Pool`], and the streams and graphs that hold one.
 //!
 //! The invariant: a call uses a cache only for a block that has stayed on one stream outside any capture,
-//! and takes the device's lock for every other. The lock is never held while the host waits for the device,
-//! since a host callback may be freeing a block.
+//! and takes the device's lock for every other. The lock is never held while the host waits for the
+//! program's work, since a host callback may be freeing a block.
 
 mod capture;
 mod global;
@@ -130,7 +130,7 @@ impl Pool {
     /// Waits for pending frees, gives all idle memory back to the driver, and says how many bytes.
     ///
     /// If a block was freed by pointer, or its free could record no event, this waits for the whole
-    /// device, as `cudaFree` does. Running out of memory trims too.
+    /// device, as `cudaFree` does, and for each GPU that has access. Running out of memory trims too.
     pub fn trim(&self) -> usize {
         self.0.with_regions().map(Shared::trim).sum()
     }
@@ -190,8 +190,17 @@ impl Shared {
         let Ok(pending) = self.lock().map(|mut books| books.placer.begin_trim()) else {
             return 0;
         };
-        let proved = pending.wait();
+        let proved = pending.wait(|ordinal| self.knows_of_capture(ordinal));
         self.lock().map_or(0, |mut books| books.placer.finish_trim(proved))
+    }
+
+    /// Whether a capture may be under way on the GPU with this ordinal. Only the pool that a capture is
+    /// announced to, or allocates from, knows of it, so this asks each that it can find.
+    fn knows_of_capture(&self, ordinal: u16) -> bool {
+        let parent = self.parent.as_ref().and_then(Weak::upgrade);
+        let roots = [parent.as_deref().or(Some(self)), Pool::existing(ordinal).map(|it| &*it.0)];
+        let mut pools = roots.into_iter().flatten().flat_map(Self::with_regions);
+        pools.any(|it| it.lock().is_ok_and(|books| books.placer.timelines().may_be_capturing()))
     }
 
     /// Calls `take` under the lock for a block of `size` bytes, which is `asked` rounded up, and again

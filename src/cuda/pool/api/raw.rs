@@ -5,9 +5,10 @@
 
 use core::ffi::c_void;
 
-use super::Pool;
 use super::pointers::Captures;
+use super::{Pool, Shared};
 use crate::cuda::driver::StreamRef;
+use crate::cuda::pool::cache::BlockId;
 use crate::storage::Error;
 
 /// Whether `stream` can be destroyed, and its handle given to another. The default streams' are 0 to 2.
@@ -67,12 +68,12 @@ impl Pool {
         unsafe {
             let home = StreamRef::new(shared.context, handle);
             let note = || match !handle.is_null() && home.is_capturing()? {
-                true => shared.record_by_pointer(id, handle, None),
+                true => shared.keep_for_graph(id, home),
                 false if is_mortal(home) => Ok(shared.handle_reuse.note_free(home)?),
                 false => Ok(()),
             };
             note().or_else(|_| shared.record_unknown(id))?;
-            self.free_pointer(pointer).map(drop)
+            self.free_pointer(pointer)
         }
     }
 
@@ -93,5 +94,22 @@ impl Pool {
         let (shared, id, _) = self.0.live_block(pointer)?;
         // SAFETY: the caller's contract.
         unsafe { shared.record_by_pointer(id, stream, None) }
+    }
+}
+
+impl Shared {
+    /// Prepares to free a block while its own stream, `home`, is capturing.
+    ///
+    /// # Safety
+    ///
+    /// `home` is not destroyed until the block has been freed.
+    unsafe fn keep_for_graph(&self, id: BlockId, home: StreamRef<'_>) -> Result<(), Error> {
+        // SAFETY: the caller's contract.
+        unsafe { self.record_by_pointer(id, home.handle(), None) }?;
+        // An older block may have work from before the capture. No event can be recorded behind that work
+        // now, so a new stream that gets the handle could not follow it.
+        let made_on = self.headers.get(id).timeline();
+        let is_older = !self.lock()?.placer.timelines()[made_on].is_graph();
+        if is_older && is_mortal(home) { self.record_unknown(id) } else { Ok(()) }
     }
 }

@@ -82,8 +82,7 @@ impl Pool {
                 shared.trim();
                 let peers = shared.lock()?.placer.memory().peers().to_vec();
                 for ordinal in peers.into_iter().chain([shared.context.ordinal()]) {
-                    let device = Context::open(ordinal)?;
-                    device.synchronize_beside_captures().or_else(|_| device.synchronize())?;
+                    Context::open(ordinal)?.finish()?;
                 }
                 // SAFETY: the work that was queued is complete, and by the contract there is no other.
                 unsafe { shared.lock()?.placer.memory_mut().pause(contents == Contents::Keep) }

@@ -29,8 +29,9 @@ impl BlockId {
     }
 }
 
-/// One allocated block, described on the host. Its holder reads and writes it, and a cache hands it from holder to holder, so every
-/// access is relaxed. The fields are atomic because a pop that is about to fail reads them too.
+/// One allocated block, described on the host. Only its holder writes it, and a cache orders each holder
+/// after the last, so every access is relaxed. The fields are atomic because others read them too: a search
+/// of the directory, and a push or pop that is about to fail.
 #[derive(Debug)]
 #[repr(align(64))]
 pub struct BlockHeader {
@@ -106,7 +107,8 @@ impl BlockHeader {
         self.requested.store(bytes, Relaxed);
     }
 
-    /// Ends the program's hold on the block, and returns its request. Of two calls, one gets 0.
+    /// Ends the program's hold on the block, and returns the size that it asked for. A second call gets 0,
+    /// even if the two race, which is how a double free is told.
     #[inline]
     pub fn take_requested(&self) -> usize {
         self.requested.swap(0, Relaxed)

@@ -60,12 +60,13 @@ impl Stack {
     }
 }
 
-/// Which blocks a drain takes.
+/// Which blocks a drain takes. `Large` and `Seen` look only at the sets that are marked as used, and a push
+/// that races with a drain can lose its mark. Such a block stays in the cache, where a pop or `All` finds it.
 #[derive(Clone, Copy, Debug)]
 pub enum Drain {
-    /// The large ones, but for any that a push hid by racing with an earlier drain.
+    /// The large ones in marked sets.
     Large,
-    /// Likewise, of every size.
+    /// Those of every size in marked sets.
     Seen,
     /// Each that was pushed before the call and has not been popped. It looks at every stack.
     All,
@@ -167,7 +168,7 @@ impl Cache {
         }
     }
 
-    /// Whether nothing has been pushed since the last drain, but for what a racing push hides.
+    /// Whether no set is marked as used, so that [`Drain::Seen`] would find nothing.
     #[inline]
     pub fn seems_empty(&self) -> bool {
         self.used.load(Relaxed) == 0

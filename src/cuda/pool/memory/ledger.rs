@@ -45,7 +45,8 @@ impl Ledger {
         self.generation.load(Relaxed)
     }
 
-    /// Leave to add `more` bytes on a device that has `total`, unless that would pass it or the limit.
+    /// `None` if `more` bytes would pass the limit, or the device's `total`. Otherwise the caller holds the
+    /// result until it has [added](Self::add) them, so that no other pool takes the same room.
     pub fn admit(&self, more: usize, total: usize) -> Option<MutexGuard<'_, ()>> {
         let growing = self.growing.lock().unwrap_or_else(PoisonError::into_inner);
         let fits = more == 0 || self.resident().saturating_add(more) <= self.limit().min(total);

@@ -82,7 +82,7 @@ impl Placer {
     pub fn begin_trim(&mut self) -> HostWait {
         self.timelines.ids().for_each(|timeline| self.drain(timeline, Drain::All));
         self.process_events(None);
-        self.timelines.host_wait()
+        self.timelines.host_wait(self.space.memory().peers())
     }
 
     /// The second half, given what the wait has `proved`: releases all that is known to be idle, and says
