@@ -155,6 +155,23 @@ fn the_last_advice_against_a_move() {
 }
 
 #[test]
+fn advice_for_a_new_block_where_another_has_moved_from() {
+    model(SHALLOW, |world| {
+        let heap = watched_heap(world);
+        let [block, neighbour] = [BLOCK, pages(2)].map(|it| heap.alloc(None, it, false).unwrap());
+        let grown = pages(3 * HUGE_PAGE + 1);
+        let move_and_replace = || {
+            // SAFETY: the block is live with that layout.
+            let moved = unsafe { heap.realloc(None, block, BLOCK, grown.size()) }.unwrap();
+            (moved, heap.alloc(None, BLOCK, false).unwrap())
+        };
+        let (_, (moved, new)) = world.race(|| heap.follow_writes(), move_and_replace);
+        // SAFETY: the race has ended.
+        unsafe { heap.check([(moved, grown), (new, BLOCK), (neighbour, pages(2))]) };
+    });
+}
+
+#[test]
 fn taking_credit_back_against_a_move() {
     const IDLE: Layout = pages(HUGE_PAGE);
     model(SHALLOW, |world| {

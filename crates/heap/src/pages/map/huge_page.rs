@@ -1,7 +1,7 @@
 //! What the page map knows about each aligned 2 MiB.
 
 use crate::os::{Backing, blank};
-use crate::sync::{Acquire, AtomicU8, Relaxed, Release};
+use crate::sync::{Acquire, AtomicU8, Relaxed, Release, fence};
 
 /// How the kernel maps one huge page's addresses. `FOLLOWED` and `ADVISING` order the reclaimer's advice
 /// with moves. The other flags only steer, so they are Relaxed.
@@ -91,8 +91,9 @@ impl HugePage {
     /// Says whether the reclaimer is then certain to leave it alone.
     pub fn unfollow(&self) -> bool {
         let clear = |flags| (flags & Self::FOLLOWED != 0).then_some(flags & !Self::FOLLOWED);
-        // Acquire pairs with `end_advice`, for the backing and the debt, which move with the pages.
-        let (Ok(flags) | Err(flags)) = self.flags.fetch_update(Acquire, Acquire, clear);
+        let (Ok(flags) | Err(flags)) = self.flags.fetch_update(Relaxed, Relaxed, clear);
+        // It pairs with `end_advice`, for the backing and the debt, which move with the pages.
+        fence(Acquire);
         flags & Self::ADVISING == 0
     }
 
