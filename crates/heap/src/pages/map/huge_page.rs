@@ -85,6 +85,7 @@ impl HugePage {
     /// The caller owns some of its pages.
     pub fn follow(&self) {
         // Release pairs with `begin_advice`, so that advice comes after any earlier move.
+        // Unmodelled Release: the fence in `Debt::cancel_cold` happens to follow each move as well.
         self.flags.fetch_or(Self::FOLLOWED, Release);
     }
 
