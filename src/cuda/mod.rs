@@ -41,5 +41,6 @@ pub(crate) mod internal {
         is_forked, unless_forked, version,
     };
     pub use super::order::TimelineId;
+    pub use super::pinned::PinnedBlock;
     pub use super::pool::internal::*;
 }

@@ -1,5 +1,6 @@
 //! What must be over before a pinned block is reused. The host is in no stream's order, so it must be complete.
 
+use core::ptr;
 use std::sync::Arc;
 
 use super::event_pool::EventPool;
@@ -27,7 +28,7 @@ enum Work {
         life: GraphLife,
     },
     /// Work whose event could not be recorded, on a stream that may be gone.
-    Device,
+    Device(Context),
 }
 
 /// Whether to wait for work, or only to ask.
@@ -42,6 +43,8 @@ pub enum Patience {
 pub struct HostUses {
     /// The streams that may give a live block more work. Each use counts as a write.
     streams: UseSet<Stream>,
+    /// Those that a framework orders itself: raw handles, each with its device.
+    unordered: Vec<(Context, usize)>,
     pending: Vec<Work>,
 }
 
@@ -77,6 +80,21 @@ impl HostUses {
         Ok(())
     }
 
+    /// Orders the block's reuse after `stream`, and nothing else.
+    ///
+    /// # Safety
+    ///
+    /// `stream` outlives the block.
+    pub unsafe fn add_unordered(&mut self, stream: StreamRef<'_>) -> Result<(), Error> {
+        let entry = (stream.context(), stream.handle().expose_provenance());
+        // The legacy stream cannot be captured, and answers with an error while another is.
+        let is_captured = stream.handle().addr() > 1 && self.hold_for_capture(stream)?;
+        if !is_captured && !self.unordered.contains(&entry) {
+            self.unordered.push(entry);
+        }
+        Ok(())
+    }
+
     pub fn add_marker(&mut self, marker: Marker) {
         self.pending.push(Work::Marker(marker));
     }
@@ -109,9 +127,18 @@ impl HostUses {
     pub fn close(&mut self, events: &EventPool) {
         for (stream, ()) in self.streams.extract(|_, ()| true) {
             self.pending.extend(match stream.as_raw().is_some_and(|handle| !handle.is_null()) {
-                true => record_event(events, &stream).unwrap_or(Some(Work::Device)),
+                true => driver_stream(events.context(), &stream)
+                    .and_then(|stream| record_event(events, stream))
+                    .unwrap_or(Some(Work::Device(events.context()))),
                 false => Some(Work::Stream(stream)),
             });
+        }
+        for (context, handle) in self.unordered.drain(..) {
+            // SAFETY: the contract of `add_unordered`.
+            let stream =
+                unsafe { StreamRef::new(context, ptr::with_exposed_provenance_mut(handle)) };
+            self.pending
+                .extend(record_event(events, stream).unwrap_or(Some(Work::Device(context))));
         }
     }
 
@@ -128,8 +155,7 @@ impl HostUses {
 }
 
 /// An event behind the work that is on `stream` now; `None` if there is none.
-fn record_event(events: &EventPool, stream: &Stream) -> Result<Option<Work>, Error> {
-    let stream = driver_stream(events.context(), stream)?;
+fn record_event(events: &EventPool, stream: StreamRef<'_>) -> Result<Option<Work>, Error> {
     if stream.is_capturing()? {
         return Err(Error::Unsupported("marking the work from before a capture"));
     }
@@ -145,16 +171,18 @@ fn is_over(events: &EventPool, work: &mut Work, patience: Patience) -> Result<bo
         Patience::Wait => event.synchronize().map(|()| true),
     };
     Ok(match work {
-        Work::Stream(stream) => match record_event(events, stream)? {
-            Some(next) => {
-                *work = next;
-                patience == Patience::Wait && is_over(events, work, patience)?
+        Work::Stream(stream) => {
+            match record_event(events, driver_stream(events.context(), stream)?)? {
+                Some(next) => {
+                    *work = next;
+                    patience == Patience::Wait && is_over(events, work, patience)?
+                }
+                None => true,
             }
-            None => true,
-        },
+        }
         Work::Event(event) => look(event)?,
         Work::Marker(marker) => marker.with(look)?,
         Work::Graph { life, .. } => life.is_over(),
-        Work::Device => patience == Patience::Wait && events.context().finish().is_ok(),
+        Work::Device(context) => patience == Patience::Wait && context.finish().is_ok(),
     })
 }

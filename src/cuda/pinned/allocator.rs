@@ -24,6 +24,7 @@ pub struct Pinned {
     freed: SegQueue<Freed>,
     live: AtomicUsize,
     reserved: AtomicUsize,
+    chunks: AtomicUsize,
     limit: AtomicUsize,
 }
 
@@ -48,6 +49,7 @@ impl Pinned {
             freed: SegQueue::new(),
             live: AtomicUsize::new(0),
             reserved: AtomicUsize::new(0),
+            chunks: AtomicUsize::new(0),
             limit: AtomicUsize::new(usize::MAX),
         }
     }
@@ -66,6 +68,10 @@ impl Pinned {
         if self.reserved.load(Relaxed) > limit {
             self.trim();
         }
+    }
+
+    pub fn registered(&self) -> (usize, usize) {
+        (self.chunks.load(Relaxed), self.reserved.load(Relaxed))
     }
 
     /// # Safety
@@ -120,6 +126,7 @@ impl Pinned {
         let mut stock = self.stock.lock().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut stock);
         self.reserved.store(stock.chunks.reserved(), Relaxed);
+        self.chunks.store(stock.chunks.count(), Relaxed);
         result
     }
 }

@@ -70,6 +70,10 @@ impl Chunks {
         self.chunks.iter().map(Chunk::len).sum()
     }
 
+    pub fn count(&self) -> usize {
+        self.chunks.len()
+    }
+
     pub fn take(&mut self, layout: Layout) -> Option<NonNull<u8>> {
         self.chunks.iter_mut().find_map(|chunk| chunk.take(layout))
     }
@@ -94,7 +98,12 @@ impl Chunks {
         let room = limit.saturating_sub(self.reserved()) / GRANULE * GRANULE;
         let full = || OutOfMemory::new(Device::Host, layout.size());
         let least = least.filter(|&least| least <= room).ok_or_else(full)?;
-        let ample = self.reserved().min(MAX_GROWTH).clamp(least, room);
+        // Unpinning waits for the device, so an outgrown chunk stays. A buffer that keeps growing would
+        // leave one at each size, if its chunks did not double.
+        let is_outgrown = |chunk: &Chunk| chunk.room.is_empty() && chunk.len() >= least / 2;
+        let doubled =
+            least.checked_next_power_of_two().filter(|_| self.chunks.iter().any(is_outgrown));
+        let ample = self.reserved().min(MAX_GROWTH).max(doubled.unwrap_or(0)).clamp(least, room);
         let mut chunk = match pin(context, ample, layout.size()) {
             Err(Error::OutOfMemory(_)) if ample > least => pin(context, least, layout.size()),
             chunk => chunk,

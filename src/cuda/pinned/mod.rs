@@ -7,9 +7,11 @@
 //! known to be complete. A free takes no lock, so that it may run in a host callback.
 
 mod allocator;
+mod block;
 mod buffer;
 mod chunks;
 mod pool;
 
+pub use block::PinnedBlock;
 pub use buffer::PinnedBuffer;
 pub use pool::PinnedPool;

@@ -61,6 +61,12 @@ impl PinnedPool {
         self.0.usage()
     }
 
+    /// How many ranges the pool has registered with the driver, and their bytes.
+    #[doc(hidden)]
+    pub fn registered(&self) -> (usize, usize) {
+        self.0.registered()
+    }
+
     /// The pool as a source of host [`Storage`](crate::Storage)s.
     ///
     /// A freed block is reused only after the work on the stream that it was made on, the work on each
