@@ -125,8 +125,20 @@ static CUresult copy(void *to, const void *from, size_t size, enum cudaMemcpyKin
     }
 }
 
-LOCAL(cudaPointerGetAttributes, (struct cudaPointerAttributes *attributes, const void *pointer),
-      memset(attributes, 0, sizeof *attributes))
+/* It tells only pinned memory from the rest. */
+static CUresult classify(struct cudaPointerAttributes *attributes, void *pointer) {
+    Address on_device;
+    memset(attributes, 0, sizeof *attributes);
+    if (!cuMemHostGetDevicePointer(&on_device, pointer, 0)) {
+        attributes->type = cudaMemoryTypeHost;
+        attributes->hostPointer = pointer;
+        attributes->devicePointer = (void *)on_device;
+    }
+    return CUDA_SUCCESS;
+}
+
+ON_DEVICE(cudaPointerGetAttributes, (struct cudaPointerAttributes *attributes, const void *pointer),
+          classify(attributes, (void *)pointer))
 ON_DEVICE(cudaMalloc, (void **block, size_t size), cuMemAlloc((Address *)block, size))
 ON_DEVICE(cudaFree, (void *block), block ? wait_and_free((Address)block) : CUDA_SUCCESS)
 ON_DEVICE(cudaHostAlloc, (void **block, size_t size, unsigned flags),

@@ -33,7 +33,7 @@ def simulate(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("allocator", ["pytorch", "tensalloc"])
+@pytest.mark.parametrize("allocator", ["pytorch", "tensalloc", "sharing"])
 def test_every_case_holds(simulate, allocator):
     assert simulate(CASES, allocator).count("ok ") >= 20
 

@@ -10,6 +10,9 @@ MIB = 1 << 20
 driver = ctypes.CDLL("libcuda.so.1")
 IS_SIMULATED = hasattr(driver, "cudasim_stat")
 
+# Whether run.py has installed tensalloc with `share_streams`.
+shares_streams = False
+
 
 def block(mib, device="cuda"):
     return torch.empty(int(mib * MIB), dtype=torch.uint8, device=device)

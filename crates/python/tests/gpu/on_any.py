@@ -5,6 +5,7 @@ import gc
 import os
 import threading
 
+import machine
 import pytest
 import torch
 from machine import IS_SIMULATED, MIB, block, driver, filled, holds, is_tensalloc, lagging
@@ -69,7 +70,7 @@ def case_idle_memory_changes_streams():
         with torch.cuda.stream(torch.cuda.Stream()):
             block(256).zero_()
         torch.cuda.synchronize()
-    assert torch.cuda.max_memory_reserved() // (256 * MIB) == (1 if is_tensalloc() else 8)
+    assert torch.cuda.max_memory_reserved() // (256 * MIB) == (1 if machine.shares_streams else 8)
 
 
 def case_an_external_stream_is_destroyed_before_its_tensor():

@@ -31,6 +31,15 @@ def case_another_gpus_default_stream_is_recorded():
         assert block(8, "cuda:0").data_ptr() != address
 
 
+def case_a_pinned_block_waits_for_another_gpus_default_stream():
+    batch, theirs = torch.ones(1 << 20).pin_memory(), torch.cuda.default_stream(1)
+    with torch.cuda.device(1), lagging(theirs):
+        copy = batch.to("cuda:1", non_blocking=True)
+        del batch
+        torch.zeros(1 << 20).pin_memory()
+    assert holds(copy, 1)
+
+
 def case_a_sent_tensor_is_the_same_memory():
     # CUDA's own handles cannot be opened in the process that made them.
     if not is_tensalloc():

@@ -1,18 +1,20 @@
 """Runs PyTorch programs on a GPU, real or simulated, each in a fork of its own.
 
-    python crates/python/tests/gpu/run.py pytorch|tensalloc [NAME...]
+    python crates/python/tests/gpu/run.py pytorch|tensalloc|sharing [NAME...]
 
-Every case holds on PyTorch's own allocator too, which is the control. On the simulator, a case also
-fails if it breaks one of the driver's rules.
+`sharing` is tensalloc with `share_streams`. Every case holds on PyTorch's own allocator too, which
+is the control. On the simulator, a case also fails if it breaks one of the driver's rules.
 """
 
 import os
 import sys
 import traceback
 
+import machine
 import on_any
 import on_card
 import on_simulator
+import pinning
 from machine import IS_SIMULATED, violations
 
 import tensalloc
@@ -20,8 +22,10 @@ import tensalloc
 
 def passes(allocator, case):
     try:
-        if allocator == "tensalloc":
-            assert "torch.cuda" in tensalloc.install(cuda=True, share_streams=True).taken
+        machine.shares_streams = {"pytorch": False, "tensalloc": False, "sharing": True}[allocator]
+        if allocator != "pytorch":
+            installed = tensalloc.install(cuda=True, share_streams=machine.shares_streams)
+            assert "torch.cuda" in installed.taken
         case()
         assert not (seen := violations()), seen[:1000]
     except Exception:
@@ -31,7 +35,7 @@ def passes(allocator, case):
 
 
 def main(allocator, *names):
-    modules = [on_any, on_simulator if IS_SIMULATED else on_card]
+    modules = [on_any, pinning, on_simulator if IS_SIMULATED else on_card]
     cases = {name: it for module in modules for name, it in vars(module).items()}
     failed = 0
     for name in names or [name for name in cases if name.startswith("case_")]:

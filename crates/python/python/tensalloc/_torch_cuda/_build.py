@@ -59,7 +59,7 @@ def _flags(torch: Any) -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-isystem{package / 'include'}",
         *(f"-isystem{folder}" for folder in _cuda_headers(torch.version.cuda)),
-        *(f"-L{package / 'lib'}", "-lc10", "-lc10_cuda"),
+        *(f"-L{package / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"),
     ]
 
 

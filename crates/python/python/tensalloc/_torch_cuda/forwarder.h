@@ -136,6 +136,4 @@ class Forwarder : public CUDAAllocator {
     CUDAAllocator &native;
 };
 
-#undef FORWARD
-
 } // namespace tensalloc

@@ -44,6 +44,13 @@ struct Ticket {
 
 struct Mapping;
 
+struct PinnedBlock;
+
+// What the pinned pool has registered with the driver.
+struct PinnedUsage {
+    size_t chunks, bytes;
+};
+
 // Any thread may call these. Those that return a status make the device's pool if it has none.
 struct Pools {
     // Why this thread's last call failed.
@@ -68,6 +75,15 @@ struct Pools {
     Status (*share)(int device, const void *pointer, Ticket *ticket);
     Status (*map_shared)(int device, const Ticket *ticket, uint64_t *address, Mapping **mapping);
     void (*unmap_shared)(Mapping *mapping);
+
+    // The process has one pinned pool, which the first of these calls makes on `device`.
+    Status (*allocate_pinned)(int device, size_t size, void **pointer, PinnedBlock **block);
+    // The block is not reused until the work that `stream` has at the free is complete.
+    Status (*record_pinned)(const PinnedBlock *block, void *stream, int stream_device);
+    void (*free_pinned)(PinnedBlock *block);
+    void (*trim_pinned)();
+    PinnedUsage (*pinned_usage)();
+    bool (*is_forked)();
 };
 
 // Set once, before any allocator here is installed.

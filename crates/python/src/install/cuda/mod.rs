@@ -1,6 +1,7 @@
 //! The device pools, for `python/tensalloc/_cuda.py` to hand to PyTorch and CuPy.
 
 mod ipc;
+mod pinned;
 mod pools;
 
 use core::ffi::c_int;

@@ -6,12 +6,13 @@ use core::ffi::{c_char, c_int, c_void};
 use std::ffi::CString;
 use std::panic::{self, AssertUnwindSafe};
 
-use tensalloc::cuda::Pool;
-use tensalloc::internal::cuda::{BlockState, Captures, Imported, is_forked};
+use tensalloc::cuda::{PinnedPool, Pool};
+use tensalloc::internal::cuda::{BlockState, Captures, Imported, PinnedBlock, is_forked};
 use tensalloc::storage::Error;
 use tensalloc_hooks::{describe_panic, device, regions};
 
 use super::ipc::{self, Ticket};
+use super::pinned;
 
 #[repr(C)]
 enum Status {
@@ -49,6 +50,12 @@ struct Piece {
     is_live: bool,
 }
 
+#[repr(C)]
+struct PinnedUsage {
+    chunks: usize,
+    bytes: usize,
+}
+
 type Visitor = unsafe extern "C" fn(context: *mut c_void, piece: &Piece);
 
 #[repr(C)]
@@ -69,6 +76,12 @@ pub struct Pools {
     share: extern "C" fn(c_int, *const u8, &mut Ticket) -> Status,
     map_shared: extern "C" fn(c_int, &Ticket, &mut u64, &mut *mut Imported) -> Status,
     unmap_shared: extern "C" fn(Box<Imported>),
+    allocate_pinned: extern "C" fn(c_int, usize, &mut *mut u8, &mut *mut PinnedBlock) -> Status,
+    record_pinned: unsafe extern "C" fn(&PinnedBlock, *mut c_void, c_int) -> Status,
+    free_pinned: extern "C" fn(Box<PinnedBlock>),
+    trim_pinned: extern "C" fn(),
+    pinned_usage: extern "C" fn() -> PinnedUsage,
+    is_forked: extern "C" fn() -> bool,
 }
 
 pub static POOLS: Pools = Pools {
@@ -87,6 +100,12 @@ pub static POOLS: Pools = Pools {
     share,
     map_shared,
     unmap_shared,
+    allocate_pinned,
+    record_pinned,
+    free_pinned,
+    trim_pinned,
+    pinned_usage,
+    is_forked: is_forked_child,
 };
 
 thread_local! {
@@ -105,6 +124,10 @@ fn status(call: impl FnOnce() -> Result<(), Error>) -> Status {
     // A thread that is ending has no place for the message, and `last_error` then gives none.
     let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(message).unwrap_or_default()));
     status
+}
+
+fn ordinal(device: c_int) -> Result<u16, Error> {
+    device.try_into().map_err(|_| Error::Unsupported("this device ordinal"))
 }
 
 fn existing(device: c_int) -> Option<&'static Pool> {
@@ -215,8 +238,7 @@ extern "C" fn map_shared(
     mapping: &mut *mut Imported,
 ) -> Status {
     status(|| {
-        let ordinal = device.try_into().map_err(|_| Error::Unsupported("this device ordinal"))?;
-        let (imported, block) = ipc::map(ordinal, ticket)?;
+        let (imported, block) = ipc::map(ordinal(device)?, ticket)?;
         (*address, *mapping) = (block, Box::into_raw(Box::new(imported)));
         Ok(())
     })
@@ -224,4 +246,43 @@ extern "C" fn map_shared(
 
 extern "C" fn unmap_shared(mapping: Box<Imported>) {
     drop(mapping);
+}
+
+extern "C" fn allocate_pinned(
+    device: c_int,
+    size: usize,
+    pointer: &mut *mut u8,
+    block: &mut *mut PinnedBlock,
+) -> Status {
+    status(|| {
+        let made = pinned::allocate(ordinal(device)?, size)?;
+        (*pointer, *block) = (made.as_ptr(), Box::into_raw(Box::new(made)));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn record_pinned(
+    block: &PinnedBlock,
+    stream: *mut c_void,
+    stream_device: c_int,
+) -> Status {
+    // SAFETY: PyTorch needs a recorded stream to outlive the block too.
+    status(|| unsafe { block.record_stream(stream, ordinal(stream_device)?) })
+}
+
+extern "C" fn free_pinned(block: Box<PinnedBlock>) {
+    drop(block);
+}
+
+extern "C" fn trim_pinned() {
+    pinned::existing().map(PinnedPool::trim);
+}
+
+extern "C" fn pinned_usage() -> PinnedUsage {
+    let (chunks, bytes) = pinned::existing().map(PinnedPool::registered).unwrap_or_default();
+    PinnedUsage { chunks, bytes }
+}
+
+extern "C" fn is_forked_child() -> bool {
+    is_forked()
 }
