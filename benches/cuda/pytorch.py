@@ -2,6 +2,7 @@
 
     python benches/cuda/pytorch.py TRACE...
 
+"Sharing" is tensalloc with `share_streams`.
 It runs on a card, or under crates/cuda-sim/runtime/run.sh, where the expandable mode crashes.
 Every run is a fork of its own. A cell of the table has that run's figures, or its error.
 """
@@ -39,8 +40,8 @@ def use_expandable() -> Peak:
     return torch.cuda.max_memory_reserved
 
 
-def use_tensalloc() -> Peak:
-    assert "torch.cuda" in tensalloc.install(cuda=True, share_streams=True).taken
+def use_tensalloc(share_streams: bool = False) -> Peak:
+    assert "torch.cuda" in tensalloc.install(cuda=True, share_streams=share_streams).taken
     return torch.cuda.max_memory_reserved
 
 
@@ -61,10 +62,11 @@ def use_c_hooks() -> Peak:
     return peak
 
 
-ALLOCATORS = {
+ALLOCATORS: dict[str, Callable[[], Peak]] = {
     "PyTorch": use_default,
     "Expandable": use_expandable,
     "tensalloc": use_tensalloc,
+    "Sharing": partial(use_tensalloc, share_streams=True),
     "C hooks": use_c_hooks,
 }
 

@@ -14,4 +14,5 @@ mod process;
 mod regions;
 mod reuse;
 mod sequences;
+mod stitches;
 mod support;

@@ -87,7 +87,7 @@ const HANDOVERS: [fn(&Pool) -> Outcome; 4] = [
         Ok(pool.stream()?.builder().copy_of(&block).map(drop)?)
     },
     |pool| (0..2).try_for_each(|_| scratch_raw(pool, Foreign::new()?.handle(), LEN).map(drop)),
-    // The memory moves, so the two writes are at different addresses.
+    // The memory is stitched, so the two writes are at different addresses.
     |pool| {
         let builder = pool.stream()?.builder();
         let (first, _second) = (builder.zeroed(LEN)?, builder.zeroed(LEN)?);

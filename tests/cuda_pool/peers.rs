@@ -10,15 +10,15 @@ use crate::support::*;
 const LEN: usize = 8 * MIB;
 
 #[test]
-fn a_grant_covers_memory_that_is_present_new_and_moved() -> Outcome {
+fn a_grant_covers_memory_that_is_present_new_and_stitched() -> Outcome {
     on_each(|_, pool| {
         let (stream, peer) = (pool.stream()?, OwnedStream::new(Context::open(1)?)?);
         let (first, present) = (stream.builder().zeroed(LEN)?, stream.builder().zeroed(LEN)?);
         pool.grant_access(1)?;
         drop(first);
-        let moved_and_new = stream.builder().zeroed(3 * LEN)?;
+        let stitched = stream.builder().zeroed(3 * LEN)?;
         stream.synchronize()?;
-        for block in [&present, &moved_and_new] {
+        for block in [&present, &stitched] {
             // SAFETY: the block's stream is idle, and the write is waited for.
             unsafe { peer.as_ref().fill(Address(block.as_ptr().addr() as u64), block.len(), 2) }?;
         }

@@ -53,7 +53,7 @@ fn memory_that_an_unseen_stream_uses_goes_to_no_other_stream_and_is_not_unmapped
 }
 
 #[test]
-fn addresses_that_moved_memory_has_left_stay_mapped_for_an_unseen_stream() -> Outcome {
+fn stitched_memory_keeps_its_own_addresses_for_an_unseen_stream() -> Outcome {
     on(stalled(), |_, pool| {
         let (home, unseen, captures) = (Foreign::new()?, Foreign::new()?, Captures::Announced);
         let mut kept = Vec::new();
@@ -380,4 +380,29 @@ fn random_programs_that_keep_the_rule_never_race() -> Outcome {
         })?;
     }
     Ok(())
+}
+
+#[test]
+fn a_stitched_block_is_exported_in_its_own_order() -> Outcome {
+    on(stalled(), |sim, pool| {
+        let (context, stream, captures) =
+            (Context::open(0)?, ptr::null_mut(), Captures::Unannounced);
+        let (gap, kept) = (take(pool, stream, LEN, captures)?, take(pool, stream, LEN, captures)?);
+        give(pool, gap)?;
+        let (block, mut handles) = (take(pool, stream, 2 * LEN, captures)?, Vec::new());
+        while let Some((range, descriptor)) = pool.export(block, handles.len() * 2 * MIB)? {
+            assert_eq!(range.start as usize, block.addr() + handles.len() * 2 * MIB);
+            handles.push(context.import(descriptor.as_fd(), 2 * MIB)?);
+        }
+        let imported = Imported::map(context, handles)?;
+        // SAFETY: the write is on the block's own stream.
+        unsafe { StreamRef::legacy(context).fill(imported.start().add(LEN), LEN, 9) }?;
+        drop(imported);
+        let byte = |offset: usize| sim.peek((block.addr() + offset) as u64, 1)[0];
+        assert_eq!(
+            (pool.stats().moves, [byte(LEN - 1), byte(LEN), byte(2 * LEN - 1)]),
+            (8, [1, 9, 9])
+        );
+        [block, kept].into_iter().try_for_each(|block| give(pool, block).map(drop))
+    })
 }

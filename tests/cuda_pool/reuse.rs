@@ -1,4 +1,4 @@
-//! One stream: reuse, moves, growth and the counters.
+//! One stream: reuse, growth and the counters.
 
 use std::thread;
 
@@ -64,33 +64,6 @@ fn freed_neighbours_merge() -> Outcome {
         let calls = pool.stats().driver_calls;
         scratch(&builder, 12 * MIB)?;
         assert_eq!(pool.stats().driver_calls, calls);
-        Ok(())
-    })
-}
-
-#[test]
-fn idle_memory_moves_before_the_pool_grows() -> Outcome {
-    on(stalled(), |sim, pool| {
-        let builder = pool.stream()?.builder();
-        let blocks =
-            (0..8).map(|byte| builder.filled(8 * MIB, byte)).collect::<Result<Vec<_>, _>>();
-        let kept: Vec<_> = blocks?.into_iter().skip(1).step_by(2).collect();
-        let created = sim.calls("cuMemCreate");
-
-        let large = builder.filled(32 * MIB, 9)?;
-        assert_eq!((pool.stats().peak, sim.calls("cuMemCreate")), (64 * MIB, created));
-        assert!(pool.stats().moves > 0);
-        // The old addresses have work pending, so they stay mapped, and the host has not waited.
-        assert_eq!((sim.calls("cuMemUnmap"), sim.stats().host_waits), (0, 0));
-
-        assert_eq!(pool.trim(), 0);
-        assert_eq!(sim.stats().mappings, sim.stats().handles);
-        sim.complete();
-        for (block, byte) in kept.iter().chain([&large]).zip([1, 3, 5, 7, 9]) {
-            for offset in (0..block.len()).step_by(MIB) {
-                assert_eq!(sim.peek((block.as_ptr().addr() + offset) as u64, 1), [byte]);
-            }
-        }
         Ok(())
     })
 }

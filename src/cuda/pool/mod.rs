@@ -11,7 +11,7 @@
 //! | `api` | [`Pool`], [`PoolStream`] and [`Graph`]: tries a cache, and then takes the lock | None |
 //! | `uses` | The use sets of blocks that are on more than one timeline | The device's |
 //! | `placer` | Finds a stream's timeline, and memory for it from the cheapest source | The device's |
-//! | `space` | Keeps blocks and mappings in step: grows, moves and releases memory | The device's |
+//! | `space` | Keeps blocks and mappings in step: grows, stitches and releases memory | The device's |
 //! | `blocks` | Splits, merges and lists blocks | The device's |
 //! | `memory` | The driver's handles and their mappings | The device's |
 //! | `cache` | Block headers, each stream's freed blocks, and the directory of pointers | None |

@@ -18,7 +18,7 @@ pub struct PoolStats {
     pub stream_waits: u64,
     /// How often a stream was made to wait for another that had used the same live block.
     pub use_waits: u64,
-    /// How many handles of idle memory were moved to other addresses.
+    /// How many handles of idle memory were mapped at further addresses, to make a large block.
     pub moves: u64,
 }
 

@@ -19,7 +19,7 @@ pub const ALL: [(&str, Check); 12] = [
     ("kernels", kernels_notice),
     ("streams", |kernels, rounds| streams(kernels, rounds, true)),
     ("streams, waits forbidden", |kernels, rounds| streams(kernels, rounds, false)),
-    ("moving idle memory", moving),
+    ("stitching idle memory", stitching),
     ("graph", graph),
     ("pinned copies", pinned),
     ("limit and trim", limit),
@@ -106,8 +106,9 @@ fn streams(kernels: &Kernels, rounds: usize, waits: bool) -> Result<String> {
     Ok(format!("{blocks} blocks on {} streams, {made} waits", lanes.len()))
 }
 
-/// Frees every other block while it is still to be read, and asks for more than any hole holds.
-fn moving(kernels: &Kernels, _: usize) -> Result<String> {
+/// Frees every other block while it is still to be read, and asks for more than any gap holds. The same
+/// memory is then written at its own addresses, and at the stitch's again, with no wait between.
+fn stitching(kernels: &Kernels, _: usize) -> Result<String> {
     let pool = Pool::new(0)?;
     let mut lane = Lane::new(kernels, &pool)?;
     let all = (0..6).map(|value| Ok((lane.filled(128 * MIB, value)?, value)));
@@ -118,10 +119,14 @@ fn moving(kernels: &Kernels, _: usize) -> Result<String> {
             kept.push((buffer, value));
         }
     }
-    kept.push((lane.filled(256 * MIB, 6)?, 6));
+    for (bytes, value) in [(256 * MIB, 6), (128 * MIB, 7)] {
+        let buffer = lane.filled(bytes, value)?;
+        lane.expect_later(&buffer, value)?;
+    }
+    kept.push((lane.filled(256 * MIB, 8)?, 8));
     kept.iter().try_for_each(|(buffer, value)| lane.expect_later(buffer, *value))?;
     lane.finish()?;
-    Ok(format!("{} moves", pool.stats().moves))
+    Ok(format!("{} handles at two addresses", pool.stats().moves))
 }
 
 /// The graph's block is freed in the capture, and must not be among those made between launches.

@@ -36,7 +36,7 @@ impl Pool {
         self.0.stats()
     }
 
-    /// A number that changes whenever the pool has grown, shrunk or moved memory. It takes no lock.
+    /// A number that changes whenever the pool has grown or shrunk. It takes no lock.
     #[doc(hidden)]
     #[inline]
     pub fn generation(&self) -> u64 {

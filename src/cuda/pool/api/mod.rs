@@ -226,7 +226,7 @@ impl Shared {
         }
     }
 
-    /// Tries with all idle memory moved, and then once more after a trim.
+    /// Tries with all idle memory on offer, and then once more after a trim.
     #[cold]
     fn retry(
         &self,

@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use super::bins::Bin;
-use crate::cuda::order::{SyncPoint, TimelineId};
+use crate::cuda::order::SyncPoint;
 use crate::cuda::pool::cache::BlockId;
 use crate::cuda::pool::policy::Zone;
 
@@ -15,8 +15,10 @@ pub enum Status {
     Free(SyncPoint),
     /// Addresses with no memory behind them.
     Hole,
-    /// Addresses whose memory has moved on, and which may be unmapped after the sync point.
-    Vacated(SyncPoint),
+    /// Its memory serves an allocated block at other addresses.
+    Lent,
+    /// Addresses that a failed mapping could not be taken from. No work has used them.
+    Stuck,
     /// No block has this number now.
     Spare,
 }
@@ -48,8 +50,6 @@ pub struct Block {
     pub size: usize,
     pub status: Status,
     pub zone: Zone,
-    /// If it is allocated: how many were made before it, and on which timeline it was made.
-    pub(super) birth: (u64, TimelineId),
     /// The neighbours by address.
     pub before: Option<BlockId>,
     pub after: Option<BlockId>,
@@ -58,8 +58,7 @@ pub struct Block {
 
 impl Block {
     pub(super) fn new(zone: Zone, start: u64, size: usize, status: Status) -> Self {
-        let (birth, links) = ((0, TimelineId::DONE), Links::default());
-        Self { start, size, status, zone, birth, before: None, after: None, links }
+        Self { start, size, status, zone, before: None, after: None, links: Links::default() }
     }
 
     #[inline]

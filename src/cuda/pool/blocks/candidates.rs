@@ -1,7 +1,7 @@
 //! The free blocks that growth has to look at.
 //!
 //! A fragmented pool has many free blocks that lie alone between live ones, and hold no whole handle. None
-//! of them can join a run or be moved, so walking them for each growth would be quadratic work for nothing.
+//! of them can join a run or be stitched, so walking them for each growth would be quadratic work for nothing.
 
 use crate::cuda::pool::cache::BlockId;
 

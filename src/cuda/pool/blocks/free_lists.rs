@@ -100,10 +100,11 @@ impl FreeLists {
     pub fn about_as_large(
         &self,
         chain: &Chain,
+        zone: Zone,
         size: usize,
         most: usize,
     ) -> impl Iterator<Item = BlockId> {
-        let (zone, own) = (Zone::of(size), Bin::of(size));
+        let own = Bin::of(size);
         let all = self.bins.iter().map(move |zones| &zones[zone as usize]);
         all.filter(|bins| !bins.is_empty()).flat_map(move |bins| {
             let larger = lists_from(chain, bins, own.next()).take(most);

@@ -18,7 +18,7 @@ use chain::Chain;
 use free_lists::FreeLists;
 
 use super::cache::BlockId;
-use super::policy::{self, HANDLE_MIN, Neighbour, Zone};
+use super::policy::{self, HANDLE_MIN, Zone};
 use crate::cuda::order::{SyncPoint, TimelineId};
 
 #[derive(Debug, Default)]
@@ -26,8 +26,6 @@ pub struct Blocks {
     chain: Chain,
     lists: FreeLists,
     candidates: Candidates,
-    /// How many blocks have been allocated.
-    births: u64,
 }
 
 impl Index<BlockId> for Blocks {
@@ -58,13 +56,6 @@ impl Blocks {
         self.chain.discard(id);
     }
 
-    /// Notes that a block has just been given to `timeline`.
-    #[inline]
-    pub fn note_birth(&mut self, id: BlockId, timeline: TimelineId) {
-        self.births += 1;
-        self.chain[id].birth = (self.births, timeline);
-    }
-
     /// Takes `size` bytes from the best single block that `timeline` can use as it is.
     #[inline]
     pub fn take_best_fit(&mut self, timeline: TimelineId, size: usize) -> Option<BlockId> {
@@ -77,23 +68,8 @@ impl Blocks {
             }
             (own, any) => own.or(any)?,
         };
-        let neighbour = |side: Option<BlockId>| match side.map(|id| &self[id]) {
-            None => Neighbour::Edge,
-            Some(&Block { status: Status::Allocated, birth: (birth, owner), .. }) => {
-                Neighbour::Block { is_own: owner == timeline, birth }
-            }
-            Some(_) => Neighbour::Idle,
-        };
-        let Block { size: whole, before, after, .. } = self[id];
-        if whole == size || !policy::cuts_from_end(neighbour(before), neighbour(after)) {
-            self.take(id, size);
-            return Some(id);
-        }
-        self.lists.remove(&mut self.chain, id);
-        let end = self.chain.split(id, whole - size);
-        self.list(id);
-        self.chain[end].status = Status::Allocated;
-        Some(end)
+        self.take(id, size);
+        Some(id)
     }
 
     /// Takes the first `size` bytes of a free block or a hole.
@@ -131,10 +107,10 @@ impl Blocks {
         id
     }
 
-    /// Gives an allocated or vacated block its new status, and merges it with its like on either side.
+    /// Gives a block that is in no list its new status, and merges it with its like on either side.
     #[inline]
     pub fn put(&mut self, mut id: BlockId, mut status: Status) {
-        debug_assert!(matches!(self[id].status, Status::Allocated | Status::Vacated(_)));
+        debug_assert!(matches!(self[id].status, Status::Allocated | Status::Lent | Status::Stuck));
         if let Some(after) = self[id].after
             && let Some(merged) = status.merged(self[after].status)
         {
@@ -222,16 +198,17 @@ impl Blocks {
         firsts.filter_map(move |first| self.chain.run_from(first, &usable))
     }
 
-    /// The smallest run of `usable` blocks that holds `size` bytes, looking at `most` entries of each list.
+    /// The smallest `usable` run in `zone` that holds `size` bytes, looking at `most` entries of each list.
     pub fn smallest_run(
         &self,
+        zone: Zone,
         size: usize,
         most: usize,
         usable: impl Fn(SyncPoint) -> bool,
     ) -> Option<Run> {
-        let large_enough = self.lists.about_as_large(&self.chain, size, most);
+        let large_enough = self.lists.about_as_large(&self.chain, zone, size, most);
         let lone = large_enough.filter_map(|first| self.chain.run_from(first, &usable));
-        let runs = self.runs(Zone::of(size), most, &usable).chain(lone);
+        let runs = self.runs(zone, most, &usable).chain(lone);
         runs.filter(|run| run.size >= size).min_by_key(|run| (run.size, run.start))
     }
 

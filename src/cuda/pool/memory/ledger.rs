@@ -39,7 +39,7 @@ impl Ledger {
         self.limit.store(bytes, Relaxed);
     }
 
-    /// Changes whenever memory is mapped, moved or given back.
+    /// Changes whenever memory is mapped or given back.
     #[inline]
     pub fn generation(&self) -> u64 {
         self.generation.load(Relaxed)

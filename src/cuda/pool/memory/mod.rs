@@ -3,6 +3,7 @@
 //! The invariant: the table of mappings and the [`Ledger`] say what the driver holds, after any failure too.
 //! Nothing here knows of streams, so a caller that takes memory away vouches that its work is complete.
 
+mod aliases;
 mod ledger;
 mod pause;
 
@@ -12,13 +13,14 @@ use std::sync::Arc;
 
 use memmap2::MmapMut;
 
+use aliases::Alias;
 pub use ledger::Ledger;
 
 use super::policy::{HANDLE_MAX, Supply};
 use crate::cuda::driver::{Address, Context, DriverError, DriverPool, Handle, OwnedStream, Result};
 use crate::storage::{Error, OutOfMemory};
 
-/// The addresses of large blocks, in multiples of the device's memory. Moving memory leaves holes.
+/// The addresses of large blocks and stitches, in multiples of the device's memory.
 const ADDRESS_ROOM: usize = 8;
 
 /// What the driver's own pool is asked for in multiples of.
@@ -32,7 +34,7 @@ enum Source {
     Segments { pool: DriverPool, stream: OwnedStream },
 }
 
-/// Memory that is given back, or moved, as a whole.
+/// Memory that is given back as a whole.
 #[derive(Debug)]
 struct Mapping {
     size: usize,
@@ -40,6 +42,8 @@ struct Mapping {
     handle: Option<Handle>,
     /// While it is paused: its contents, if they are kept.
     saved: Option<MmapMut>,
+    /// How many aliases it has.
+    aliases: usize,
 }
 
 #[derive(Debug)]
@@ -47,6 +51,7 @@ pub struct Memory {
     context: Context,
     source: Source,
     mappings: BTreeMap<u64, Mapping>,
+    aliases: BTreeMap<u64, Alias>,
     /// Segments that never became mappings, and that the driver would not take back at the time.
     orphans: Vec<Address>,
     /// The devices that may use the memory, this one first.
@@ -86,6 +91,7 @@ impl Memory {
             context,
             source,
             mappings,
+            aliases: BTreeMap::new(),
             orphans,
             devices,
             granule,
@@ -154,12 +160,15 @@ impl Memory {
 
     /// The handle that is mapped at `address`, and where it starts.
     pub fn handle_at(&self, address: u64) -> Option<(u64, &Handle)> {
-        let (&start, mapping) = self.mappings.range(..=address).next_back()?;
+        let own = self.mappings.range(..=address).next_back();
+        let alias = self.aliases.range(..=address).next_back();
+        let alias = alias.map(|(start, alias)| (start, &self.mappings[&alias.home]));
+        let (&start, mapping) = own.into_iter().chain(alias).max_by_key(|&(start, _)| start)?;
         Some((start, mapping.handle.as_ref()?)).filter(|_| address - start < mapping.size as u64)
     }
 
     fn insert(&mut self, start: u64, size: usize, handle: Option<Handle>) {
-        self.mappings.insert(start, Mapping { size, handle, saved: None });
+        self.mappings.insert(start, Mapping { size, handle, saved: None, aliases: 0 });
         self.ledger.add(size);
         self.reserved += size;
         self.peak = self.peak.max(self.reserved);
@@ -187,22 +196,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Maps the mapping at `from` at `to` as well, and files it there. The caller unmaps `from`, later.
-    ///
-    /// # Safety
-    ///
-    /// The addresses from `to` are a hole in the pool's range.
-    pub unsafe fn map_again(&mut self, from: u64, to: u64) -> Result<(), MapError> {
-        let handle = self.mappings[&from].handle.as_ref().expect("only handles move");
-        // SAFETY: the caller's contract.
-        unsafe { map(self.context, &self.devices, &mut self.calls, to, handle) }?;
-        let mapping = self.mappings.remove(&from);
-        self.mappings.extend(mapping.map(|mapping| (to, mapping)));
-        self.ledger.note_change();
-        Ok(())
-    }
-
-    /// Unmaps addresses whose mapping has moved on.
+    /// Unmaps addresses, and changes no table.
     ///
     /// # Safety
     ///
@@ -239,12 +233,21 @@ impl Memory {
         Ok(start.0)
     }
 
-    /// Gives the mapping at `start` back to the driver. After a failure it is as it was.
+    /// Gives the mapping at `start` back to the driver, and says whether it has. It stays as it was if the
+    /// driver fails, or if an alias would keep its memory.
     ///
     /// # Safety
     ///
     /// All work that uses the mapping has completed.
-    pub unsafe fn release(&mut self, start: u64) -> Result<()> {
+    pub unsafe fn release(&mut self, start: u64) -> bool {
+        // SAFETY: the caller's contract.
+        self.mappings[&start].aliases == 0 && unsafe { self.release_unaliased(start) }.is_ok()
+    }
+
+    /// # Safety
+    ///
+    /// As for [`release`](Self::release).
+    unsafe fn release_unaliased(&mut self, start: u64) -> Result<()> {
         let size = self.mappings[&start].size;
         if self.range().is_some() && self.mappings[&start].handle.is_none() {
             self.mappings.remove(&start);
@@ -301,6 +304,7 @@ impl Memory {
                     // SAFETY: the mapping is the pool's.
                     unsafe { self.context.set_access(Address(start), mapping.size, &[ordinal]) }?;
                 }
+                self.open_aliases_to(ordinal)?;
             }
         }
         self.devices.push(ordinal);
@@ -312,7 +316,7 @@ impl Memory {
         if let Source::Range { start, size } = self.source
             && self.mappings.is_empty()
         {
-            // SAFETY: the range is the pool's. The driver refuses if a vacated mapping remains.
+            // SAFETY: the range is the pool's. The driver refuses if a failed mapping remains.
             let _ = unsafe { self.context.unreserve(start, size) };
         }
     }

@@ -35,7 +35,7 @@ unsafe fn copy(stream: &OwnedStream, from: End, to: End, len: usize) -> Result<(
 impl Memory {
     /// Whether no mapping is paused.
     pub fn is_whole(&self) -> bool {
-        self.paused == 0
+        self.paused == 0 && self.aliases.values().all(|alias| alias.is_mapped)
     }
 
     /// Gives every mapping's memory back to the driver. If the contents cannot all be saved, none is.
@@ -52,11 +52,15 @@ impl Memory {
             unsafe { copy(&stream, on_device(&stream, start), on_host(&mut saved), size) }
                 .map(|()| saved)
         };
-        let mapped = self.mappings.iter_mut().filter(|(_, mapping)| mapping.handle.is_some());
+        let mapped = self.mappings.iter().filter(|(_, mapping)| mapping.handle.is_some());
         let saves = mapped.map(|(&start, mapping)| {
-            keep.then(|| save(start, mapping.size)).transpose().map(|saved| (start, mapping, saved))
+            keep.then(|| save(start, mapping.size)).transpose().map(|saved| (start, saved))
         });
-        for (start, mapping, saved) in saves.collect::<Result<Vec<_>, _>>()? {
+        let saves = saves.collect::<Result<Vec<_>, _>>()?;
+        // SAFETY: the caller's contract.
+        unsafe { self.pause_aliases() }?;
+        for (start, saved) in saves {
+            let mapping = self.mappings.get_mut(&start).expect("it has just been saved");
             self.calls += 2;
             // SAFETY: the caller's contract.
             unsafe { self.context.unmap(Address(start), mapping.size) }?;
@@ -102,6 +106,6 @@ impl Memory {
             self.paused -= mapping.size;
             ledger.add(mapping.size);
         }
-        Ok(())
+        Ok(self.resume_aliases()?)
     }
 }

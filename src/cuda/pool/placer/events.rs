@@ -90,7 +90,7 @@ impl Placer {
     pub fn finish_trim(&mut self, proved: Vec<SyncPoint>) -> usize {
         self.complete(proved);
         self.process_events(None);
-        self.space.unmap_vacated(&mut self.timelines, usize::MAX);
+        self.space.unmap_stuck();
         let released = self.space.release_idle();
         self.memory_mut().flush();
         released

@@ -56,7 +56,8 @@ pub struct Placer {
     drained: Vec<BlockId>,
     /// How many timelines may be open before the finished ones are looked for.
     sweep_at: usize,
-    loop_detector: LoopDetector,
+    /// Only a pool of segments has one.
+    loop_detector: Option<LoopDetector>,
     may_wait: bool,
     was_refused: bool,
     /// The bytes in blocks, live or cached.
@@ -81,6 +82,7 @@ impl Placer {
     ) -> Self {
         let mut this = Self {
             timelines: Timelines::new(memory.context()),
+            loop_detector: memory.range().is_none().then(LoopDetector::default),
             space: AddressSpace::new(memory),
             headers,
             directory,
@@ -88,7 +90,6 @@ impl Placer {
             accounts: Vec::new(),
             drained: Vec::new(),
             sweep_at: IDLE_TIMELINES,
-            loop_detector: LoopDetector::default(),
             may_wait: true,
             was_refused: false,
             allocated: 0,
@@ -144,7 +145,9 @@ impl Placer {
         // Large blocks merge first, which keeps the pool as tight as if it had no cache.
         if Zone::of(size) == Zone::Large {
             self.drain(timeline, Drain::Large);
-            self.loop_detector.note(size, self.accounts[timeline.index()].large);
+            if let Some(detector) = &mut self.loop_detector {
+                detector.note(size, self.accounts[timeline.index()].large);
+            }
         }
         let id = match self.space.take_best_fit(timeline, size) {
             Some(id) => id,
@@ -177,17 +180,18 @@ impl Placer {
         }
         self.space.prune_candidates(pressure);
         let demand = self.demand(timeline, request);
-        let mut run = self.space.find_run(&self.timelines, timeline, demand);
+        let mut run = self.space.find_run(&self.timelines, timeline, Zone::of(size), demand);
         if run.is_none() && request.may_ask_device && self.would_gain_from_device_event(timeline) {
             self.ask_device();
             if let Some(id) = self.space.take_best_fit(timeline, size) {
                 return Ok(id);
             }
-            run = self.space.find_run(&self.timelines, timeline, demand);
+            run = self.space.find_run(&self.timelines, timeline, Zone::of(size), demand);
         }
         let first = match run {
             Some(run) => run.first,
-            None => self.grow(user, demand)?,
+            None if self.memory().range().is_none() => self.add_segment(timeline, demand)?,
+            None => return self.space.take_elsewhere(&mut self.timelines, user, demand),
         };
         self.space.take_run(&mut self.timelines, user, first, size)
     }
@@ -203,20 +207,17 @@ impl Placer {
             budget: policy::budget(self.may_wait, self.timelines[timeline].has_unseen_users()),
             allocated: self.allocated,
             peak_allocated: self.peak_allocated,
-            is_looping: self.loop_detector.is_looping(),
             was_refused: self.was_refused,
         }
     }
 
-    fn grow(&mut self, user: Resolved<'_>, demand: Demand) -> Result<BlockId, Error> {
-        if self.memory().range().is_some() {
-            return self.space.grow(&mut self.timelines, user, demand);
-        }
-        // The driver's pool does the moving, of what it is given back.
-        if policy::moves_idle_memory(demand, self.memory().supply(), demand.size) {
-            self.process_events(Some(user.timeline));
-            let _ = self.timelines.record_if_owned(user.timeline);
-            self.poll(user.timeline);
+    /// Grows a pool that has no range. The driver's pool remaps the segments that it is given back.
+    fn add_segment(&mut self, timeline: TimelineId, demand: Demand) -> Result<BlockId, Error> {
+        let is_looping = self.loop_detector.as_ref().is_some_and(LoopDetector::is_looping);
+        if policy::trades_segments(demand, self.memory().supply(), is_looping) {
+            self.process_events(Some(timeline));
+            let _ = self.timelines.record_if_owned(timeline);
+            self.poll(timeline);
             self.space.release_idle();
         }
         self.space.add_segment(demand.size)

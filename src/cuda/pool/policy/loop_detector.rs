@@ -1,6 +1,6 @@
 //! Telling a program that repeats itself from one that does not.
 //!
-//! Moving idle memory keeps the pool small, but in a loop the same memory would move to and fro for
+//! Trading idle segments for new ones keeps a pool small, but a loop would trade the same memory for
 //! ever. There, growing once is the better bargain. A large request is *familiar* if its stream has
 //! asked for that size before with just as many bytes live.
 

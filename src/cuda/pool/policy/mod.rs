@@ -40,13 +40,8 @@ const REFUSED_DIVISOR: usize = 4;
 /// Real models have far fewer. In a shortage it looks at all.
 const GROWTH_SCAN: usize = 256;
 
-/// Idle memory up to this fraction of the peak is not worth moving: the gaps that it leaves make
-/// later blocks fit worse.
-const TOLERATED_WASTE: usize = 32;
-
-/// A loop that still grows takes this fraction of the peak besides, since its blocks do not fall in
-/// quite the same places each time round.
-const LOOP_MARGIN: usize = 256;
+/// Idle memory up to this fraction of the peak is not worth stitching, at 30 µs for each handle.
+const TOLERATED_WASTE: usize = 64;
 
 /// Small and large blocks have separate addresses.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,6 +56,10 @@ impl Zone {
     #[inline]
     pub fn of(size: usize) -> Self {
         if size <= SMALL_MAX { Self::Small } else { Self::Large }
+    }
+
+    pub fn other(self) -> Self {
+        if self == Self::Small { Self::Large } else { Self::Small }
     }
 }
 
@@ -89,8 +88,6 @@ pub struct Demand {
     /// In blocks, live or cached: now, and at most.
     pub allocated: usize,
     pub peak_allocated: usize,
-    /// What the [`LoopDetector`] says.
-    pub is_looping: bool,
     /// Whether the pool has ever been refused memory.
     pub was_refused: bool,
 }
@@ -118,42 +115,24 @@ pub fn prefers_shared_block(shared: usize, own: usize) -> bool {
     shared < own
 }
 
-/// What lies beside a free block.
-#[derive(Clone, Copy, Debug)]
-pub enum Neighbour {
-    /// The end of the addresses.
-    Edge,
-    /// An allocated block: whether the request's stream made it, and how many were made before it.
-    Block { is_own: bool, birth: u64 },
-    /// Free memory or a hole.
-    Idle,
-}
-
-/// Whether a block is cut from the end of a larger free one, and not from its start. It goes beside its
-/// stream's older block, or failing that any older block. Blocks that last then lie together, and the rest
-/// soon joins other free memory.
-#[inline]
-pub fn cuts_from_end(before: Neighbour, after: Neighbour) -> bool {
-    let rank = |side| match side {
-        Neighbour::Edge => (false, 0),
-        Neighbour::Block { is_own, birth } => (!is_own, birth),
-        Neighbour::Idle => (true, u64::MAX),
-    };
-    rank(after) < rank(before)
-}
-
-/// The bytes to map beyond those that the request lacks.
-pub fn growth_margin(demand: Demand, supply: Supply) -> usize {
-    let wants_margin = demand.pressure == Pressure::Normal && demand.is_looping;
-    let margin = if wants_margin { demand.peak_allocated / LOOP_MARGIN } else { 0 };
-    margin.min(HANDLE_MAX).next_multiple_of(supply.granule)
-}
-
-/// Whether idle memory, and not new memory, should supply the `missing` bytes.
-pub fn moves_idle_memory(demand: Demand, supply: Supply, missing: usize) -> bool {
+/// Whether idle memory from elsewhere, and not new memory, should supply the `missing` bytes.
+pub fn reuses_idle_memory(demand: Demand, supply: Supply, missing: usize) -> bool {
     let peak = demand.peak_allocated.max(demand.allocated + demand.size);
-    let is_wasteful = supply.reserved + missing > peak + peak / TOLERATED_WASTE;
-    demand.pressure == Pressure::Shortage || is_wasteful && !demand.is_looping
+    demand.pressure == Pressure::Shortage
+        || supply.reserved + missing > peak + peak / TOLERATED_WASTE
+}
+
+/// Whether a block may have the other zone's memory. That takes a search each time, and small blocks spoil
+/// the handles that stitches need whole.
+pub fn crosses_zones(demand: Demand) -> bool {
+    demand.pressure == Pressure::Shortage
+}
+
+/// For a pool of segments: whether to give the idle ones back before it takes another. A program that
+/// `is_looping` would do so in every step.
+pub fn trades_segments(demand: Demand, supply: Supply, is_looping: bool) -> bool {
+    reuses_idle_memory(demand, supply, demand.size)
+        && (demand.pressure == Pressure::Shortage || !is_looping)
 }
 
 /// The size of new handles.
@@ -164,10 +143,11 @@ pub fn handle_size(demand: Demand, supply: Supply) -> usize {
     (size / supply.granule).max(1) * supply.granule
 }
 
-/// A handle that is wholly free, and could be mapped elsewhere.
+/// A handle that is wholly free, and could be part of a stitch.
 #[derive(Clone, Debug)]
 pub struct IdleHandle {
     pub addresses: Range<u64>,
+    pub zone: Zone,
     pub cost: ReuseCost,
     /// The bytes in the run of free memory that it is part of.
     pub run: usize,
@@ -179,19 +159,18 @@ impl IdleHandle {
     }
 }
 
-/// The handles to move into a hole of `room` bytes, so as to cover as much of the `missing` as they can.
-pub fn handles_to_move(mut idle: Vec<IdleHandle>, missing: usize, room: usize) -> Vec<IdleHandle> {
+/// The handles to stitch for a block of `size` bytes, if there are enough. It needs only part of the last.
+pub fn handles_to_stitch(mut idle: Vec<IdleHandle>, size: usize) -> Option<Vec<Range<u64>>> {
     // Short runs go first: they are the least likely to hold a block where they are.
-    idle.sort_unstable_by_key(|it| (it.cost, it.run, Reverse(it.addresses.start)));
-    let mut covered = 0;
-    let (mut chosen, too_large): (Vec<_>, Vec<_>) = idle.into_iter().partition(|it| {
-        let fits = covered + it.size() <= missing;
-        covered += if fits { it.size() } else { 0 };
-        fits
+    idle.sort_unstable_by_key(|it| {
+        (it.cost, it.zone == Zone::Small, it.run, Reverse(it.addresses.start))
     });
-    let last = too_large.into_iter().filter(|it| covered < missing && covered + it.size() <= room);
-    chosen.extend(last.min_by_key(IdleHandle::size));
-    chosen
+    let mut covered = 0;
+    let last = idle.iter().position(|it| {
+        covered += it.size();
+        covered >= size
+    })?;
+    Some(idle.drain(..=last).map(|it| it.addresses).collect())
 }
 
 #[cfg(test)]
@@ -206,18 +185,25 @@ mod tests {
         budget: ReuseCost::Wait,
         allocated: 512 * MIB,
         peak_allocated: 1024 * MIB,
-        is_looping: false,
         was_refused: false,
     };
 
     #[test]
-    fn memory_moves_once_growth_is_wasteful_but_in_a_loop_only_in_a_shortage() {
-        let looping = Demand { is_looping: true, ..DEMAND };
-        let short = Demand { pressure: Pressure::Shortage, ..looping };
-        let moves = |demand, missing| moves_idle_memory(demand, SUPPLY, missing * MIB);
-        assert_eq!([moves(DEMAND, 16), moves(DEMAND, 64)], [false, true]);
-        assert_eq!([moves(looping, 64), moves(short, 2)], [false, true]);
-        assert_eq!([DEMAND, looping, short].map(|it| growth_margin(it, SUPPLY)), [0, 4 * MIB, 0]);
+    fn idle_memory_is_reused_once_growth_is_wasteful_or_refused() {
+        let short = Demand { pressure: Pressure::Shortage, ..DEMAND };
+        let reuses = |demand, missing: usize| reuses_idle_memory(demand, SUPPLY, missing * MIB);
+        assert_eq!([reuses(DEMAND, 8), reuses(DEMAND, 64), reuses(short, 2)], [false, true, true]);
+    }
+
+    #[test]
+    fn a_loop_trades_segments_only_in_a_shortage() {
+        let large = Demand { size: 64 * MIB, ..DEMAND };
+        let short = Demand { pressure: Pressure::Shortage, ..large };
+        let trades = |demand, is_looping| trades_segments(demand, SUPPLY, is_looping);
+        assert_eq!(
+            [trades(large, false), trades(large, true), trades(short, true)],
+            [true, false, true]
+        );
     }
 
     #[test]
@@ -228,12 +214,15 @@ mod tests {
     }
 
     #[test]
-    fn the_last_handle_to_move_may_overshoot_only_within_the_hole() {
-        let idle = |addresses| IdleHandle { addresses, cost: ReuseCost::Nothing, run: 0 };
-        let moved = |room| {
-            let chosen = handles_to_move(vec![idle(0..8), idle(10..14), idle(20..22)], 3, room);
-            Vec::from_iter(chosen.iter().map(IdleHandle::size))
+    fn a_stitch_takes_the_shortest_runs_and_no_more_than_it_needs() {
+        let idle = |addresses, run| IdleHandle {
+            addresses,
+            zone: Zone::Large,
+            cost: ReuseCost::Nothing,
+            run,
         };
-        assert_eq!((moved(6), moved(5)), (vec![2, 4], vec![2]));
+        let chosen =
+            |size| handles_to_stitch(vec![idle(0..8, 9), idle(10..14, 5), idle(20..22, 3)], size);
+        assert_eq!([chosen(3), chosen(15)], [Some(vec![20..22, 10..14]), None]);
     }
 }

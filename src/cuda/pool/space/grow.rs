@@ -1,7 +1,7 @@
-//! Putting memory behind more addresses: idle memory from elsewhere first, then the device's.
+//! Serving a request that no run of its zone fits: from idle memory elsewhere, or from the device's.
 
 use super::AddressSpace;
-use crate::cuda::order::{Resolved, ReuseCost, SyncPoint, TimelineId, Timelines};
+use crate::cuda::order::{Resolved, SyncPoint, TimelineId, Timelines};
 use crate::cuda::pool::blocks::{Run, Status};
 use crate::cuda::pool::cache::BlockId;
 use crate::cuda::pool::memory::MapError;
@@ -13,8 +13,8 @@ struct Site {
     hole: BlockId,
     /// How much of the hole, from its start.
     missing: usize,
-    /// The hole with the free memory on either side, which must stay where it is. Its first block keeps
-    /// its id when what follows merges with it.
+    /// The hole with the free memory on either side. Its first block keeps its id when what follows
+    /// merges with it.
     run: Run,
 }
 
@@ -25,53 +25,103 @@ fn point_for_new_memory(timelines: &mut Timelines, user: TimelineId) -> SyncPoin
 }
 
 impl AddressSpace {
-    /// Makes a run that meets `demand` in the pool's range, and returns its first block. After a failure,
-    /// what was mapped is free.
-    pub fn grow(
+    /// Allocates a block in a pool that has a range. After a failure, what was mapped is free.
+    pub fn take_elsewhere(
         &mut self,
         timelines: &mut Timelines,
         user: Resolved<'_>,
         demand: Demand,
     ) -> Result<BlockId, Error> {
-        self.unmap_vacated(timelines, demand.pressure.scan());
-        let find = |most| self.find_site(timelines, user.timeline, demand, most);
-        let site = find(demand.pressure.scan()).or_else(|| find(usize::MAX));
-        let site = site.ok_or_else(|| self.memory.shortage(demand.size))?;
-        let (supply, hole) = (self.memory.supply(), self.blocks[site.hole]);
-        let missing = hole.size.min(site.missing + policy::growth_margin(demand, supply));
-        let mut moving = Vec::new();
-        if policy::moves_idle_memory(demand, supply, missing) {
-            let idle = self.idle_handles(timelines, user.timeline, demand, site.run);
-            moving = policy::handles_to_move(idle, missing, hole.size);
+        self.unmap_stuck();
+        let mut site = self.best_site(timelines, user.timeline, demand)?;
+        let supply = self.memory.supply();
+        let crosses_zones = policy::crosses_zones(demand);
+        let zone = Zone::of(demand.size);
+        if crosses_zones
+            && let Some(run) = self.find_run(timelines, user.timeline, zone.other(), demand)
+        {
+            return self.take_run(timelines, user, run.first, demand.size);
         }
+        if zone == Zone::Large && policy::reuses_idle_memory(demand, supply, site.missing) {
+            let zones: &[_] = if crosses_zones { &Zone::ALL } else { &[Zone::Large] };
+            if let Some(id) = self.stitch(timelines, user, demand, &site, zones)? {
+                return Ok(id);
+            }
+            site = self.best_site(timelines, user.timeline, demand)?;
+        }
+        self.grow(timelines, user.timeline, demand, &site, site.missing)?;
+        self.take_run(timelines, user, site.run.first, demand.size)
+    }
 
-        let fresh = missing.saturating_sub(moving.iter().map(IdleHandle::size).sum());
+    /// Allocates from the idle handles of `zones`, and grows at `site` by what those lack. `None` if that
+    /// saves nothing, or if there is no room for the stitch.
+    fn stitch(
+        &mut self,
+        timelines: &mut Timelines,
+        user: Resolved<'_>,
+        demand: Demand,
+        site: &Site,
+        zones: &[Zone],
+    ) -> Result<Option<BlockId>, Error> {
+        let mut runs = self.usable_runs(timelines, user.timeline, demand, zones);
+        if let Some(stitch) = self.find_stitch(demand, &runs) {
+            return self.take_stitched(timelines, user, stitch, &runs, demand.size).map(Some);
+        }
+        let mut idle = self.idle_handles(timelines, user.timeline, &runs);
+        let lacking = demand.size.saturating_sub(idle.iter().map(IdleHandle::size).sum());
+        let lacking = lacking.next_multiple_of(self.memory.supply().granule);
+        if lacking >= site.missing {
+            return Ok(None);
+        }
+        if lacking > 0 {
+            self.grow(timelines, user.timeline, demand, site, lacking)?;
+            runs = self.usable_runs(timelines, user.timeline, demand, zones);
+            idle = self.idle_handles(timelines, user.timeline, &runs);
+        }
+        let stitch = self.map_stitch(idle, demand.size)?;
+        stitch.map(|it| self.take_stitched(timelines, user, it, &runs, demand.size)).transpose()
+    }
+
+    /// Maps new handles behind the first `bytes` of the site's hole.
+    fn grow(
+        &mut self,
+        timelines: &mut Timelines,
+        user: TimelineId,
+        demand: Demand,
+        site: &Site,
+        bytes: usize,
+    ) -> Result<(), Error> {
         let ledger = self.memory.ledger();
-        let admitted = ledger.admit(fresh, self.memory.capacity());
+        let admitted = ledger.admit(bytes, self.memory.capacity());
         let _growing = admitted.ok_or_else(|| self.memory.shortage(demand.size))?;
-        let each = policy::handle_size(demand, supply);
-        let sizes = (0..fresh).step_by(each).map(|done| each.min(fresh - done));
-        let handles = self.memory.create(sizes, demand.size)?;
-
-        let mut at = hole.start;
-        for idle in moving {
-            self.move_handle(timelines, user, &idle, at)?;
-            at += idle.size() as u64;
-        }
-        for handle in handles {
+        let each = policy::handle_size(demand, self.memory.supply());
+        let sizes = (0..bytes).step_by(each).map(|done| each.min(bytes - done));
+        let mut at = self.blocks[site.hole].start;
+        for handle in self.memory.create(sizes, demand.size)? {
             let size = handle.size();
-            // SAFETY: `at` is in the site's hole, which has room for every handle that was chosen.
+            // SAFETY: `at` is in the site's hole, which has room for all the handles.
             let mapped = unsafe { self.memory.map_new(at, handle) };
-            self.fill_hole(at, size, mapped, point_for_new_memory(timelines, user.timeline))?;
+            self.fill_hole(at, size, mapped, point_for_new_memory(timelines, user))?;
             at += size as u64;
         }
-        Ok(site.run.first)
+        Ok(())
     }
 
     /// Grows a pool that has no range, by a free block of at least `size` bytes.
     pub fn add_segment(&mut self, size: usize) -> Result<BlockId, Error> {
         let (start, whole) = self.memory.add_segment(size)?;
         Ok(self.blocks.add(Zone::of(size), start, whole, Status::Free(SyncPoint::DONE)))
+    }
+
+    fn best_site(
+        &self,
+        timelines: &Timelines,
+        user: TimelineId,
+        demand: Demand,
+    ) -> Result<Site, Error> {
+        let find = |most| self.find_site(timelines, user, demand, most);
+        let site = find(demand.pressure.scan()).or_else(|| find(usize::MAX));
+        site.ok_or_else(|| self.memory.shortage(demand.size))
     }
 
     /// The site that lacks the least, among the `most` latest holes.
@@ -93,60 +143,6 @@ impl AddressSpace {
         sites.min_by_key(|site| (site.missing, site.run.start))
     }
 
-    /// The handles outside `site` that `user` could have.
-    fn idle_handles(
-        &self,
-        timelines: &Timelines,
-        user: TimelineId,
-        demand: Demand,
-        site: Run,
-    ) -> Vec<IdleHandle> {
-        // A graph's memory stays at its addresses, even while the capture could reuse it.
-        let cost = |point| match timelines[user].is_graph() {
-            true if timelines.is_done(point) => ReuseCost::Nothing,
-            true => ReuseCost::Impossible,
-            false => timelines.cost(user, point),
-        };
-        let usable = |point| cost(point) <= demand.budget;
-        let runs = Zone::ALL.map(|zone| self.blocks.runs(zone, demand.pressure.scan(), usable));
-        let mut idle = Vec::new();
-        for run in runs.into_iter().flatten() {
-            let mappings = self.memory.mappings_in(run.range());
-            idle.extend(mappings.filter(|it| !site.range().contains(&it.start)).map(|addresses| {
-                let points = self.blocks.chain().sync_points(run.first, addresses.clone());
-                let cost = points.map(cost).max().expect("blocks cover the handle");
-                IdleHandle { addresses, cost, run: run.size }
-            }));
-        }
-        idle
-    }
-
-    /// Maps an idle handle at `to`, where a hole starts. Work may still be using the old addresses, so
-    /// those stay mapped until it is complete.
-    fn move_handle(
-        &mut self,
-        timelines: &mut Timelines,
-        user: Resolved<'_>,
-        idle: &IdleHandle,
-        to: u64,
-    ) -> Result<(), Error> {
-        let from = || idle.addresses.clone();
-        let first = self.blocks.candidates().find(|&id| self.blocks[id].holds(from().start));
-        let first = first.expect("the handle is idle");
-        self.follow(timelines, user, first, from())?;
-        let is_done =
-            self.blocks.chain().sync_points(first, from()).all(|it| timelines.is_done(it));
-        let point = point_for_new_memory(timelines, user.timeline);
-        // SAFETY: `to` is in the site's hole, which has room for every handle that was chosen.
-        let mapped = unsafe { self.memory.map_again(from().start, to) };
-        if mapped.is_ok() {
-            let old = self.blocks.take_range(first, from());
-            self.vacate(old, if is_done { SyncPoint::DONE } else { point });
-            self.moves += 1;
-        }
-        self.fill_hole(to, idle.size(), mapped, point)
-    }
-
     /// Enters the outcome of mapping `size` bytes at `start`, where a hole starts.
     fn fill_hole(
         &mut self,
@@ -165,13 +161,9 @@ impl AddressSpace {
         };
         if still_mapped {
             self.blocks.take(hole, size);
-            self.vacate(hole, SyncPoint::DONE);
+            self.blocks.put(hole, Status::Stuck);
+            self.stuck.push(hole);
         }
         Err(error.into_storage(self.memory.context().device(), size))
-    }
-
-    fn vacate(&mut self, id: BlockId, point: SyncPoint) {
-        self.blocks.put(id, Status::Vacated(point));
-        self.vacated.push_back(id);
     }
 }

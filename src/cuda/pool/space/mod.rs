@@ -1,17 +1,21 @@
 //! The pool's address space: its blocks, and the memory behind them.
 //!
-//! The invariant: the blocks that are allocated or free are exactly the addresses that have memory, whichever
+//! The invariant: the blocks that are allocated or free cover each byte of the pool's memory once, whichever
 //! driver call fails. A free block goes to a timeline only once that follows its sync point, and addresses
 //! are unmapped only once their sync point is complete.
 //!
-//! This file hands free memory out and takes it back, `grow` maps more, and `shrink` unmaps.
+//! This file hands free memory out and takes it back, `grow` maps more, `lend` serves a block from scattered
+//! memory through one of the `stitches`, and `shrink` unmaps.
 
 mod grow;
+mod lend;
 mod shrink;
+mod stitches;
 
 use core::cmp::Reverse;
 use core::ops::Range;
-use std::collections::VecDeque;
+
+use stitches::Stitches;
 
 use super::blocks::{Blocks, Run, Status};
 use super::cache::BlockId;
@@ -20,29 +24,37 @@ use super::policy::{Demand, Pressure, Zone};
 use crate::cuda::order::{Resolved, ReuseCost, SyncPoint, TimelineId, Timelines};
 use crate::storage::Error;
 
+/// The addresses of large blocks, in multiples of the device's memory. A trim leaves holes among them.
+const LARGE_ROOM: usize = 3;
+
 #[derive(Debug)]
 pub struct AddressSpace {
     blocks: Blocks,
     memory: Memory,
     /// Where the small blocks lie. Empty if memory comes in segments.
     small_addresses: Range<u64>,
-    /// The blocks whose memory has moved on, oldest first.
-    vacated: VecDeque<BlockId>,
+    stitches: Stitches,
+    /// The blocks whose status is [`Status::Stuck`].
+    stuck: Vec<BlockId>,
     waits: u64,
     moves: u64,
 }
 
 impl AddressSpace {
     pub fn new(memory: Memory) -> Self {
-        let (mut blocks, mut small_addresses) = (Blocks::default(), 0..0);
+        let (mut blocks, mut small_addresses, mut stitches) =
+            (Blocks::default(), 0..0, Stitches::default());
         if let Some(range) = memory.range() {
             let all = (range.end - range.start) as usize;
             let small = memory.capacity().next_multiple_of(memory.supply().granule).min(all / 2);
             small_addresses = range.start..range.start + small as u64;
             blocks.add(Zone::Small, range.start, small, Status::Hole);
-            blocks.add(Zone::Large, small_addresses.end, all - small, Status::Hole);
+            // Stitches get what is left, once large blocks have room to fragment in.
+            let large = (all - small).min(LARGE_ROOM * small);
+            blocks.add(Zone::Large, small_addresses.end, large, Status::Hole);
+            stitches = Stitches::new(small_addresses.end + large as u64..range.end);
         }
-        Self { blocks, memory, small_addresses, vacated: VecDeque::new(), waits: 0, moves: 0 }
+        Self { blocks, memory, small_addresses, stitches, stuck: Vec::new(), waits: 0, moves: 0 }
     }
 
     #[inline]
@@ -65,7 +77,7 @@ impl AddressSpace {
         self.waits
     }
 
-    /// How many handles have been moved.
+    /// How many handles have been mapped into stitches.
     pub fn moves(&self) -> u64 {
         self.moves
     }
@@ -80,9 +92,7 @@ impl AddressSpace {
     /// Allocates from the best single free block that `timeline` can use as it is.
     #[inline]
     pub fn take_best_fit(&mut self, timeline: TimelineId, size: usize) -> Option<BlockId> {
-        let id = self.blocks.take_best_fit(timeline, size)?;
-        self.blocks.note_birth(id, timeline);
-        Some(id)
+        self.blocks.take_best_fit(timeline, size)
     }
 
     /// Shortens the list that [`find_run`](Self::find_run) and growth look at.
@@ -91,12 +101,18 @@ impl AddressSpace {
         self.blocks.prune_candidates(pressure.scan(), holds_handle);
     }
 
-    /// The smallest run of free blocks that meets `demand`, among those that cost `user` the least.
-    pub fn find_run(&self, timelines: &Timelines, user: TimelineId, demand: Demand) -> Option<Run> {
+    /// The smallest free run in `zone` that meets `demand`, among those that cost `user` the least.
+    pub fn find_run(
+        &self,
+        timelines: &Timelines,
+        user: TimelineId,
+        zone: Zone,
+        demand: Demand,
+    ) -> Option<Run> {
         let costs = [ReuseCost::Nothing, ReuseCost::Wait].into_iter();
         costs.filter(|&cost| cost <= demand.budget).find_map(|cost| {
             let usable = |point| timelines.cost(user, point) <= cost;
-            self.blocks.smallest_run(demand.size, demand.pressure.scan(), usable)
+            self.blocks.smallest_run(zone, demand.size, demand.pressure.scan(), usable)
         })
     }
 
@@ -110,9 +126,7 @@ impl AddressSpace {
     ) -> Result<BlockId, Error> {
         let range = self.blocks[first].start..self.blocks[first].start + size as u64;
         self.follow(timelines, user, first, range.clone())?;
-        let id = self.blocks.take_range(first, range);
-        self.blocks.note_birth(id, user.timeline);
-        Ok(id)
+        Ok(self.blocks.take_range(first, range))
     }
 
     /// Orders the later work of `user` after the last use of `range`, which is free from `from` on.
@@ -134,7 +148,11 @@ impl AddressSpace {
     /// Frees a block, for reuse after `point`.
     #[inline]
     pub fn free(&mut self, id: BlockId, point: SyncPoint) {
-        self.blocks.put(id, Status::Free(point));
+        if self.stitches.holds(self.blocks[id].start) {
+            self.free_stitched(id, point);
+        } else {
+            self.blocks.put(id, Status::Free(point));
+        }
     }
 
     /// Learns how far the work of `timeline` has got, and settles its free memory.
@@ -152,19 +170,23 @@ impl AddressSpace {
     /// Panics unless the invariant holds. Returns the allocated bytes.
     pub fn check(&self, timelines: &Timelines) -> usize {
         self.blocks.check();
-        let (mut allocated, mut free) = (0, 0);
+        let (mut allocated, mut free, mut lent, mut borrowed) = (0, 0, 0, 0);
         for (id, block) in self.blocks.chain().iter() {
             match block.status {
-                Status::Allocated => allocated += block.size,
+                Status::Allocated => {
+                    allocated += block.size;
+                    borrowed += if self.stitches.holds(block.start) { block.size } else { 0 };
+                }
+                Status::Lent => lent += block.size,
                 Status::Free(point) => {
                     free += block.size;
                     assert!(timelines.has_issued(point));
                 }
-                Status::Vacated(_) => assert!(self.vacated.contains(&id)),
+                Status::Stuck => assert!(self.stuck.contains(&id)),
                 Status::Hole | Status::Spare => {}
             }
         }
-        assert_eq!(allocated + free, self.memory.supply().reserved);
+        assert_eq!((allocated + free, lent), (self.memory.supply().reserved, borrowed));
         allocated
     }
 }

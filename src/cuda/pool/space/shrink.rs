@@ -1,34 +1,27 @@
 //! Giving memory back to the driver.
 
+use std::collections::HashSet;
+
 use super::AddressSpace;
-use crate::cuda::order::{SyncPoint, Timelines};
+use crate::cuda::order::SyncPoint;
 use crate::cuda::pool::blocks::{Block, Status};
 use crate::cuda::pool::policy::Zone;
 
 impl AddressSpace {
-    /// Unmaps the addresses that moved memory has left, where their work is complete. It goes from the
-    /// oldest on, and gives up after `most` that must stay.
-    pub fn unmap_vacated(&mut self, timelines: &mut Timelines, most: usize) {
-        let (mut polled, mut staying) = (Vec::new(), Vec::new());
-        while staying.len() < most
-            && let Some(id) = self.vacated.pop_front()
-        {
-            let Block { status: Status::Vacated(point), start, size, .. } = self.blocks[id] else {
-                unreachable!("a vacated block is {:?}", self.blocks[id].status);
-            };
-            if !timelines.is_done(point) && !polled.contains(&point.timeline) {
-                polled.push(point.timeline);
-                let _ = timelines.record_if_owned(point.timeline);
-                self.poll(timelines, point.timeline);
-            }
-            // SAFETY: the sync point follows every use of these addresses.
-            if timelines.is_done(point) && unsafe { self.memory.unmap(start, size) }.is_ok() {
-                self.blocks.put(id, Status::Hole);
-            } else {
-                staying.push(id);
-            }
-        }
-        staying.into_iter().rev().for_each(|id| self.vacated.push_front(id));
+    /// Tries again to undo the mappings that failed.
+    pub fn unmap_stuck(&mut self) {
+        self.stuck.retain(|&id| {
+            let Block { start, size, .. } = self.blocks[id];
+            // SAFETY: no work has used these addresses.
+            let unmapped = unsafe { self.memory.unmap(start, size) };
+            unmapped.map(|()| self.blocks.put(id, Status::Hole)).is_err()
+        });
+    }
+
+    /// Unmaps the stitches that have been discarded. Those that the driver refuses stay for the next time.
+    pub(super) fn unmap_discarded_stitches(&mut self) {
+        // SAFETY: a stitch is discarded only once its work is complete.
+        self.stitches.reclaim(|range| unsafe { self.memory.remove_aliases(range) }.is_ok());
     }
 
     /// Releases each mapping that is free and whose work is complete, and says how many bytes.
@@ -36,11 +29,18 @@ impl AddressSpace {
         let before = self.memory.resident();
         let runs =
             Zone::ALL.map(|zone| self.blocks.runs(zone, usize::MAX, |it| it == SyncPoint::DONE));
+        let runs = Vec::from_iter(runs.into_iter().flatten());
+        let mappings = runs.iter().flat_map(|run| self.memory.mappings_in(run.range()));
+        let idle = HashSet::<u64>::from_iter(mappings.map(|mapping| mapping.start));
+        // Every block of a stitch has had a part of each handle, and has left its sync point there. So one
+        // handle whose work is complete proves that of the whole stitch.
+        self.stitches.discard_idle(|handle| idle.contains(&handle.start));
+        self.unmap_discarded_stitches();
         // Such a run is one block. It keeps its id while it is cut from the end.
-        for run in Vec::from_iter(runs.into_iter().flatten()) {
+        for run in runs {
             for mapping in Vec::from_iter(self.memory.mappings_in(run.range())).into_iter().rev() {
                 // SAFETY: the mapping's work is complete.
-                if unsafe { self.memory.release(mapping.start) }.is_ok() {
+                if unsafe { self.memory.release(mapping.start) } {
                     let id = self.blocks.take_range(run.first, mapping);
                     match self.memory.range() {
                         Some(_) => self.blocks.put(id, Status::Hole),

@@ -24,7 +24,7 @@ struct Block {
 };
 
 struct Usage {
-    // Changes whenever the pool has grown, shrunk or moved memory.
+    // Changes whenever the pool has grown or shrunk.
     uint64_t generation;
     // For small blocks, and for large ones.
     size_t reserved[2];
