@@ -55,6 +55,7 @@ def _flags(torch: Any) -> list[str]:
     package = Path(torch.__file__).parent
     return [
         *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
+        "-fno-plt",
         f"-DTORCH_MINOR={version[1]}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-isystem{package / 'include'}",

@@ -31,13 +31,21 @@ class Allocator final : public Receiver {
             devices.emplace_back(native, DeviceIndex(devices.size()));
     }
 
+    void enable(bool on) override {
+        native.enable(on);
+        is_enabled = native.isEnabled();
+    }
+
     // ---- Blocks ----
 
     DataPtr allocate(size_t size) override {
-        if (size == 0 || !native.isEnabled()) return adopted(native.allocate(size));
-        const DeviceIndex index = c10::cuda::current_device();
+        if (size == 0 || !is_enabled) return adopted(native.allocate(size));
+        DeviceIndex index;
+        // PyTorch's check costs more than the call, even after a success.
+        if (const auto error = c10::cuda::GetDevice(&index)) C10_CUDA_CHECK(error);
         const CUDAStream stream = c10::cuda::getCurrentCUDAStream(index);
-        void *pointer = take(index, size, stream.stream());
+        // The default stream has id 0 and no handle.
+        void *pointer = take(index, size, stream.id() == 0 ? nullptr : stream.stream());
         return {pointer, pointer, &release, {c10::kCUDA, index}};
     }
 
@@ -271,8 +279,14 @@ class Allocator final : public Receiver {
         std::call_once(it.first_use, [&] {
             if (const double fraction = native.getMemoryFraction(index); fraction < 1)
                 it.set_fraction(fraction);
+            in_use[uint8_t(index)].store(&it, std::memory_order_release);
         });
         return it;
+    }
+
+    // The same without a call: null until `configured` has returned it.
+    Device *if_in_use(DeviceIndex index) const {
+        return in_use[uint8_t(index)].load(std::memory_order_acquire);
     }
 
     static std::optional<Block> find(const void *pointer) {
@@ -285,9 +299,11 @@ class Allocator final : public Receiver {
         return data;
     }
 
+    bool wants_events() const { return is_recording || has_trackers; }
+
     // Empty unless events are wanted. It has a stack if those are wanted at this level.
     std::optional<Origin> origin(RecordContext level) {
-        if (!is_recording && !has_trackers) return std::nullopt;
+        if (!wants_events()) return std::nullopt;
         Origin from{nullptr, compile_contexts.empty() ? "N/A" : compile_contexts.back(), ""};
         if (const auto gather = gather_stack.load(); gather && stacks_wanted >= level)
             from.stack = gather();
@@ -297,7 +313,16 @@ class Allocator final : public Receiver {
         return from;
     }
 
-    void *take(DeviceIndex index, size_t size, cudaStream_t stream) {
+    [[gnu::always_inline]] void *take(DeviceIndex index, size_t size, cudaStream_t stream) {
+        Device *target = if_in_use(index);
+        if (!target || target->may_be_claimed() || wants_events()) [[unlikely]]
+            return take_with_care(index, size, stream);
+        void *pointer = target->allocate(size, stream, share_streams, nullptr);
+        return pointer ? pointer : take_in_shortage(index, size, stream, nullptr);
+    }
+
+    // For a device's first block, and while there are private pools or events are wanted.
+    [[gnu::noinline]] void *take_with_care(DeviceIndex index, size_t size, cudaStream_t stream) {
         Device &target = configured(index);
         if (target.is_claimed(stream)) {
             if (void *pointer = take_native(target, size, stream)) return pointer;
@@ -306,17 +331,21 @@ class Allocator final : public Receiver {
             throw_out_of_memory(index, size, stream);
         }
         const auto from = origin(RecordContext::STATE);
-        const auto attempt = [&] {
-            return target.allocate(size, stream, share_streams, from ? &*from : nullptr);
-        };
-        if (void *pointer = attempt()) return pointer;
+        const Origin *wanted = from ? &*from : nullptr;
+        void *pointer = target.allocate(size, stream, share_streams, wanted);
+        return pointer ? pointer : take_in_shortage(index, size, stream, wanted);
+    }
+
+    [[gnu::noinline]] void *take_in_shortage(DeviceIndex index, size_t size, cudaStream_t stream,
+                                             const Origin *from) {
+        Device &target = device(index);
         // These free the tensors that other processes have finished with.
         for (const auto &key : c10::FreeCudaMemoryCallbacksRegistry()->Keys())
             c10::FreeCudaMemoryCallbacksRegistry()->Create(key)->Execute();
         native.emptyCache();
         target.note_native();
         target.with_books([](Statistics &it, History &) { it.retries++; });
-        if (void *pointer = attempt()) return pointer;
+        if (void *pointer = target.allocate(size, stream, share_streams, from)) return pointer;
         if (void *pointer = target.has_spare_pool ? take_native(target, size, stream) : nullptr)
             return pointer;
         throw_out_of_memory(index, size, stream);
@@ -340,7 +369,16 @@ class Allocator final : public Receiver {
     static void release(void *pointer) {
         if (!pointer) return;
         Block block;
-        switch (pools->find(pointer, &block)) {
+        const Owner owner = pools->find(pointer, &block);
+        Device *home = owner == Owner::Pool ? instance->if_in_use(block.device) : nullptr;
+        if (!home || instance->wants_events()) [[unlikely]]
+            return release_with_care(pointer, owner, block);
+        home->free(pointer, block, nullptr);
+    }
+
+    [[gnu::noinline]] static void release_with_care(void *pointer, Owner owner,
+                                                    const Block &block) {
+        switch (owner) {
         case Owner::Pool: {
             const auto from = instance->origin(RecordContext::ALL);
             return instance->devices[block.device].free(pointer, block, from ? &*from : nullptr);
@@ -387,8 +425,11 @@ class Allocator final : public Receiver {
 
     const c10::DeleterFnPtr native_deleter;
     const bool share_streams;
+    // What PyTorch's allocator last said, which is slow to ask for each block.
+    std::atomic<bool> is_enabled = native.isEnabled();
     // A deque, since a device cannot move. It is filled before the first allocation.
     std::deque<Device> devices;
+    std::array<std::atomic<Device *>, 256> in_use{};
 
     std::atomic<bool> is_recording = false, has_trackers = false;
     std::atomic<CreateContextFn> gather_stack = nullptr;

@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "history.h"
+#include "spin_lock.h"
 #include "statistics.h"
 
 namespace tensalloc {
@@ -22,25 +23,29 @@ class Device {
         : native(native), index(index), history(index) {}
 
     // Null if memory has run out. `origin` is null unless events are wanted.
-    void *allocate(size_t size, cudaStream_t stream, bool share_streams, const Origin *origin) {
+    [[gnu::always_inline]] void *
+    allocate(size_t size, cudaStream_t stream, bool share_streams, const Origin *origin) {
         void *pointer;
         uint64_t now;
         const Status status = pools->allocate(index, size, stream, share_streams, &pointer, &now);
-        if (status == Status::OutOfMemory) return nullptr;
-        check(status);
+        if (status != Status::Ok) [[unlikely]] {
+            if (status == Status::OutOfMemory) return nullptr;
+            check(status);
+        }
         const Block block{index, size, stream};
         std::unique_lock lock(mutex);
-        if (now != generation) update_pool(stream, origin ? *origin : Origin());
-        statistics.count(block, 1);
+        if (now != generation) [[unlikely]]
+            update_pool(stream, origin ? *origin : Origin());
+        statistics.count_allocation(block);
         if (origin) history.allocated(pointer, block, *origin);
         report(std::move(lock), pointer, int64_t(block.size()));
         return pointer;
     }
 
-    void free(void *pointer, const Block &block, const Origin *origin) {
+    [[gnu::always_inline]] void free(void *pointer, const Block &block, const Origin *origin) {
         // The books come first, since another thread may get the address once it is free.
         std::unique_lock lock(mutex);
-        statistics.count(block, -1);
+        statistics.count_free(block);
         if (origin) history.freed(pointer, block, *origin);
         report(std::move(lock), pointer, -int64_t(block.size()));
         pools->free(index, pointer);
@@ -69,9 +74,10 @@ class Device {
         if (before != statistics.reserved_by_native() && allowed) limit_pool(std::move(lock));
     }
 
+    bool may_be_claimed() const { return has_claims.load(std::memory_order_relaxed); }
+
     // Whether a graph's or a MemPool's filter claims what is allocated on `stream` now.
     bool is_claimed(cudaStream_t stream) {
-        if (!has_claims.load(std::memory_order_relaxed)) return false;
         const std::lock_guard lock(mutex);
         return std::ranges::any_of(claims, [&](auto &claim) { return claim.second(stream); });
     }
@@ -143,7 +149,7 @@ class Device {
         history.remapped(stream, origin);
     }
 
-    void limit_pool(std::unique_lock<std::mutex> lock) {
+    void limit_pool(std::unique_lock<SpinLock> lock) {
         const size_t left = *allowed - std::min(*allowed, statistics.reserved_by_native());
         lock.unlock();
         check(pools->set_limit(index, left));
@@ -151,7 +157,8 @@ class Device {
 
     // Tells the profiler and the stream sanitizer of an allocation or, with a negative size, of a
     // free.
-    void report(std::unique_lock<std::mutex> lock, void *pointer, int64_t size) {
+    [[gnu::always_inline]] void report(std::unique_lock<SpinLock> lock, void *pointer,
+                                       int64_t size) {
         const size_t allocated = statistics.allocated(), reserved = statistics.reserved();
         lock.unlock();
         c10::reportMemoryUsageToProfiler(pointer, size, allocated, reserved, {c10::kCUDA, index});
@@ -167,7 +174,7 @@ class Device {
     const DeviceIndex index;
     std::atomic<bool> has_claims = false;
 
-    std::mutex mutex;
+    SpinLock mutex;
     uint64_t generation = 0;
     Statistics statistics;
     History history;
