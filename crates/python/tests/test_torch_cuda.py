@@ -35,7 +35,7 @@ def simulate(tmp_path_factory):
 
 @pytest.mark.parametrize("allocator", ["pytorch", "tensalloc", "sharing"])
 def test_every_case_holds(simulate, allocator):
-    assert simulate(CASES, allocator).count("ok ") >= 20
+    assert simulate(CASES, allocator).count("ok ") >= 35
 
 
 REFUSALS = """

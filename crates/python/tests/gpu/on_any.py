@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import tempfile
 import threading
 
 import machine
@@ -259,6 +260,36 @@ def case_compiled_graphs_branch():
         torch.compiler.cudagraph_mark_step_begin()
         model(x, is_wide)
     assert get_manager(0, create_if_none_exists=False).debug_checkpointing_counter > 0
+
+
+def loaded_model():
+    """A small model that has been saved, and loaded onto the GPU with the same weights."""
+    # By default, transformers looks for kernels on its hub.
+    os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    saved = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=96))
+    with tempfile.TemporaryDirectory() as folder:
+        saved.save_pretrained(folder)
+        loaded = GPT2LMHeadModel.from_pretrained(folder, device_map="cuda")
+    for ours, theirs in zip(loaded.parameters(), saved.parameters(), strict=True):
+        assert torch.equal(ours.cpu(), theirs)
+    return loaded
+
+
+def case_from_pretrained_with_a_device_map():
+    model = loaded_model()
+    assert torch.cuda.memory_allocated() >= sum(it.nbytes for it in model.parameters())
+
+
+def case_a_block_that_is_made_of_gaps_is_whole_and_in_the_snapshot():
+    kept = [filled(24, byte) for byte in range(8)][1::2]
+    large = filled(90, 9)
+    assert [holds(large, 9), holds(kept[0], 1), holds(kept[3], 7)] == [True] * 3
+    assert (torch.cuda.max_memory_reserved() == 192 * MIB) == is_tensalloc()
+    segments = torch.cuda.memory_snapshot()
+    assert sum(it["total_size"] for it in segments) == torch.cuda.memory_reserved()
+    assert large.data_ptr() in [it["address"] for it in segments if it["allocated_size"]]
 
 
 def case_raw_blocks_and_uncached_ones():

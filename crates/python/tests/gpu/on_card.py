@@ -1,11 +1,10 @@
-"""Cases that need real kernels, or a second process. They need transformers and CuPy too."""
-
-import tempfile
+"""Cases that need real kernels, or a second process. They need CuPy too."""
 
 import pytest
 import torch
 import torch.multiprocessing
 from machine import MIB, block, filled, holds, is_tensalloc
+from on_any import loaded_model
 
 import tensalloc
 
@@ -18,18 +17,9 @@ def case_cudnn_searches_for_its_fastest_convolution():
     torch.testing.assert_close(layer.cuda()(images.cuda()).cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
-def case_from_pretrained_with_a_device_map():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    saved = GPT2LMHeadModel(GPT2Config(n_layer=2))
-    with tempfile.TemporaryDirectory() as folder:
-        saved.save_pretrained(folder)
-        loaded = GPT2LMHeadModel.from_pretrained(folder, device_map="cuda")
-    assert torch.equal(loaded.lm_head.weight.cpu(), saved.lm_head.weight)
-    assert loaded.generate(torch.tensor([[1, 2]]).cuda(), min_length=6, max_length=6).shape == (
-        1,
-        6,
-    )
+def case_a_loaded_model_generates():
+    prompt = torch.tensor([[1, 2]]).cuda()
+    assert loaded_model().generate(prompt, min_length=6, max_length=6).shape == (1, 6)
 
 
 def case_inductors_graphs_compute_what_eager_mode_does():

@@ -26,7 +26,8 @@ def case_pinned_memory_has_its_real_size():
 
 
 def case_pinned_statistics_and_empty_cache():
-    torch.cuda.init()
+    # Until a GPU tensor has been made, emptying the host's cache does nothing.
+    block(1)
     kept = pinned(8, 1)
     pinned(32, 2)
     assert stats("active_requests.allocated", "allocated_bytes.current") == [2, 40 * MIB]
