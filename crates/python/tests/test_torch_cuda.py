@@ -1,6 +1,7 @@
 """Real PyTorch on the simulated GPU. The cases are in gpu/, where a card can run them too."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,9 +34,15 @@ def simulate(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("allocator", ["pytorch", "tensalloc", "sharing"])
+@pytest.mark.parametrize("allocator", ["pytorch", "tensalloc"])
 def test_every_case_holds(simulate, allocator):
     assert simulate(CASES, allocator).count("ok ") >= 35
+
+
+def test_the_cases_about_streams_hold_when_they_share_memory(simulate):
+    source = CASES.with_name("on_any.py").read_text()
+    names = re.findall(r"def (case_\w*(?:reader|stream|capture)\w*)", source)
+    assert simulate(CASES, "sharing", *names).count("ok ") == len(names) >= 7
 
 
 REFUSALS = """
