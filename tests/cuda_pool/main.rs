@@ -2,6 +2,7 @@
 //! the driver's rules was broken.
 #![cfg(all(target_os = "linux", not(miri)))]
 
+mod addresses;
 mod failures;
 mod foreign;
 mod graphs;

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use cuda_sim::{Config, Failure};
+use cuda_sim::{Config, Failure, Schedule};
 use tensalloc::cuda::{Contents, Pool};
 use tensalloc::internal::cuda::{Address, Context, StreamRef};
 use tensalloc::storage::Error;
@@ -154,6 +154,26 @@ fn regions_are_refused_past_their_limits() -> Outcome {
     on(Config { vmm: false, ..stalled() }, |_, pool| {
         assert!(matches!(pool.region("weights"), Err(Error::Unsupported(_))));
         assert!(matches!(pause(pool, Contents::Keep), Err(Error::Unsupported(_))));
+        Ok(())
+    })
+}
+
+/// Such a wait would hold the device's lock, which a host callback may need to free a block.
+#[test]
+fn a_failed_wait_for_a_copy_does_not_become_a_wait_for_the_device() -> Outcome {
+    on(Config { schedule: Schedule::Eager, ..stalled() }, |sim, pool| {
+        let region = pool.region("weights")?;
+        let kept = region.stream()?.builder().filled(LEN, 9)?;
+        sim.fail(Failure::of("cuStreamSynchronize").onwards());
+        assert!(pause(region, Contents::Keep).is_err());
+        sim.stop_failing();
+        pause(region, Contents::Keep)?;
+        sim.fail(Failure::of("cuStreamSynchronize").onwards());
+        assert!(region.resume().is_err());
+        sim.stop_failing();
+        assert_eq!(sim.calls("cuCtxSynchronize"), 0);
+        region.resume()?;
+        assert_eq!(download(&kept)?, vec![9; LEN]);
         Ok(())
     })
 }

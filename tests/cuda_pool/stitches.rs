@@ -80,7 +80,7 @@ fn a_stitch_is_not_used_while_part_of_its_memory_is() -> Outcome {
 }
 
 #[test]
-fn a_pool_that_runs_out_of_addresses_for_stitches_grows() -> Outcome {
+fn a_pool_whose_pending_stitches_take_all_their_addresses_grows() -> Outcome {
     on(Config { capacity: 1 << 30, ..stalled() }, |_, pool| {
         let builder = pool.stream()?.builder();
         let blocks = (0..200).map(|_| builder.zeroed(2 * MIB)).collect::<Result<Vec<_>, _>>()?;

@@ -53,7 +53,7 @@ pub struct Pool(Arc<Shared>);
 
 struct Shared {
     context: Context,
-    /// Where every block is, unless memory comes from the driver's pool.
+    /// Where blocks are, but for stitches that found no room. `None` if memory comes from the driver's pool.
     range: Option<Range<u64>>,
     headers: Arc<Headers>,
     /// The legacy stream's freed storages.
@@ -221,7 +221,7 @@ impl Shared {
             take(books, pressure)
         };
         match attempt(Pressure::Normal) {
-            Err(Error::OutOfMemory(_)) => self.retry(asked, &|| attempt(Pressure::Shortage)),
+            Err(Error::OutOfMemory(_)) => self.retry(asked, &attempt),
             result => result,
         }
     }
@@ -231,13 +231,13 @@ impl Shared {
     fn retry(
         &self,
         asked: usize,
-        attempt: &dyn Fn() -> Result<BlockId, Error>,
+        attempt: &dyn Fn(Pressure) -> Result<BlockId, Error>,
     ) -> Result<BlockId, Error> {
-        for trims in [false, true] {
-            if trims {
+        for pressure in [Pressure::Shortage, Pressure::LastResort] {
+            if pressure == Pressure::LastResort {
                 self.trim_family();
             }
-            match attempt() {
+            match attempt(pressure) {
                 Err(Error::OutOfMemory(_)) => {}
                 result => return result,
             }

@@ -7,7 +7,7 @@ use core::iter;
 use std::sync::{Arc, Weak};
 
 use super::{Pool, Shared};
-use crate::cuda::driver::Context;
+use crate::cuda::driver::{self, Context};
 use crate::storage::Error;
 
 /// What [`Pool::pause`] does with the bytes.
@@ -130,7 +130,16 @@ impl Shared {
         let may_hold = |pool: &&Self| {
             pool.range.as_ref().is_none_or(|it| it.contains(&(pointer.addr() as u64)))
         };
-        Some(self).filter(may_hold).or_else(|| self.with_regions().find(may_hold))
+        let by_range = Some(self).filter(may_hold).or_else(|| self.with_regions().find(may_hold));
+        by_range.or_else(|| self.holder_outside_ranges(pointer.addr() as u64))
+    }
+
+    /// The pool with a block at `address`, in a stitch that has addresses of its own.
+    #[cold]
+    fn holder_outside_ranges(&self, address: u64) -> Option<&Self> {
+        // A directory has a lock, which a thread of the parent's may hold.
+        driver::unless_forked().ok()?;
+        self.with_regions().find(|pool| pool.directory.find(&pool.headers, address).is_some())
     }
 
     /// Trims every pool that shares this one's limit.

@@ -14,12 +14,29 @@ pub struct Alias {
 }
 
 impl Memory {
+    /// Reserves `size` bytes of addresses outside the pool's range, for aliases.
+    pub fn reserve_outside(&mut self, size: usize) -> Result<Range<u64>> {
+        self.calls += 1;
+        self.context.reserve(size, self.granule).map(|start| start.0..start.add(size).0)
+    }
+
+    /// Undoes [`reserve_outside`](Self::reserve_outside).
+    ///
+    /// # Safety
+    ///
+    /// That call returned `range`, and nothing is mapped there.
+    pub unsafe fn unreserve_outside(&mut self, range: Range<u64>) -> Result<()> {
+        self.calls += 1;
+        // SAFETY: the caller's contract.
+        unsafe { self.context.unreserve(Address(range.start), (range.end - range.start) as usize) }
+    }
+
     /// Maps the handle whose own mapping starts at `home` at `at` too. If that fails and is `still_mapped`,
     /// the alias exists, and can only be removed.
     ///
     /// # Safety
     ///
-    /// The addresses from `at` are in the pool's range, and nothing is mapped there.
+    /// The addresses from `at` are reserved by the pool, and nothing is mapped there.
     pub unsafe fn add_alias(&mut self, home: u64, at: u64) -> Result<(), MapError> {
         let mapping = self.mappings.get_mut(&home).expect("a mapping starts there");
         let handle = mapping.handle.as_ref().expect("only handles have aliases");

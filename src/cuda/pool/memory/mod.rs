@@ -129,6 +129,11 @@ impl Memory {
         self.reserved - self.paused
     }
 
+    /// How many handles or segments there are.
+    pub fn mapping_count(&self) -> usize {
+        self.mappings.len()
+    }
+
     pub fn peak(&self) -> usize {
         self.peak
     }

@@ -1,6 +1,7 @@
 //! Taking the memory from behind addresses that stay in use, and putting new memory there.
 
 use core::ptr::NonNull;
+use std::thread;
 
 use memmap2::MmapMut;
 
@@ -29,7 +30,24 @@ fn on_device(stream: &OwnedStream, start: u64) -> End {
 unsafe fn copy(stream: &OwnedStream, from: End, to: End, len: usize) -> Result<(), Error> {
     // SAFETY: the caller's contract; and no work is left on return, even after a failure.
     unsafe { stream.as_ref().copy(from, to, len) }?;
-    Ok(stream.as_ref().finish()?)
+    Ok(stream.as_ref().synchronize().inspect_err(|_| outlast(stream))?)
+}
+
+/// Returns once `stream` has no work left, after a wait for it has failed.
+///
+/// The device's lock is held, and a host callback on another stream may be waiting for it. So this waits for
+/// the whole device only if the driver answers no question about the stream.
+fn outlast(stream: &OwnedStream) {
+    if stream.as_ref().synchronize().is_ok() {
+        return;
+    }
+    loop {
+        match stream.as_ref().is_idle() {
+            Ok(true) => return,
+            Ok(false) => thread::yield_now(),
+            Err(_) => return stream.as_ref().finish().unwrap_or_default(),
+        }
+    }
 }
 
 impl Memory {

@@ -34,7 +34,17 @@ impl Placer {
         self.space.settle(&self.timelines, TimelineId::JOINED);
         let blocks = self.space.blocks();
         let joins = blocks.free_on(TimelineId::JOINED).filter_map(|id| blocks[id].sync_point());
-        self.timelines.prune_joins(joins);
+        self.timelines.prune_joins(joins.chain(self.space.last_uses_of_stitches()));
+    }
+
+    /// Learns how far the work of `user` has got, and unmaps surplus stitches. It asks, and never waits.
+    pub(super) fn evict_stitches(&mut self, user: TimelineId, may_ask_device: bool) {
+        let _ = self.timelines.record_if_owned(user);
+        self.poll(user);
+        if may_ask_device && self.memory().peers().is_empty() {
+            self.ask_device();
+        }
+        self.space.evict_surplus_stitches(&self.timelines);
     }
 
     /// Closes finished timelines, if many have been opened since the last time.
@@ -91,7 +101,7 @@ impl Placer {
         self.complete(proved);
         self.process_events(None);
         self.space.unmap_stuck();
-        let released = self.space.release_idle();
+        let released = self.space.release_idle(&self.timelines);
         self.memory_mut().flush();
         released
     }

@@ -169,12 +169,15 @@ impl Placer {
     #[cold]
     fn search(&mut self, user: Resolved<'_>, request: BlockRequest) -> Result<BlockId, Error> {
         let (timeline, BlockRequest { size, pressure, .. }) = (user.timeline, request);
-        self.was_refused |= pressure == Pressure::Shortage;
-        self.drain(timeline, if pressure == Pressure::Shortage { Drain::All } else { Drain::Seen });
+        self.was_refused |= pressure.is_short();
+        self.drain(timeline, if pressure.is_short() { Drain::All } else { Drain::Seen });
         if let Some(id) = self.space.take_best_fit(timeline, size) {
             return Ok(id);
         }
         self.process_events(Some(timeline));
+        if Zone::of(size) == Zone::Large && self.space.has_surplus_stitches() {
+            self.evict_stitches(timeline, request.may_ask_device);
+        }
         if let Some(id) = self.space.take_best_fit(timeline, size) {
             return Ok(id);
         }
@@ -218,7 +221,7 @@ impl Placer {
             self.process_events(Some(timeline));
             let _ = self.timelines.record_if_owned(timeline);
             self.poll(timeline);
-            self.space.release_idle();
+            self.space.release_idle(&self.timelines);
         }
         self.space.add_segment(demand.size)
     }

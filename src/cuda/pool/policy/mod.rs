@@ -43,6 +43,12 @@ const GROWTH_SCAN: usize = 256;
 /// Idle memory up to this fraction of the peak is not worth stitching, at 30 µs for each handle.
 const TOLERATED_WASTE: usize = 64;
 
+/// Idle stitches may map this many handles in any pool. A trim makes a call to unmap each.
+const IDLE_ALIASES: usize = 8192;
+
+/// Or this many for each handle that the pool has, so that a large model's loop keeps all that it needs.
+const IDLE_ALIASES_PER_HANDLE: usize = 4;
+
 /// Small and large blocks have separate addresses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Zone {
@@ -69,12 +75,18 @@ pub enum Pressure {
     Normal,
     /// The device or the limit has refused to let the pool grow.
     Shortage,
+    /// A shortage that a trim has not ended. The request fails if this search does.
+    LastResort,
 }
 
 impl Pressure {
+    pub fn is_short(self) -> bool {
+        self != Self::Normal
+    }
+
     /// How many entries of a list to look at.
     pub fn scan(self) -> usize {
-        if self == Self::Shortage { usize::MAX } else { GROWTH_SCAN }
+        if self.is_short() { usize::MAX } else { GROWTH_SCAN }
     }
 }
 
@@ -118,21 +130,30 @@ pub fn prefers_shared_block(shared: usize, own: usize) -> bool {
 /// Whether idle memory from elsewhere, and not new memory, should supply the `missing` bytes.
 pub fn reuses_idle_memory(demand: Demand, supply: Supply, missing: usize) -> bool {
     let peak = demand.peak_allocated.max(demand.allocated + demand.size);
-    demand.pressure == Pressure::Shortage
-        || supply.reserved + missing > peak + peak / TOLERATED_WASTE
+    demand.pressure.is_short() || supply.reserved + missing > peak + peak / TOLERATED_WASTE
 }
 
 /// Whether a block may have the other zone's memory. That takes a search each time, and small blocks spoil
 /// the handles that stitches need whole.
 pub fn crosses_zones(demand: Demand) -> bool {
-    demand.pressure == Pressure::Shortage
+    demand.pressure.is_short()
 }
 
 /// For a pool of segments: whether to give the idle ones back before it takes another. A program that
 /// `is_looping` would do so in every step.
 pub fn trades_segments(demand: Demand, supply: Supply, is_looping: bool) -> bool {
-    reuses_idle_memory(demand, supply, demand.size)
-        && (demand.pressure == Pressure::Shortage || !is_looping)
+    reuses_idle_memory(demand, supply, demand.size) && (demand.pressure.is_short() || !is_looping)
+}
+
+/// How many handles the idle stitches of a pool with that many `handles` may map between them.
+pub fn idle_aliases(handles: usize) -> usize {
+    IDLE_ALIASES.max(IDLE_ALIASES_PER_HANDLE * handles)
+}
+
+/// Whether a stitch that finds no room in the pool's range may have addresses from the driver. Any sooner,
+/// stitches whose work only a trim can prove complete would pile up without bound.
+pub fn reserves_addresses(demand: Demand) -> bool {
+    demand.pressure == Pressure::LastResort
 }
 
 /// The size of new handles.

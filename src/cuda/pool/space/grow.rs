@@ -1,5 +1,8 @@
 //! Serving a request that no run of its zone fits: from idle memory elsewhere, or from the device's.
 
+use core::cmp::Reverse;
+use core::ops::Range;
+
 use super::AddressSpace;
 use crate::cuda::order::{Resolved, SyncPoint, TimelineId, Timelines};
 use crate::cuda::pool::blocks::{Run, Status};
@@ -33,7 +36,7 @@ impl AddressSpace {
         demand: Demand,
     ) -> Result<BlockId, Error> {
         self.unmap_stuck();
-        let mut site = self.best_site(timelines, user.timeline, demand)?;
+        let mut site = self.best_site(timelines, user.timeline, demand);
         let supply = self.memory.supply();
         let crosses_zones = policy::crosses_zones(demand);
         let zone = Zone::of(demand.size);
@@ -42,25 +45,30 @@ impl AddressSpace {
         {
             return self.take_run(timelines, user, run.first, demand.size);
         }
-        if zone == Zone::Large && policy::reuses_idle_memory(demand, supply, site.missing) {
+        let prefers_stitch = |site: &Site| {
+            zone == Zone::Large && policy::reuses_idle_memory(demand, supply, site.missing)
+        };
+        // Live blocks may have cut the addresses into holes that are all too short. A stitch needs no site.
+        if site.as_ref().is_none_or(prefers_stitch) {
             let zones: &[_] = if crosses_zones { &Zone::ALL } else { &[Zone::Large] };
-            if let Some(id) = self.stitch(timelines, user, demand, &site, zones)? {
+            if let Some(id) = self.stitch(timelines, user, demand, site.as_ref(), zones)? {
                 return Ok(id);
             }
-            site = self.best_site(timelines, user.timeline, demand)?;
+            site = self.best_site(timelines, user.timeline, demand);
         }
-        self.grow(timelines, user.timeline, demand, &site, site.missing)?;
+        let site = site.ok_or_else(|| self.memory.shortage(demand.size))?;
+        self.grow(timelines, user.timeline, demand, &[self.start_of(site.hole, site.missing)])?;
         self.take_run(timelines, user, site.run.first, demand.size)
     }
 
-    /// Allocates from the idle handles of `zones`, and grows at `site` by what those lack. `None` if that
-    /// saves nothing, or if there is no room for the stitch.
+    /// Allocates from the idle handles of `zones`, and grows by what those lack: at `site`, or else in any
+    /// holes. `None` if that saves nothing, or if there is no room for the stitch.
     fn stitch(
         &mut self,
         timelines: &mut Timelines,
         user: Resolved<'_>,
         demand: Demand,
-        site: &Site,
+        site: Option<&Site>,
         zones: &[Zone],
     ) -> Result<Option<BlockId>, Error> {
         let mut runs = self.usable_runs(timelines, user.timeline, demand, zones);
@@ -70,39 +78,61 @@ impl AddressSpace {
         let mut idle = self.idle_handles(timelines, user.timeline, &runs);
         let lacking = demand.size.saturating_sub(idle.iter().map(IdleHandle::size).sum());
         let lacking = lacking.next_multiple_of(self.memory.supply().granule);
-        if lacking >= site.missing {
+        if site.is_some_and(|site| lacking >= site.missing) {
             return Ok(None);
         }
         if lacking > 0 {
-            self.grow(timelines, user.timeline, demand, site, lacking)?;
+            let places = match site {
+                Some(site) => vec![self.start_of(site.hole, lacking)],
+                None => self.scatter(lacking).ok_or_else(|| self.memory.shortage(demand.size))?,
+            };
+            self.grow(timelines, user.timeline, demand, &places)?;
             runs = self.usable_runs(timelines, user.timeline, demand, zones);
             idle = self.idle_handles(timelines, user.timeline, &runs);
         }
-        let stitch = self.map_stitch(idle, demand.size)?;
+        let stitch = self.map_stitch(timelines, idle, demand)?;
         stitch.map(|it| self.take_stitched(timelines, user, it, &runs, demand.size)).transpose()
     }
 
-    /// Maps new handles behind the first `bytes` of the site's hole.
+    /// The first `bytes` of a hole.
+    fn start_of(&self, hole: BlockId, bytes: usize) -> Range<u64> {
+        self.blocks[hole].start..self.blocks[hole].start + bytes as u64
+    }
+
+    /// Places for `bytes` in the fewest holes among the large blocks. Those have addresses for all of the
+    /// device's memory, so `None` means that it has too little.
+    fn scatter(&self, mut bytes: usize) -> Option<Vec<Range<u64>>> {
+        let mut holes = Vec::from_iter(self.blocks.holes(Zone::Large));
+        holes.sort_unstable_by_key(|&id| (Reverse(self.blocks[id].size), self.blocks[id].start));
+        let places = Vec::from_iter(holes.into_iter().map_while(|hole| {
+            let part = bytes.min(self.blocks[hole].size);
+            bytes -= part;
+            (part > 0).then(|| self.start_of(hole, part))
+        }));
+        (bytes == 0).then_some(places)
+    }
+
+    /// Maps new handles behind `places`, each of which is the start of a hole.
     fn grow(
         &mut self,
         timelines: &mut Timelines,
         user: TimelineId,
         demand: Demand,
-        site: &Site,
-        bytes: usize,
+        places: &[Range<u64>],
     ) -> Result<(), Error> {
+        let bytes = places.iter().map(|place| (place.end - place.start) as usize).sum();
         let ledger = self.memory.ledger();
         let admitted = ledger.admit(bytes, self.memory.capacity());
         let _growing = admitted.ok_or_else(|| self.memory.shortage(demand.size))?;
         let each = policy::handle_size(demand, self.memory.supply());
-        let sizes = (0..bytes).step_by(each).map(|done| each.min(bytes - done));
-        let mut at = self.blocks[site.hole].start;
-        for handle in self.memory.create(sizes, demand.size)? {
-            let size = handle.size();
-            // SAFETY: `at` is in the site's hole, which has room for all the handles.
+        let pieces = places.iter().flat_map(|place| {
+            place.clone().step_by(each).map(|at| (at, each.min((place.end - at) as usize)))
+        });
+        let handles = self.memory.create(pieces.clone().map(|(_, size)| size), demand.size)?;
+        for ((at, size), handle) in pieces.zip(handles) {
+            // SAFETY: the piece is in a hole, and as long as the handle.
             let mapped = unsafe { self.memory.map_new(at, handle) };
             self.fill_hole(at, size, mapped, point_for_new_memory(timelines, user))?;
-            at += size as u64;
         }
         Ok(())
     }
@@ -113,15 +143,9 @@ impl AddressSpace {
         Ok(self.blocks.add(Zone::of(size), start, whole, Status::Free(SyncPoint::DONE)))
     }
 
-    fn best_site(
-        &self,
-        timelines: &Timelines,
-        user: TimelineId,
-        demand: Demand,
-    ) -> Result<Site, Error> {
+    fn best_site(&self, timelines: &Timelines, user: TimelineId, demand: Demand) -> Option<Site> {
         let find = |most| self.find_site(timelines, user, demand, most);
-        let site = find(demand.pressure.scan()).or_else(|| find(usize::MAX));
-        site.ok_or_else(|| self.memory.shortage(demand.size))
+        find(demand.pressure.scan()).or_else(|| find(usize::MAX))
     }
 
     /// The site that lacks the least, among the `most` latest holes.

@@ -63,16 +63,43 @@ impl AddressSpace {
         self.stitches.take_idle(demand.size, demand.pressure.scan(), is_usable)
     }
 
-    /// Maps a new stitch for `size` bytes. `None` if there are not enough handles or addresses.
+    /// Addresses for a new stitch of `len` bytes.
+    fn room_for_stitch(
+        &mut self,
+        timelines: &Timelines,
+        demand: Demand,
+        len: usize,
+    ) -> Result<Option<Range<u64>>, Error> {
+        let room = self.stitches.find_room(len).or_else(|| {
+            self.stitches.discard_idle(|it| timelines.is_done(it.last_use()));
+            self.unmap_discarded_stitches();
+            self.stitches.find_room(len)
+        });
+        if room.is_some() || !policy::reserves_addresses(demand) {
+            return Ok(room);
+        }
+        let device = self.memory.context().device();
+        self.memory
+            .reserve_outside(len)
+            .map(Some)
+            .map_err(|it| it.into_storage(device, demand.size))
+    }
+
+    /// Maps a new stitch that meets `demand`. `None` if there are not enough handles or addresses.
     pub(super) fn map_stitch(
         &mut self,
+        timelines: &Timelines,
         idle: Vec<IdleHandle>,
-        size: usize,
+        demand: Demand,
     ) -> Result<Option<Stitch>, Error> {
-        let handles = policy::handles_to_stitch(idle, size);
-        let Some(stitch) = handles.and_then(|handles| self.stitches.create(handles)) else {
+        let Some(handles) = policy::handles_to_stitch(idle, demand.size) else {
             return Ok(None);
         };
+        let len = handles.iter().map(|handle| (handle.end - handle.start) as usize).sum();
+        let Some(addresses) = self.room_for_stitch(timelines, demand, len)? else {
+            return Ok(None);
+        };
+        let stitch = Stitch::new(addresses, handles);
         let mapped = stitch.aliases().try_for_each(|(home, at)| {
             // SAFETY: the stitch has just been given these addresses.
             unsafe { self.memory.add_alias(home, at) }.map(|()| self.moves += 1)
@@ -82,7 +109,7 @@ impl AddressSpace {
         };
         self.stitches.discard(stitch);
         self.unmap_discarded_stitches();
-        Err(failure.error.into_storage(self.memory.context().device(), size))
+        Err(failure.error.into_storage(self.memory.context().device(), demand.size))
     }
 
     /// Allocates `size` bytes at the start of `stitch`, whose memory is all in `runs`.
@@ -124,7 +151,7 @@ impl AddressSpace {
     /// Frees a block of a stitch: its memory is free again at its own addresses, after `point`.
     #[cold]
     pub(super) fn free_stitched(&mut self, id: BlockId, point: SyncPoint) {
-        for lender in self.stitches.end_serving(id) {
+        for lender in self.stitches.end_serving(id, point) {
             self.blocks.put(lender, Status::Free(point));
         }
         self.blocks.remove(id);

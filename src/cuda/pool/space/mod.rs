@@ -33,6 +33,8 @@ pub struct AddressSpace {
     memory: Memory,
     /// Where the small blocks lie. Empty if memory comes in segments.
     small_addresses: Range<u64>,
+    /// Where every block lies that is not in a stitch.
+    own_addresses: Range<u64>,
     stitches: Stitches,
     /// The blocks whose status is [`Status::Stuck`].
     stuck: Vec<BlockId>,
@@ -44,6 +46,7 @@ impl AddressSpace {
     pub fn new(memory: Memory) -> Self {
         let (mut blocks, mut small_addresses, mut stitches) =
             (Blocks::default(), 0..0, Stitches::default());
+        let mut own_addresses = 0..u64::MAX;
         if let Some(range) = memory.range() {
             let all = (range.end - range.start) as usize;
             let small = memory.capacity().next_multiple_of(memory.supply().granule).min(all / 2);
@@ -52,9 +55,19 @@ impl AddressSpace {
             // Stitches get what is left, once large blocks have room to fragment in.
             let large = (all - small).min(LARGE_ROOM * small);
             blocks.add(Zone::Large, small_addresses.end, large, Status::Hole);
-            stitches = Stitches::new(small_addresses.end + large as u64..range.end);
+            own_addresses = range.start..small_addresses.end + large as u64;
+            stitches = Stitches::new(own_addresses.end..range.end);
         }
-        Self { blocks, memory, small_addresses, stitches, stuck: Vec::new(), waits: 0, moves: 0 }
+        Self {
+            blocks,
+            memory,
+            small_addresses,
+            own_addresses,
+            stitches,
+            stuck: Vec::new(),
+            waits: 0,
+            moves: 0,
+        }
     }
 
     #[inline]
@@ -145,10 +158,15 @@ impl AddressSpace {
             .try_for_each(|point| timelines.follow(user, point, &mut self.waits))?)
     }
 
+    #[inline]
+    fn is_stitched(&self, id: BlockId) -> bool {
+        !self.own_addresses.contains(&self.blocks[id].start)
+    }
+
     /// Frees a block, for reuse after `point`.
     #[inline]
     pub fn free(&mut self, id: BlockId, point: SyncPoint) {
-        if self.stitches.holds(self.blocks[id].start) {
+        if self.is_stitched(id) {
             self.free_stitched(id, point);
         } else {
             self.blocks.put(id, Status::Free(point));
@@ -175,7 +193,7 @@ impl AddressSpace {
             match block.status {
                 Status::Allocated => {
                     allocated += block.size;
-                    borrowed += if self.stitches.holds(block.start) { block.size } else { 0 };
+                    borrowed += if self.is_stitched(id) { block.size } else { 0 };
                 }
                 Status::Lent => lent += block.size,
                 Status::Free(point) => {

@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 
 use super::AddressSpace;
-use crate::cuda::order::SyncPoint;
+use super::stitches::Stitch;
+use crate::cuda::order::{SyncPoint, Timelines};
 use crate::cuda::pool::blocks::{Block, Status};
-use crate::cuda::pool::policy::Zone;
+use crate::cuda::pool::policy::{self, Zone};
 
 impl AddressSpace {
     /// Tries again to undo the mappings that failed.
@@ -20,12 +21,33 @@ impl AddressSpace {
 
     /// Unmaps the stitches that have been discarded. Those that the driver refuses stay for the next time.
     pub(super) fn unmap_discarded_stitches(&mut self) {
-        // SAFETY: a stitch is discarded only once its work is complete.
-        self.stitches.reclaim(|range| unsafe { self.memory.remove_aliases(range) }.is_ok());
+        // SAFETY: a stitch is discarded only once its work is complete. One that is outside the pool's range
+        // has a reservation to itself.
+        self.stitches.reclaim(|range, is_in_range| unsafe {
+            self.memory.remove_aliases(range.clone()).is_ok()
+                && (is_in_range || self.memory.unreserve_outside(range).is_ok())
+        });
+    }
+
+    /// The sync points that say when the idle stitches may be unmapped.
+    pub fn last_uses_of_stitches(&self) -> impl Iterator<Item = SyncPoint> {
+        self.stitches.idle().map(Stitch::last_use)
+    }
+
+    pub fn has_surplus_stitches(&self) -> bool {
+        self.stitches.has_surplus(policy::idle_aliases(self.memory.mapping_count()))
+    }
+
+    /// Unmaps the oldest idle stitches whose work is known to be complete, until there is no surplus.
+    pub fn evict_surplus_stitches(&mut self, timelines: &Timelines) {
+        let most = policy::idle_aliases(self.memory.mapping_count());
+        self.stitches
+            .discard_oldest(|it| it.has_surplus(most), |it| timelines.is_done(it.last_use()));
+        self.unmap_discarded_stitches();
     }
 
     /// Releases each mapping that is free and whose work is complete, and says how many bytes.
-    pub fn release_idle(&mut self) -> usize {
+    pub fn release_idle(&mut self, timelines: &Timelines) -> usize {
         let before = self.memory.resident();
         let runs =
             Zone::ALL.map(|zone| self.blocks.runs(zone, usize::MAX, |it| it == SyncPoint::DONE));
@@ -34,7 +56,9 @@ impl AddressSpace {
         let idle = HashSet::<u64>::from_iter(mappings.map(|mapping| mapping.start));
         // Every block of a stitch has had a part of each handle, and has left its sync point there. So one
         // handle whose work is complete proves that of the whole stitch.
-        self.stitches.discard_idle(|handle| idle.contains(&handle.start));
+        self.stitches.discard_idle(|it| {
+            timelines.is_done(it.last_use()) || it.homes().any(|home| idle.contains(&home))
+        });
         self.unmap_discarded_stitches();
         // Such a run is one block. It keeps its id while it is cut from the end.
         for run in runs {
