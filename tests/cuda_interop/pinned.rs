@@ -341,3 +341,19 @@ fn no_copy_runs_after_a_wait_that_failed() -> Outcome {
     sim.assert_clean();
     Ok(())
 }
+
+#[test]
+fn a_small_block_leaves_a_large_idle_mapping_alone_until_memory_is_short() -> Outcome {
+    let _sim = Sim::new(Config::default());
+    let pool = PinnedPool::new(0)?;
+    drop(builder(&pool).zeroed(128 * MIB)?);
+    let small = builder(&pool).zeroed(64)?;
+    assert_eq!(pool.trim(), 128 * MIB);
+    drop(small);
+    pool.trim();
+
+    pool.set_limit(Some(128 * MIB));
+    let _held = builder(&pool).zeroed(127 * MIB)?;
+    builder(&pool).zeroed(64)?;
+    Ok(())
+}

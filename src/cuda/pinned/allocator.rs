@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crossbeam_queue::SegQueue;
 
 use super::chunks::{self, Chunks};
+use super::mapping::Inherited;
 use crate::cuda::driver::{Context, is_forked, unless_forked};
 use crate::cuda::order::{EventPool, HostUses, Patience, driver_stream, is_capturing};
 use crate::storage::{Allocator, Block, Error, Stream, Usage};
@@ -28,7 +29,6 @@ pub struct Pinned {
     limit: AtomicUsize,
 }
 
-#[derive(Default)]
 struct Stock {
     chunks: Chunks,
     /// Freed, with work that was not complete when last asked.
@@ -41,11 +41,11 @@ struct Freed {
 }
 
 impl Pinned {
-    pub fn new(context: Context) -> Self {
+    pub fn new(context: Context, inherited: Inherited) -> Self {
         Self {
             context,
             events: EventPool::new(context),
-            stock: Mutex::default(),
+            stock: Mutex::new(Stock { chunks: Chunks::new(inherited), pending: Vec::new() }),
             freed: SegQueue::new(),
             live: AtomicUsize::new(0),
             reserved: AtomicUsize::new(0),
@@ -115,11 +115,23 @@ impl Pinned {
             grown => return grown,
         }
         self.reclaim_pending(stock, Patience::Wait);
-        if let Some(start) = stock.chunks.take(layout) {
+        if let Some(start) = stock.chunks.take_anywhere(layout) {
             return Ok(start);
         }
         stock.chunks.trim(self.context);
         stock.chunks.grow(self.context, layout, limit)
+    }
+
+    /// Gives back the chunks that no block and no work uses, and says how many bytes.
+    pub fn unpin_idle(&self, patience: Patience) -> usize {
+        if is_forked() {
+            return 0;
+        }
+        self.with_stock(|stock| {
+            stock.pending.extend(self.take_freed());
+            self.reclaim_pending(stock, patience);
+            stock.chunks.trim(self.context)
+        })
     }
 
     fn with_stock<T>(&self, change: impl FnOnce(&mut Stock) -> T) -> T {
@@ -171,14 +183,7 @@ unsafe impl Allocator for Pinned {
     }
 
     fn trim(&self) -> usize {
-        if is_forked() {
-            return 0;
-        }
-        self.with_stock(|stock| {
-            stock.pending.extend(self.take_freed());
-            self.reclaim_pending(stock, Patience::Wait);
-            stock.chunks.trim(self.context)
-        })
+        self.unpin_idle(Patience::Wait)
     }
 
     fn usage(&self) -> Usage {

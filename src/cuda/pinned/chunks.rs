@@ -6,8 +6,9 @@ use core::ops::Range;
 use core::ptr::NonNull;
 
 use memmap2::MmapMut;
-use range_alloc::RangeAllocator;
 
+use super::gaps::Gaps;
+use super::mapping::{self, Inherited};
 use crate::Device;
 use crate::cuda::driver::Context;
 use crate::storage::{Error, OutOfMemory};
@@ -21,6 +22,10 @@ const GRANULE: usize = 2 << 20;
 /// The pool grows by what it holds already, up to this: about a millisecond of registering.
 const MAX_GROWTH: usize = 64 << 20;
 
+/// A larger chunk was made for one block. It serves no block of under this share of it, which would keep
+/// all of it pinned.
+const LEAST_SHARE: usize = 8;
+
 /// One registration. A copy cannot span two, so no block does.
 ///
 /// It is a mapping of its own because the heap moves and purges its pages, and the device would go
@@ -29,7 +34,7 @@ struct Chunk {
     mapping: ManuallyDrop<MmapMut>,
     start: NonNull<u8>,
     /// In addresses, so that alignments hold.
-    room: RangeAllocator<usize>,
+    room: Gaps,
 }
 
 // SAFETY: `start` points into `mapping`, which any thread may own.
@@ -40,13 +45,17 @@ impl Chunk {
         self.mapping.len()
     }
 
+    fn is_idle(&self) -> bool {
+        self.room.longest() == self.len()
+    }
+
+    fn holds(&self, address: usize) -> bool {
+        address.wrapping_sub(self.start.addr().get()) < self.len()
+    }
+
     fn take(&mut self, layout: Layout) -> Option<NonNull<u8>> {
-        let len = rounded(layout.size());
-        let align = layout.align().max(UNIT);
-        // The crate doubles both, which must not overflow.
-        (len <= self.len() && align.checked_mul(2).is_some()).then_some(())?;
-        let range = self.room.allocate_range_aligned(len, align).ok()?;
-        Some(self.start.with_addr(range.start.try_into().ok()?))
+        let address = self.room.take(rounded(layout.size()), layout.align().max(UNIT))?;
+        Some(self.start.with_addr(address.try_into().ok()?))
     }
 }
 
@@ -59,13 +68,17 @@ pub fn extent(start: NonNull<u8>, size: usize) -> Range<usize> {
     start.addr().get()..start.addr().get() + rounded(size)
 }
 
-#[derive(Default)]
 pub struct Chunks {
+    inherited: Inherited,
     /// Smallest first, which leaves the large ones whole.
     chunks: Vec<Chunk>,
 }
 
 impl Chunks {
+    pub fn new(inherited: Inherited) -> Self {
+        Self { inherited, chunks: Vec::new() }
+    }
+
     pub fn reserved(&self) -> usize {
         self.chunks.iter().map(Chunk::len).sum()
     }
@@ -74,14 +87,20 @@ impl Chunks {
         self.chunks.len()
     }
 
+    /// Takes the block from a chunk that suits its size.
     pub fn take(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+        let largest = MAX_GROWTH.max(layout.size().saturating_mul(LEAST_SHARE));
+        let mut suitable = self.chunks.iter_mut().take_while(|chunk| chunk.len() <= largest);
+        suitable.find_map(|chunk| chunk.take(layout))
+    }
+
+    pub fn take_anywhere(&mut self, layout: Layout) -> Option<NonNull<u8>> {
         self.chunks.iter_mut().find_map(|chunk| chunk.take(layout))
     }
 
     pub fn give_back(&mut self, extent: Range<usize>) {
-        let holds = |chunk: &&mut Chunk| chunk.room.initial_range().contains(&extent.start);
-        let chunk = self.chunks.iter_mut().find(holds).expect("a block keeps its chunk");
-        chunk.room.free_range(extent);
+        let chunk = self.chunks.iter_mut().find(|chunk| chunk.holds(extent.start));
+        chunk.expect("a block keeps its chunk").room.give_back(extent);
     }
 
     /// Takes the block from a new chunk, if all the chunks together stay within `limit`.
@@ -100,12 +119,14 @@ impl Chunks {
         let least = least.filter(|&least| least <= room).ok_or_else(full)?;
         // Unpinning waits for the device, so an outgrown chunk stays. A buffer that keeps growing would
         // leave one at each size, if its chunks did not double.
-        let is_outgrown = |chunk: &Chunk| chunk.room.is_empty() && chunk.len() >= least / 2;
+        let is_outgrown =
+            |chunk: &Chunk| chunk.is_idle() && (least / 2..least).contains(&chunk.len());
         let doubled =
             least.checked_next_power_of_two().filter(|_| self.chunks.iter().any(is_outgrown));
         let ample = self.reserved().min(MAX_GROWTH).max(doubled.unwrap_or(0)).clamp(least, room);
-        let mut chunk = match pin(context, ample, layout.size()) {
-            Err(Error::OutOfMemory(_)) if ample > least => pin(context, least, layout.size()),
+        let pin = |len| pin(context, len, self.inherited, layout.size());
+        let mut chunk = match pin(ample) {
+            Err(Error::OutOfMemory(_)) if ample > least => pin(least),
             chunk => chunk,
         }?;
         let start = chunk.take(layout);
@@ -118,8 +139,7 @@ impl Chunks {
         let before = self.reserved();
         self.chunks.retain_mut(|chunk| {
             // SAFETY: `pin` registered the chunk. With no block left, no copy of it is pending.
-            let unpinned =
-                chunk.room.is_empty() && unsafe { context.unregister(chunk.start) }.is_ok();
+            let unpinned = chunk.is_idle() && unsafe { context.unregister(chunk.start) }.is_ok();
             if unpinned {
                 // SAFETY: the chunk is removed, and the device has let go of its pages.
                 unsafe { ManuallyDrop::drop(&mut chunk.mapping) };
@@ -130,15 +150,19 @@ impl Chunks {
     }
 }
 
-fn pin(context: Context, len: usize, requested: usize) -> Result<Chunk, Error> {
+fn pin(
+    context: Context,
+    len: usize,
+    inherited: Inherited,
+    requested: usize,
+) -> Result<Chunk, Error> {
     let mut mapping =
-        MmapMut::map_anon(len).map_err(|_| OutOfMemory::new(Device::Host, requested))?;
-    #[cfg(target_os = "linux")]
-    let _ = mapping.advise(memmap2::Advice::HugePage);
+        mapping::map(len, inherited).map_err(|_| OutOfMemory::new(Device::Host, requested))?;
     let start = NonNull::from(&mut mapping[..]).cast();
     // SAFETY: from here on the mapping goes only after it is unregistered.
     unsafe { context.register(start, len) }
         .map_err(|error| error.into_storage(Device::Host, requested))?;
-    let room = RangeAllocator::new(start.addr().get()..start.addr().get() + len);
+    let mut room = Gaps::default();
+    room.give_back(start.addr().get()..start.addr().get() + len);
     Ok(Chunk { mapping: ManuallyDrop::new(mapping), start, room })
 }

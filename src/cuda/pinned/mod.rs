@@ -10,6 +10,8 @@ mod allocator;
 mod block;
 mod buffer;
 mod chunks;
+mod gaps;
+mod mapping;
 mod pool;
 
 pub use block::PinnedBlock;

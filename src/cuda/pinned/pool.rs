@@ -4,7 +4,9 @@ use core::fmt;
 use std::sync::Arc;
 
 use super::allocator::Pinned;
+use super::mapping::Inherited;
 use crate::cuda::driver::Context;
+use crate::cuda::order::Patience;
 use crate::storage::{Allocator, Error, Usage, out_of_memory};
 
 /// A pool of page-locked host memory, which every device can reach. Clones share the pool.
@@ -36,7 +38,17 @@ impl PinnedPool {
     /// An empty pool. Raw streams that it is given, and the default stream, are those of the GPU with
     /// this ordinal.
     pub fn new(ordinal: u16) -> Result<Self, Error> {
-        let pinned = Arc::new(Pinned::new(Context::open(ordinal)?));
+        Self::open(ordinal, Inherited::Copied)
+    }
+
+    /// A pool whose memory the child of a fork shares, as it shares PyTorch's own.
+    #[doc(hidden)]
+    pub fn shared_with_children(ordinal: u16) -> Result<Self, Error> {
+        Self::open(ordinal, Inherited::Shared)
+    }
+
+    fn open(ordinal: u16, inherited: Inherited) -> Result<Self, Error> {
+        let pinned = Arc::new(Pinned::new(Context::open(ordinal)?, inherited));
         out_of_memory::watch(Arc::<Pinned>::downgrade(&pinned));
         Ok(Self(pinned))
     }
@@ -54,6 +66,12 @@ impl PinnedPool {
     /// Waits for the copies of freed blocks, unpins all idle memory, and says how many bytes.
     pub fn trim(&self) -> usize {
         self.0.trim()
+    }
+
+    /// As [`trim`](Self::trim), but it leaves the memory whose copies are not complete.
+    #[doc(hidden)]
+    pub fn trim_completed(&self) -> usize {
+        self.0.unpin_idle(Patience::Ask)
     }
 
     /// What the pool holds now.

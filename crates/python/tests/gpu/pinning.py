@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from machine import MIB, block, filled, holds, is_tensalloc, lagging
+from machine import IS_SIMULATED, MIB, block, filled, holds, is_tensalloc, lagging
 
 
 def pinned(mib, byte):
@@ -110,8 +110,38 @@ def case_host_pools_and_snapshots_of_pinned_memory():
     assert [it["size"] for it in snapshot["host_traces"] if it["action"] == "alloc"] == [8 * MIB]
 
 
+def case_a_small_pinned_tensor_keeps_no_large_one_pinned():
+    block(1)
+    pinned(256, 1)
+    small = pinned(1 / 1024, 2)
+    torch.accelerator.empty_host_cache()
+    assert stats("allocated_bytes.current")[0] <= 64 * MIB
+    assert holds(small, 2)
+
+
+def case_emptying_the_hosts_cache_does_not_wait_for_a_copy():
+    copy, stream = block(4), torch.cuda.Stream()
+    with lagging(stream):
+        with torch.cuda.stream(stream):
+            copy.copy_(pinned(4, 1), non_blocking=True)
+        torch.accelerator.empty_host_cache()
+        assert not stream.query()
+    torch.cuda.synchronize()
+
+
+def case_a_fork_does_not_copy_pinned_memory():
+    tensor = pinned(1, 1)
+    if not is_tensalloc() and IS_SIMULATED:
+        return  # The simulator's own pinned memory is private.
+    if (child := os.fork()) == 0:
+        tensor.numpy()[:] = 2
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert holds(tensor.cuda(), 2)
+
+
 def case_too_much_pinned_memory_is_an_error():
-    with pytest.raises(RuntimeError, match="out of memory"):
+    with pytest.raises(torch.AcceleratorError, match="out of memory"):
         torch.empty(1 << 50, dtype=torch.uint8, pin_memory=True)
     assert holds(pinned(1, 1), 1)
 

@@ -18,7 +18,7 @@ _HANDLE_PREFIX = b"tensalloc1"
 # Each asks for something that only PyTorch's own allocator does.
 _CONTRARY_VARIABLES = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "turns caching off",
-    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "needs memory that never moves",
+    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "registers PyTorch's own segments",
 }
 
 _lock = threading.Lock()

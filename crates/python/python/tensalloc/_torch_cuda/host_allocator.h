@@ -32,8 +32,10 @@ class HostAllocator final : public HostForwarder {
             native.empty_cache();
             status = pools->allocate_pinned(device_in_use(), size, &pointer, &block);
         }
-        TORCH_CHECK(status != Status::OutOfMemory, "CUDA error: out of memory. tensalloc: ",
-                    pools->last_error());
+        if (status == Status::OutOfMemory)
+            throw c10::AcceleratorError(
+                {__func__, __FILE__, __LINE__}, cudaErrorMemoryAllocation,
+                c10::str("CUDA error: out of memory. tensalloc: ", pools->last_error()));
         check(status);
         const std::lock_guard lock(mutex);
         blocks.emplace(uintptr_t(pointer), Live{block, size});

@@ -23,7 +23,7 @@ pub fn existing() -> Option<&'static PinnedPool> {
 pub fn allocate(ordinal: u16, size: usize) -> Result<PinnedBlock, Error> {
     let pool = match existing() {
         Some(pool) => pool,
-        None => PinnedPool::new(ordinal).map(|made| POOL.get_or_init(|| made))?,
+        None => PinnedPool::shared_with_children(ordinal).map(|made| POOL.get_or_init(|| made))?,
     };
     let align = if size < PAGE { LEAST_ALIGN } else { PAGE };
     let layout = Layout::from_size_align(size, align);

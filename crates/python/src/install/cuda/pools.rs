@@ -275,7 +275,7 @@ extern "C" fn free_pinned(block: Box<PinnedBlock>) {
 }
 
 extern "C" fn trim_pinned() {
-    pinned::existing().map(PinnedPool::trim);
+    pinned::existing().map(PinnedPool::trim_completed);
 }
 
 extern "C" fn pinned_usage() -> PinnedUsage {
