@@ -18,7 +18,7 @@ use core::ptr;
 use super::heed_address_limit;
 use super::reclaimer::{self, Absence};
 use crate::os::module::Module;
-use crate::os::process;
+use crate::os::{IS_POSIX_ONLY, process};
 use crate::sync::{AtomicPtr, Relaxed};
 
 /// Each of the functions takes at most five integers or pointers, in the registers of this type.
@@ -87,6 +87,8 @@ macro_rules! wrappers {
                     _ => false,
                 };
                 let _absence = match Name::$name {
+                    // That back end stands for macOS, which has no wrappers.
+                    _ if IS_POSIX_ONLY => None,
                     Name::setrlimit | Name::setrlimit64 | Name::prlimit | Name::prlimit64 => None,
                     Name::prctl if !restricts(a) => None,
                     Name::prctl | Name::capset => Absence::begin_if_alone(),
