@@ -19,7 +19,8 @@ const UNIT: usize = 128;
 /// A huge page, which registers twice as fast as small ones. Chunks are multiples of it.
 const GRANULE: usize = 2 << 20;
 
-/// The pool grows by what it holds already, up to this: about a millisecond of registering.
+/// The pool grows by what it holds in chunks of up to this size, and by no more than this: about a millisecond
+/// of registering.
 const MAX_GROWTH: usize = 64 << 20;
 
 /// A larger chunk was made for one block. It serves no block of under this share of it, which would keep
@@ -123,7 +124,9 @@ impl Chunks {
             |chunk: &Chunk| chunk.is_idle() && (least / 2..least).contains(&chunk.len());
         let doubled =
             least.checked_next_power_of_two().filter(|_| self.chunks.iter().any(is_outgrown));
-        let ample = self.reserved().min(MAX_GROWTH).max(doubled.unwrap_or(0)).clamp(least, room);
+        let common: usize =
+            self.chunks.iter().map(Chunk::len).filter(|&len| len <= MAX_GROWTH).sum();
+        let ample = common.min(MAX_GROWTH).max(doubled.unwrap_or(0)).clamp(least, room);
         let pin = |len| pin(context, len, self.inherited, layout.size());
         let mut chunk = match pin(ample) {
             Err(Error::OutOfMemory(_)) if ample > least => pin(least),

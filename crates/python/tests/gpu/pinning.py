@@ -21,7 +21,7 @@ def case_pinned_memory_has_its_real_size():
     assert [batch.is_pinned(), tiny.is_pinned(), batch.clone().is_pinned()] == [True, True, False]
     assert batch.data_ptr() % 4096 == 0
     held = stats("allocated_bytes.current", "active_bytes.current")
-    assert held == ([66 * MIB, 65 * MIB + 1] if is_tensalloc() else [128 * MIB + 1] * 2)
+    assert held == ([68 * MIB, 65 * MIB + 1] if is_tensalloc() else [128 * MIB + 1] * 2)
     assert pinned(0, 0).numel() == 0
 
 
@@ -115,7 +115,7 @@ def case_a_small_pinned_tensor_keeps_no_large_one_pinned():
     pinned(256, 1)
     small = pinned(1 / 1024, 2)
     torch.accelerator.empty_host_cache()
-    assert stats("allocated_bytes.current")[0] <= 64 * MIB
+    assert stats("allocated_bytes.current")[0] <= 2 * MIB
     assert holds(small, 2)
 
 
