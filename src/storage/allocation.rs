@@ -123,7 +123,7 @@ fn allocate(
 #[inline]
 fn report_alloc(allocator: &dyn Allocator, block: &Block, stream: &Stream) {
     if profile::is_on() {
-        let (address, reserved) = (block.start().addr().get(), || allocator.usage().reserved());
+        let (address, reserved) = (block.start().addr().get(), || allocator.reserved());
         profile::report_alloc(allocator.device(), stream.id(), address, block.size(), reserved);
     }
 }
@@ -131,7 +131,7 @@ fn report_alloc(allocator: &dyn Allocator, block: &Block, stream: &Stream) {
 #[inline]
 fn report_free(allocator: &dyn Allocator, block: &Block) {
     if profile::is_on() {
-        let (address, reserved) = (block.start().addr().get(), || allocator.usage().reserved());
+        let (address, reserved) = (block.start().addr().get(), || allocator.reserved());
         profile::report_free(allocator.device(), address, block.size(), reserved);
     }
 }

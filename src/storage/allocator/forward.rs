@@ -69,6 +69,10 @@ macro_rules! forward {
         fn usage(&$this) -> $crate::storage::Usage {
             $inner.usage()
         }
+
+        fn reserved(&$this) -> Option<usize> {
+            $inner.reserved()
+        }
     };
 }
 pub(crate) use forward;

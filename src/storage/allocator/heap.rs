@@ -64,4 +64,8 @@ unsafe impl Allocator for Tensalloc {
         let stats = crate::stats();
         Usage::new(stats.live, stats.cached)
     }
+
+    fn reserved(&self) -> Option<usize> {
+        Some(tensalloc_heap::global::resident()).filter(|&bytes| bytes > 0)
+    }
 }

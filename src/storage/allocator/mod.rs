@@ -184,6 +184,12 @@ pub unsafe trait Allocator: Any + Send + Sync {
     fn usage(&self) -> Usage {
         Usage::default()
     }
+
+    /// All that it holds, if it counts. The profiler asks at every call.
+    #[doc(hidden)]
+    fn reserved(&self) -> Option<usize> {
+        self.usage().reserved()
+    }
 }
 
 /// What an [`Allocator`] holds, in bytes.

@@ -16,6 +16,10 @@ pub fn stats() -> Stats {
     Stats::default()
 }
 
+pub fn resident() -> usize {
+    0
+}
+
 pub fn trim() -> usize {
     0
 }

@@ -142,6 +142,11 @@ pub fn stats() -> Stats {
     backend::stats()
 }
 
+/// [`Stats::resident`] alone, at a cost that does not grow with the threads.
+pub fn resident() -> usize {
+    backend::resident()
+}
+
 /// Returns free memory to the kernel now, and says how many bytes.
 ///
 /// Each other thread keeps a few small blocks. So that the call stays cheap in a loop, a heap with over

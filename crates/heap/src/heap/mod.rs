@@ -238,6 +238,11 @@ impl<O: Os> Heap<O> {
         Usage { live: live.min(now), resident: now, peak: now.max(resident.peak() * PAGE) }
     }
 
+    /// The bytes that are warm.
+    pub fn resident(&self) -> usize {
+        self.memory().resident().get() * PAGE
+    }
+
     /// What it has done so far.
     pub fn activity(&self) -> Activity {
         let (purges, purged) = self.memory().purges().get();

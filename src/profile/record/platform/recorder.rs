@@ -199,7 +199,7 @@ impl Recorder {
 
 fn allocated(block: *mut u8, size: usize) {
     let id = block.addr();
-    let reserved = || global::stats().resident;
+    let reserved = global::resident;
     if block.is_null() {
         RECORDER.note(format_args!("o {size} 0 reserved={}", reserved()));
     } else if size >= NOTE_RESERVED_FROM {

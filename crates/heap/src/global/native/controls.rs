@@ -21,6 +21,7 @@ pub struct Controls {
     pub(super) set_reclaim: extern "C" fn(bool),
     pub(super) set_decay_time: extern "C" fn(nanos: u64),
     pub(super) reset_peak: extern "C" fn(),
+    pub(super) resident: extern "C" fn() -> usize,
     pub(super) activity: extern "C" fn() -> Activity,
     pub(super) thread_stats: extern "C" fn() -> ThreadStats,
 }
@@ -34,6 +35,7 @@ impl Controls {
             set_reclaim,
             set_decay_time,
             reset_peak,
+            resident,
             activity,
             thread_stats: thread_stats::<S>,
         }
@@ -58,6 +60,10 @@ extern "C" fn set_decay_time(nanos: u64) {
 
 extern "C" fn reset_peak() {
     HEAP.reset_peak();
+}
+
+extern "C" fn resident() -> usize {
+    HEAP.resident()
 }
 
 extern "C" fn activity() -> Activity {

@@ -249,6 +249,10 @@ pub fn stats() -> Stats {
     }
 }
 
+pub fn resident() -> usize {
+    (controls().resident)()
+}
+
 pub fn trim() -> usize {
     preloaded::table().map_or_else(|| trim_own::<ThreadLocal>(), |table| (table.trim)())
 }
