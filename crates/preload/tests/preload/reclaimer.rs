@@ -33,10 +33,12 @@ fn heap_grows_while_the_loader_extends_its_table() {
         let flags = ["-shared", "-fPIC"].iter().chain(flags).map(|&flag| flag.into());
         compile_as(name, "thread_local.c", flags)
     };
-    let long_path = format!("-Wl,-rpath,{}", ["/x"; 40_000].join(":"));
+    // The heap may purge a little as it grows, so the path is far longer than the room that is left. Each part
+    // is as long as an argument can be.
+    let [x, y, z] = ["/x", "/y", "/z"].map(|dir| format!("-Wl,-rpath,{}", [dir; 40_000].join(":")));
     let mut command = PROGRAM.case("heap_grows_while_the_loader_extends_its_table");
     command.env("LIBRARY", library("thread_local", &[]));
-    command.env("WITH_LONG_PATH", library("thread_local_long", &["-lm", &long_path]));
+    command.env("WITH_LONG_PATH", library("thread_local_long", &["-lm", &x, &y, &z]));
     // With huge pages the heap grows in steps that are too large to aim.
     stdout(preloaded(&mut command).env("TENSALLOC_HUGE_PAGES", "never"));
 }
