@@ -96,7 +96,7 @@ static void load_a_copy(const char *path) {
 static void grow_inside_dlopen(void) {
     // This allocates too, so its first call must not be the one that passes the size.
     CHECK(status_of("Threads:") == 1);
-    while (mallinfo2().arena < 8 * MIB - 300000) CHECK(malloc(20000));
+    while (mallinfo2().arena < 8 * MIB - 150000) CHECK(malloc(20000));
     CHECK(status_of("Threads:") == 1);
     CHECK(dlopen(getenv("WITH_LONG_PATH"), RTLD_NOW) && mallinfo2().arena >= 8 * MIB);
     CHECK(malloc(MIB) && status_of("Threads:") == 2);
