@@ -37,6 +37,11 @@ pub use core::hint::spin_loop;
 #[cfg(tensalloc_loom)]
 pub use loom::{cell::UnsafeCell, hint::spin_loop};
 
+#[cfg(tensalloc_loom)]
+pub use loom::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+#[cfg(not(tensalloc_loom))]
+pub use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
 /// One half of a fence that costs no instruction. It acts as a `SeqCst` fence towards a thread that calls
 /// `Os::fence_all_threads`, which is the other half.
 #[cfg(not(tensalloc_loom))]
