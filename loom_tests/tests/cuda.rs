@@ -1,11 +1,15 @@
-//! A stream's cache of device blocks, and their directory, under loom. A block's queued work is
+//! A stream's cache of device blocks, their directory, and its flags, under loom. Queued work is
 //! invisible to it, so each holder writes a cell instead, and loom reports any two unordered writes.
 
 #![cfg(tensalloc_loom)]
 
-use loom::cell::UnsafeCell;
+use loom::cell::{Cell, UnsafeCell};
+use loom::sync::atomic::AtomicUsize;
+use loom::sync::atomic::Ordering::{Relaxed, Release};
 use tensalloc::internal::bound_stale_reads;
-use tensalloc::internal::cuda::{BlockId, Cache, Directory, Drain, Headers, Latch, TimelineId};
+use tensalloc::internal::cuda::{
+    BlockId, Cache, CaptureGate, Directory, Drain, Headers, Latch, TimelineId, is_retired,
+};
 use tensalloc_loom::{explore, race};
 
 const SMALL: usize = 512;
@@ -226,5 +230,44 @@ fn whoever_sees_a_stream_abandoned_or_a_graph_over_finds_every_block_that_it_fre
             over.set();
         };
         race(free_and_end, || assert!(!over.is_set() || !stream.cache.seems_empty()));
+    });
+}
+
+/// A cell stands for the driver's own record of whether the stream is capturing.
+#[test]
+fn work_that_finds_no_capture_at_the_gate_is_not_captured() {
+    explore(3, || {
+        let (gate, is_captured) = (CaptureGate::default(), Cell::new(false));
+        let capture = || {
+            let admission = gate.admit();
+            admission.begin();
+            is_captured.set(true);
+            drop(admission);
+            is_captured.set(false);
+            gate.end();
+        };
+        let copy = || {
+            let _held = gate.hold_off();
+            assert!(gate.is_capturing() || !is_captured.get());
+        };
+        race(capture, || race(copy, copy));
+    });
+}
+
+/// The counts are changed and read with the orderings of the standard `Arc`. Loom's own orders more.
+#[test]
+fn whoever_finds_a_stream_retired_sees_the_work_of_its_last_handle_and_of_cudarc() {
+    explore(3, || {
+        let (handles, loans, queued) = (AtomicUsize::new(1), AtomicUsize::new(0), Cell::new(0));
+        let lend_and_drop = || {
+            queued.set(1);
+            loans.fetch_add(1, Relaxed);
+            handles.fetch_sub(1, Release);
+            queued.set(2);
+            loans.fetch_sub(1, Release);
+        };
+        let ask = || is_retired(|| handles.load(Relaxed) > 0, || loans.load(Relaxed) > 0);
+        race(lend_and_drop, || assert!(!ask() || queued.get() == 2));
+        assert!(ask());
     });
 }

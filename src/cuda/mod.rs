@@ -40,7 +40,7 @@ pub(crate) mod internal {
         Graph, GraphExec, Handle, Imported, Latch, OwnedStream, Relaxed, Result, StreamRef,
         device_count, is_forked, unless_forked, version,
     };
-    pub use super::order::TimelineId;
+    pub use super::order::{CaptureGate, TimelineId, is_retired};
     pub use super::pinned::PinnedBlock;
     #[cfg(target_os = "linux")]
     pub use super::pinned::{Loan, Loans};

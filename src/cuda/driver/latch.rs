@@ -1,12 +1,19 @@
 //! A flag that is set once, to say that something is over.
 
-use crate::sync::{Acquire, AtomicBool, Release};
+use crate::sync::{Acquire, AtomicBool, Release, const_fn};
 
 /// Whoever finds it set also sees all that the setter did before.
 #[derive(Debug, Default)]
 pub struct Latch(AtomicBool);
 
 impl Latch {
+    const_fn! {
+        /// One that is not set, for a static.
+        pub fn unset() -> Self {
+            Self(AtomicBool::new(false))
+        }
+    }
+
     /// It neither waits nor allocates, so it may run in a callback of the driver's.
     #[inline]
     pub fn set(&self) {

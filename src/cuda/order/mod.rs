@@ -21,6 +21,7 @@
 //! | A pinned block, in [`HostUses`] | The stream itself | An event that is recorded after the free |
 //! | An arena, for each range of bytes | The stream itself | Its allocator's `record_use` |
 
+mod capture_gate;
 mod device_events;
 mod event_pool;
 mod handle_reuse;
@@ -30,11 +31,13 @@ mod key;
 pub mod lending;
 mod markers;
 mod resolve;
+mod retirement;
 mod stream;
 mod sync_point;
 mod timeline;
 mod timelines;
 
+pub use capture_gate::{CaptureGate, HeldOff};
 pub use event_pool::EventPool;
 pub use handle_reuse::HandleReuse;
 pub use host_uses::{HostUses, Patience, no_stream};
@@ -44,6 +47,7 @@ pub use resolve::{
     Legacy, context_of, driver_stream, global_contexts, is_capturing, is_legacy, of_cudarc,
     order_after, register_context,
 };
+pub use retirement::is_retired;
 pub use stream::{StreamHandle, StreamOwner, StreamState};
 pub use sync_point::{SyncPoint, TimelineId};
 pub use timeline::Kind;

@@ -2,14 +2,14 @@
 
 use core::any::Any;
 use core::mem::ManuallyDrop;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
+use super::capture_gate::CaptureGate;
 use super::sync_point::TimelineId;
 use crate::cuda::driver::{self, Context, Latch, OwnedStream, StreamRef};
 use crate::storage::Stream;
-use crate::sync::{AtomicBool, Relaxed};
 
 /// What keeps the stream alive.
 #[derive(Debug)]
@@ -48,17 +48,15 @@ impl StreamOwner {
 #[derive(Debug)]
 pub struct StreamState {
     timeline: TimelineId,
-    /// Written to begin a capture, and read by a call that must not be captured.
-    gate: RwLock<()>,
+    gate: CaptureGate,
     owner: StreamOwner,
-    capturing: AtomicBool,
     abandoned: Latch,
 }
 
 impl StreamState {
     pub(super) fn new(owner: StreamOwner, timeline: TimelineId) -> Self {
-        let (gate, capturing, abandoned) = Default::default();
-        Self { timeline, gate, owner, capturing, abandoned }
+        let (gate, abandoned) = Default::default();
+        Self { timeline, gate, owner, abandoned }
     }
 
     #[inline]
@@ -70,15 +68,8 @@ impl StreamState {
         self.owner.stream()
     }
 
-    /// No capture begins on the stream while the result lives.
-    pub fn hold_off_captures(&self) -> RwLockReadGuard<'_, ()> {
-        self.gate.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Waits until nothing holds captures off. Call it before taking the device's lock, which the holders
-    /// may be waiting for.
-    pub fn admit_capture(&self) -> RwLockWriteGuard<'_, ()> {
-        self.gate.write().unwrap_or_else(PoisonError::into_inner)
+    pub fn gate(&self) -> &CaptureGate {
+        &self.gate
     }
 
     /// The stream, for cudarc's calls; `None` for the legacy stream.
@@ -103,12 +94,7 @@ impl StreamState {
     /// counts as before it: only a later use can be captured, and a fill or copy asks again under the gate.
     #[inline]
     pub fn is_capturing(&self) -> bool {
-        self.capturing.load(Relaxed)
-    }
-
-    /// Call it under the device's lock.
-    pub fn set_capturing(&self, capturing: bool) {
-        self.capturing.store(capturing, Relaxed);
+        self.gate.is_capturing()
     }
 
     /// Whether the handle is gone, so that the stream will get no more blocks.

@@ -5,13 +5,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering::Acquire, fence};
 
 use super::cache::BlockId;
 use super::placer::Placer;
 use crate::cuda::order::{
     Key, Resolved, ReuseCost, StreamHandle, StreamName, SyncPoint, TimelineId, Timelines, UseKind,
-    UseSet, driver_stream,
+    UseSet, driver_stream, is_retired,
 };
 use crate::storage::{Error, Stream};
 
@@ -143,12 +142,10 @@ impl BlockUses {
         let Some(counted) = stream.and_then(Stream::queue) else {
             return false;
         };
-        let is_retired = Arc::strong_count(counted) == self.holders[&Arc::as_ptr(counted).addr()]
-            && stream.and_then(StreamHandle::of).is_none_or(|handle| !handle.state().is_lent());
-        // Unmodelled Acquire: it pairs with the drop of the standard library's `Arc`, for the work
-        // that the last holder queued.
-        fence(Acquire);
-        is_retired
+        is_retired(
+            || Arc::strong_count(counted) != self.holders[&Arc::as_ptr(counted).addr()],
+            || stream.and_then(StreamHandle::of).is_some_and(|handle| handle.state().is_lent()),
+        )
     }
 
     /// Frees a block behind all of its users. `home` is the stream that it was made on, unless that must

@@ -2,12 +2,11 @@
 
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
-use std::sync::RwLockReadGuard;
 
 use super::stream::PoolStream;
 use super::{Books, Pool, Shared};
 use crate::cuda::driver::{self, CaptureMode, GraphExec, StreamRef};
-use crate::cuda::order::{Key, StreamHandle, TimelineId, driver_stream};
+use crate::cuda::order::{HeldOff, Key, StreamHandle, TimelineId, driver_stream};
 use crate::storage::{Error, Stream};
 
 impl PoolStream {
@@ -43,16 +42,13 @@ impl PoolStream {
 }
 
 /// If `stream`, which is `target` to the driver, is a pool's, no capture begins while the result lives.
-fn hold_gate<'a>(
-    stream: &'a Stream,
-    target: StreamRef<'_>,
-) -> Result<Option<RwLockReadGuard<'a, ()>>, Error> {
+fn hold_gate<'a>(stream: &'a Stream, target: StreamRef<'_>) -> Result<Option<HeldOff<'a>>, Error> {
     let Some(handle) = StreamHandle::of(stream) else {
         return Ok(None);
     };
     // First, so that neither a forked child nor a host callback takes the lock.
     let _entered = target.context().enter()?;
-    Ok(Some(handle.state().hold_off_captures()))
+    Ok(Some(handle.state().gate().hold_off()))
 }
 
 impl Shared {
@@ -64,7 +60,7 @@ impl Shared {
         stream: &'a Stream,
         target: StreamRef<'_>,
         pointers: &[NonNull<u8>],
-    ) -> Result<Option<RwLockReadGuard<'a, ()>>, Error> {
+    ) -> Result<Option<HeldOff<'a>>, Error> {
         let held = hold_gate(stream, target)?;
         if StreamHandle::of(stream).is_some_and(|handle| handle.state().is_capturing()) {
             let mut released = Vec::new();
@@ -85,7 +81,7 @@ impl Shared {
     pub(super) fn keep_uncaptured<'a>(
         stream: &'a Stream,
         target: StreamRef<'_>,
-    ) -> Result<Option<RwLockReadGuard<'a, ()>>, Error> {
+    ) -> Result<Option<HeldOff<'a>>, Error> {
         let held = hold_gate(stream, target)?;
         if target.is_capturing()? {
             return Err(Error::Unsupported("capturing a storage's copy to or from the host"));
@@ -104,18 +100,16 @@ impl<'a> Capturing<'a> {
     fn begin(on: &'a PoolStream) -> Result<Self, Error> {
         let (state, stream) = (on.state(), on.state().stream());
         driver::unless_forked()?;
-        let _gate = state.admit_capture();
+        let admission = state.gate().admit();
         let mut books = on.pool().0.lock()?;
         let placer = &mut books.placer;
         if state.is_capturing() && stream.is_capturing()? {
             return Err(Error::Unsupported("a capture inside a capture"));
         }
         placer.prepare_capture(state)?;
-        state.set_capturing(true);
+        admission.begin();
         // Thread-local, so that other threads' calls neither fail nor break it.
-        stream
-            .begin_capture(CaptureMode::ThreadLocal)
-            .inspect_err(|_| state.set_capturing(false))?;
+        stream.begin_capture(CaptureMode::ThreadLocal).inspect_err(|_| state.gate().end())?;
         let watched = placer.identify(stream).map(|it| placer.timelines()[it.timeline].key());
         drop(books);
         let mut this = Self { on, key: None };
@@ -133,7 +127,7 @@ impl<'a> Capturing<'a> {
         let is_over = || stream.is_capturing() == Ok(false);
         // Where the driver will not say, the flag stays set, and each call asks again.
         if graph.is_ok() || is_over() || stream.end_capture().is_ok() || is_over() {
-            self.on.state().set_capturing(false);
+            self.on.state().gate().end();
             if let Some(Key::Capture(id, _)) = self.key {
                 books.placer.timelines_mut().end_capture(id);
             }
