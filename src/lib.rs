@@ -102,6 +102,7 @@ pub mod adapters;
 pub mod cuda;
 mod device;
 pub mod host;
+mod interpreter;
 #[cfg(feature = "plan")]
 pub mod plan;
 pub mod profile;
@@ -131,6 +132,9 @@ pub mod internal {
     #[cfg(feature = "cuda")]
     pub mod cuda {
         pub use crate::cuda::internal::*;
+    }
+    pub mod interpreter {
+        pub use crate::interpreter::*;
     }
     pub mod profile {
         pub use crate::profile::internal::*;

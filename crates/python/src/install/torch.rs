@@ -6,12 +6,12 @@
 
 use core::ffi::c_void;
 use core::ptr;
-use core::sync::atomic::{AtomicPtr, Ordering::Release};
 use std::sync::OnceLock;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use tensalloc::internal::global;
+use tensalloc::internal::interpreter::VtablePointer;
 use tensalloc::storage::{ALIGN, OutOfMemory};
 use tensalloc_hooks::torch::throw_out_of_memory;
 
@@ -41,9 +41,8 @@ pub fn install_torch() -> PyResult<()> {
     });
     // SAFETY: the object is a mutable static of a library that stays loaded. A thread that is
     // allocating sees one table or the other, and `free` takes the blocks of both.
-    let functions = unsafe { AtomicPtr::from_ptr(default.object.cast()) };
-    // Release pairs with C++'s load of the table, on which its load of a function depends.
-    functions.store(vtable.as_mut_ptr().wrapping_add(Vtable::HEADER), Release);
+    let pointer = unsafe { &*default.object.cast::<VtablePointer<usize>>() };
+    pointer.replace(vtable.as_mut_ptr().wrapping_add(Vtable::HEADER));
     Ok(())
 }
 

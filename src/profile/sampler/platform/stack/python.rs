@@ -6,13 +6,12 @@
 
 use std::ffi::{CStr, c_int, c_ulong, c_void};
 use std::sync::OnceLock;
-// Not `crate::sync`: it orders reads of CPython's memory, which loom cannot see.
-use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::{iter, mem, ptr, slice};
 
 use tensalloc_heap::os::process::find_symbol;
 
 use super::line_table::line_at;
+use crate::interpreter::read_before_exit;
 
 /// The offsets that differ between versions, from their headers.
 struct Layout {
@@ -120,11 +119,8 @@ impl Interpreter {
     /// `base` is the thread's state, or came from this.
     unsafe fn follow_state(&self, base: usize, offset: usize) -> Option<usize> {
         // SAFETY: the caller's contract. A state that has just been freed is still a small block of a heap.
-        let word: usize = unsafe { field(base, offset) };
-        // Pairs with the locks that CPython takes between saying that it is exiting and freeing a state.
-        // Unmodelled SeqCst: the other side is inside CPython, where loom cannot look.
-        fence(SeqCst);
-        (word != 0 && !self.is_exiting()).then_some(word)
+        let read = || unsafe { field::<usize>(base, offset) };
+        read_before_exit(read, || self.is_exiting()).filter(|&word| word != 0)
     }
 
     /// The structure that has the thread's `current_frame`.
