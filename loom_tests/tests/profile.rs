@@ -1,4 +1,4 @@
-//! The profiler's inbox, the heap recorder's cursor and the sampler's tables.
+//! The profiler's inbox, the heap recorder's cursor and length, and the sampler's switch and tables.
 
 #![cfg(tensalloc_loom)]
 
@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use loom::cell::UnsafeCell;
 use loom::thread;
-use tensalloc::internal::profile::tables::{Key, Kind, LiveBlocks, Log, Sample};
-use tensalloc::internal::profile::{AtomicU64, Cursor, Inbox};
-use tensalloc_loom::explore;
+use tensalloc::internal::profile::tables::{Key, Kind, LiveBlocks, Log, Readiness, Sample};
+use tensalloc::internal::profile::{AtomicU64, Backed, Cursor, Inbox, Switch};
+use tensalloc_loom::{explore, race};
 
 /// Data whose every access loom checks for a race.
 #[derive(Default)]
@@ -141,6 +141,66 @@ fn cursor_seen_open_shows_the_start_time() {
     });
 }
 
+#[test]
+fn a_writer_finds_the_file_as_long_as_it_is_known_to_be() {
+    explore(3, || {
+        let (backed, pages) = (Backed::default(), [(); 2].map(|()| Checked::default()));
+        let grow = || {
+            for (page, length) in pages.iter().zip(1..) {
+                page.set(MAPPED);
+                backed.raise(length);
+            }
+        };
+        let write = || {
+            // It saw the file at an earlier length.
+            backed.raise(0);
+            assert!(pages[..backed.get() as usize].iter().all(|page| page.get() == MAPPED));
+        };
+        race(grow, write);
+        assert_eq!(backed.get(), 2);
+    });
+}
+
+#[test]
+fn starts_and_stops_take_turns_and_leave_the_switch_as_the_sampler_is() {
+    explore(3, || {
+        let (switch, sampler) = (Switch::off(), Checked::default());
+        let change = |from, to| {
+            assert_eq!(sampler.get(), from);
+            sampler.set(to);
+        };
+        let start = || {
+            switch.turn_on(|| {
+                change(UNMAPPED, MAPPED);
+                Ok::<_, ()>(())
+            })
+        };
+        let stop = || switch.turn_off(|| change(MAPPED, UNMAPPED));
+        assert_eq!(switch.turn_on(|| Err(())), Some(Err(())));
+        race(|| (start(), stop()), || (stop(), start()));
+        stop();
+        assert_eq!(start(), Some(Ok(())));
+    });
+}
+
+#[test]
+fn one_thread_of_a_forked_child_prepares_the_tables_before_any_uses_them() {
+    explore(3, || {
+        let (word, log) = (AtomicU64::new(0), Checked::default());
+        let readiness = Readiness(&word);
+        let sample = || {
+            if readiness.is_ready() {
+                assert_eq!(log.get(), 1);
+            } else if readiness.claim() {
+                log.set(log.get() + 1);
+                readiness.set_ready();
+            }
+        };
+        race(sample, sample);
+        assert!(readiness.is_ready() && log.get() == 1);
+    });
+}
+
 fn zeros(len: usize) -> Arc<[AtomicU64]> {
     (0..len).map(|_| AtomicU64::new(0)).collect()
 }
@@ -173,6 +233,16 @@ fn the_log_gives_a_name_one_record_and_shows_only_whole_ones() {
             assert_eq!(names().count(), if other == 7 { 1 } else { 2 });
         });
     }
+}
+
+/// The writer runs first, or loom would not try the reader's load of the index after the writer's own.
+#[test]
+fn a_record_that_a_reader_finds_in_the_index_is_whole() {
+    explore(3, || {
+        let words = zeros(32);
+        let names = || Log::new(&words).records(Kind::Site).map(|it| it[0].load(Relaxed));
+        race(|| intern(&words, 7), || assert!(names().all(|name| name == 7)));
+    });
 }
 
 #[test]

@@ -52,8 +52,7 @@ pub(crate) mod internal {
     pub use super::call::Call;
     pub use super::hooks::report_storage;
     pub use super::inbox::Inbox;
-    pub use super::record::cursor::Cursor;
-    pub use super::record::platform as recorder;
-    pub use super::sampler::{platform as sampler, tables};
+    pub use super::record::{backed::Backed, cursor::Cursor, platform as recorder};
+    pub use super::sampler::{platform as sampler, switch::Switch, tables};
     pub use crate::sync::AtomicU64;
 }

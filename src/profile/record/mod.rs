@@ -1,5 +1,6 @@
 //! Records every call to the heap as a trace, from inside the allocator.
 
+pub mod backed;
 pub mod cursor;
 
 // The targets for which `tensalloc-heap` builds its heap.

@@ -33,6 +33,7 @@ mod calls;
 )]
 #[doc(hidden)]
 pub mod platform;
+pub(super) mod switch;
 #[doc(hidden)]
 pub mod tables;
 

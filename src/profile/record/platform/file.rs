@@ -19,7 +19,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::ptr;
 
 use super::name::{self, Name};
-use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
+use crate::profile::record::backed::Backed;
+use crate::sync::{AtomicU64, Relaxed};
 use tensalloc_heap::os::process::uncancelled;
 
 /// The kind of error that says that the file no longer holds what was written to it.
@@ -48,8 +49,7 @@ pub struct MappedFile {
     pub process: u32,
     start: *mut u8,
     capacity: usize,
-    /// The file has at least this many bytes on disk.
-    backed: AtomicU64,
+    backed: Backed,
     /// Pages below this were dropped from the process's resident memory.
     evicted: AtomicU64,
 }
@@ -63,7 +63,7 @@ impl MappedFile {
                 .and_then(|()| Ok((file.metadata()?, map(&file)?)))
                 .inspect_err(|_| name.remove())?;
         let identity = (metadata.dev(), metadata.ino());
-        let (backed, evicted) = (AtomicU64::new(0), AtomicU64::new(0));
+        let (backed, evicted) = Default::default();
         Ok(Self { name, identity, process, start, capacity, backed, evicted })
     }
 
@@ -73,8 +73,7 @@ impl MappedFile {
     /// follows a NUL, and the reader skips it.
     pub fn write_line(&self, offset: u64, line: &[u8]) -> io::Result<()> {
         let end = offset + line.len() as u64;
-        // Unmodelled Acquire: it pairs with `grow`, so that a page fault sees the file's new length.
-        if end > self.backed.load(Acquire) {
+        if end > self.backed.get() {
             uncancelled(|| self.grow(end))?;
         }
         let (head, tail) = line.split_at(line.len().min(PAGE - offset as usize % PAGE));
@@ -111,8 +110,7 @@ impl MappedFile {
             return Err(io::Error::from_raw_os_error(libc::EFBIG));
         }
         // No check asks for more than `needed`: another thread may have trimmed the file to that.
-        // Unmodelled Acquire: it pairs with the Release below.
-        let written = needed.min(self.backed.load(Acquire));
+        let written = needed.min(self.backed.get());
         let mut file = self.reopen(libc::O_APPEND, written)?;
         let zeros = [IoSlice::new(&ZEROS); GROWTH / PAGE];
         let mut length = file.metadata()?.len();
@@ -127,8 +125,7 @@ impl MappedFile {
                 }
             }
         }
-        // Unmodelled Release: it publishes the file's length, which is inside the kernel.
-        self.backed.fetch_max(length.min(self.capacity as u64), Release);
+        self.backed.raise(length.min(self.capacity as u64));
         // A step behind, or the lines now being written would fault pages back in for good.
         self.evict(needed.saturating_sub(GROWTH as u64));
         Ok(())

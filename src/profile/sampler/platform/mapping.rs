@@ -4,22 +4,21 @@
 //! The calls are raw, because a library's hook on `mmap` may allocate or lock.
 
 use std::os::fd::AsFd;
-use std::ptr::{self, NonNull};
-use std::slice;
+use std::ptr;
 
 use rustix::io;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::profile::sampler::tables::{LiveBlocks, Log};
+use crate::profile::sampler::tables::{LiveBlocks, Log, Readiness};
 use crate::sync::AtomicU64;
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 pub const LOG_BYTES: usize = Log::WORDS * 8;
-/// The log, the live blocks, and one word.
+/// The log, the live blocks, and their readiness.
 const WORDS: usize = Log::WORDS + LiveBlocks::WORDS + 1;
 
 #[derive(Clone, Copy)]
-pub struct Mapping(NonNull<AtomicU64>);
+pub struct Mapping(&'static [AtomicU64; WORDS]);
 
 impl Mapping {
     pub fn new() -> io::Result<Self> {
@@ -29,36 +28,24 @@ impl Mapping {
         // The tables are sparse. A kernel without huge pages refuses, which is as good.
         // SAFETY: the advice changes no content.
         let _ = unsafe { mm::madvise(start, WORDS * 8, Advice::LinuxNoHugepage) };
-        NonNull::new(start.cast()).map(Self).ok_or(io::Errno::NOMEM)
+        // SAFETY: the words are zeros, and are mapped for good.
+        unsafe { start.cast::<[AtomicU64; WORDS]>().as_ref() }.map(Self).ok_or(io::Errno::NOMEM)
     }
 
     pub fn as_ptr(self) -> *mut AtomicU64 {
-        self.0.as_ptr()
-    }
-
-    /// # Safety
-    ///
-    /// `start` is null or came from [`as_ptr`](Self::as_ptr).
-    pub unsafe fn from_ptr(start: *mut AtomicU64) -> Option<Self> {
-        NonNull::new(start).map(Self)
-    }
-
-    fn words(self) -> &'static [AtomicU64] {
-        // SAFETY: they are mapped for good.
-        unsafe { slice::from_raw_parts(self.as_ptr(), WORDS) }
+        self.0.as_ptr().cast_mut()
     }
 
     pub fn log(self) -> Log<'static> {
-        Log::new(&self.words()[..Log::WORDS])
+        Log::new(&self.0[..Log::WORDS])
     }
 
     pub fn live(self) -> LiveBlocks<'static> {
-        LiveBlocks::new(&self.words()[Log::WORDS..])
+        LiveBlocks::new(&self.0[Log::WORDS..])
     }
 
-    /// A word that is cleared whenever the live blocks are.
-    pub fn mark(self) -> &'static AtomicU64 {
-        &self.words()[WORDS - 1]
+    pub fn readiness(self) -> Readiness<'static> {
+        Readiness(&self.0[WORDS - 1])
     }
 
     /// Zeroes the tables, and gives their pages back.
@@ -69,7 +56,7 @@ impl Mapping {
 
     /// Has every kind of fork give its child no live blocks, since they are counted in the parent.
     pub fn wipe_live_on_fork(self) -> io::Result<()> {
-        let live = &self.words()[Log::WORDS..];
+        let live = &self.0[Log::WORDS..];
         // SAFETY: as above.
         unsafe {
             mm::madvise(live.as_ptr().cast_mut().cast(), live.len() * 8, Advice::LinuxWipeOnFork)

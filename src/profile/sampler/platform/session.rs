@@ -2,8 +2,9 @@
 
 use std::ffi::c_int;
 use std::sync::OnceLock;
-// Not `crate::sync`: these order nothing. The tables tolerate any content, and the kernel orders their mapping.
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::Relaxed};
+// Not `crate::sync`: the interval orders nothing. The switch orders starts and stops, and the tables'
+// readiness orders their use.
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{env, ptr, slice};
 
 use rustix::io::Errno;
@@ -16,7 +17,7 @@ use super::exchange::{Address, VARIABLE};
 use super::mapping::Mapping;
 use super::stack;
 use crate::profile::sampler::calls::{self, Calls, Note};
-use crate::sync::{Acquire, AtomicU64, Release};
+use crate::profile::sampler::switch::Switch;
 
 /// This copy's sampler.
 pub const fn own_calls() -> Calls {
@@ -31,16 +32,14 @@ static HEAP_SAMPLER: Sampler = Sampler {
 };
 
 static INTERVAL: AtomicUsize = AtomicUsize::new(0);
-/// Set from the beginning of a start to the end of a stop.
-static IS_TAKEN: AtomicBool = AtomicBool::new(false);
-static MAPPING: AtomicPtr<AtomicU64> = AtomicPtr::new(ptr::null_mut());
+/// It stays off under the command, whose sampling nothing stops.
+static SWITCH: Switch = Switch::off();
+/// Set by the first start, once the tables are ready. So under the command, only a forked child finds them
+/// blank. Reading it never waits.
+static MAPPING: OnceLock<Mapping> = OnceLock::new();
 /// These two are set at load, and reading one never waits.
 static COMMAND: OnceLock<Address> = OnceLock::new();
 static NOTES: OnceLock<libc::pthread_key_t> = OnceLock::new();
-
-/// The values of a mapping's mark. It is zero in a forked child that has no log of its own yet.
-const UNREADY: u64 = 1;
-const READY: u64 = 2;
 
 pub fn at_load() {
     static OWN: Calls = own_calls();
@@ -68,8 +67,7 @@ pub fn at_load() {
 }
 
 fn mapping() -> Option<Mapping> {
-    // SAFETY: only `begin` stores it.
-    unsafe { Mapping::from_ptr(MAPPING.load(Relaxed)) }
+    MAPPING.get().copied()
 }
 
 /// A process that cannot reach the command is left as if there were none, so it can sample for itself.
@@ -87,31 +85,24 @@ fn begin_alone(interval: usize) -> Result<(), Errno> {
 }
 
 fn begin(mapping: Mapping, interval: usize) {
-    MAPPING.store(mapping.as_ptr(), Relaxed);
     stack::bind();
     Collector(mapping).begin(interval);
-    make_ready(mapping);
+    mapping.readiness().set_ready();
+    MAPPING.get_or_init(|| mapping);
     INTERVAL.store(interval, Relaxed);
     global::sample(Some(&HEAP_SAMPLER));
-}
-
-fn make_ready(mapping: Mapping) {
-    // Release pairs with the Acquire in `collector`.
-    // Unmodelled Release: what it publishes is a mapping, which loom cannot make.
-    mapping.mark().store(READY, Release);
 }
 
 /// `None` while the sampler is off. Under the command, a forked child's first call gets it a log.
 fn collector() -> Option<Collector> {
     let mapping = mapping().filter(|_| INTERVAL.load(Relaxed) != 0)?;
-    // Unmodelled Acquire: it pairs with `make_ready`, for a mapping.
-    if mapping.mark().load(Acquire) != READY {
+    if !mapping.readiness().is_ready() {
         let command = COMMAND.get()?;
         // Other threads take no samples until this one is done, and none ever if it fails.
-        mapping.mark().compare_exchange(0, UNREADY, Relaxed, Relaxed).ok()?;
+        mapping.readiness().claim().then_some(())?;
         command.join(mapping).ok()?;
         Collector(mapping).begin(command.interval);
-        make_ready(mapping);
+        mapping.readiness().set_ready();
     }
     Some(Collector(mapping))
 }
@@ -132,21 +123,17 @@ extern "C" fn start(interval: usize) -> c_int {
     if COMMAND.get().is_some() {
         return 0;
     }
-    if IS_TAKEN.swap(true, Relaxed) {
-        return libc::EBUSY;
-    }
-    let failure = begin_alone(interval).err();
-    IS_TAKEN.store(failure.is_none(), Relaxed);
-    failure.map_or(0, Errno::raw_os_error)
+    let started = SWITCH.turn_on(|| begin_alone(interval)).unwrap_or(Err(Errno::BUSY));
+    started.err().map_or(0, Errno::raw_os_error)
 }
 
 extern "C" fn stop() {
-    if COMMAND.get().is_none() && INTERVAL.swap(0, Relaxed) != 0 {
+    SWITCH.turn_off(|| {
+        INTERVAL.store(0, Relaxed);
         global::sample(None);
         // Only to give the pages back. The next start clears them again, and reports a failure.
         let _ = mapping().map(Mapping::clear);
-        IS_TAKEN.store(false, Relaxed);
-    }
+    });
 }
 
 extern "C" fn log() -> *const u64 {

@@ -5,10 +5,12 @@
 
 mod live;
 mod log;
+mod readiness;
 mod site;
 mod total;
 
 pub use live::{LiveBlocks, Sample};
 pub use log::{Header, Key, Kind, Log, Offset};
+pub use readiness::Readiness;
 pub use site::SiteRecord;
 pub use total::TotalRecord;
