@@ -2,12 +2,15 @@
 
 #![cfg(all(tensalloc_loom, target_os = "linux"))]
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::time::Duration;
 
 use loom::cell::Cell;
 use loom::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use tensalloc::internal::shared::{Chunks, Count, Entry, Forks, Ledger, Stamp, Transit, Weight};
+use tensalloc::internal::shared::{
+    Chunks, Count, Entry, Forks, Ledger, OwnLedger, Stamp, Transit, Weight, forks,
+};
 use tensalloc_loom::{explore, race};
 
 const FIRST: Weight = Weight(0x9e37_79b9_7f4a_7c15);
@@ -134,6 +137,13 @@ impl Segment {
         is_taken
     }
 
+    /// As the pool purges its spare chunks.
+    fn purge(&self) {
+        for chunk in ALL.filter(|&chunk| self.ledger(POOL).withdraw(chunk, &self.counts)) {
+            self.with(|chunks| (chunks.free)(chunk..chunk + 1));
+        }
+    }
+
     fn settle(&self, party: usize) {
         self.with(|chunks| self.ledger(party).settle(chunks));
     }
@@ -192,6 +202,55 @@ fn a_parcel_comes_off_once_whether_it_is_claimed_or_its_sender_is_gone() {
         segment.read_and_drop();
         let strike = |chunk| segment.ledger(SENDER).strike(chunk, FIRST);
         race(|| segment.receive(strike), || segment.settle(SENDER));
+        assert_eq!(segment.read(), [0, 0]);
+    });
+}
+
+#[test]
+fn a_purge_frees_only_chunks_that_no_holder_or_late_ticket_reads() {
+    explore(3, || {
+        let segment = Segment::new();
+        let drop_and_redeem_again = || {
+            segment.read_and_drop();
+            segment.receive(|_| None);
+        };
+        race(drop_and_redeem_again, || segment.purge());
+        segment.settle(POOL);
+        assert_eq!(segment.read(), [0, 0]);
+    });
+}
+
+#[test]
+fn an_outbox_that_is_let_go_once_it_seems_empty_takes_nothing_from_the_receiver() {
+    explore(3, || {
+        let segment = Segment::new();
+        segment.send(FIRST);
+        segment.ledger(SENDER).enter(ALL, FIRST);
+        segment.settle(POOL);
+        segment.read_and_drop();
+        let claim = || segment.receive(|chunk| segment.ledger(SENDER).strike(chunk, FIRST));
+        let tidy = || segment.ledger(SENDER).is_empty().then(|| segment.settle(SENDER));
+        assert!(race(claim, tidy).0);
+        assert_eq!(segment.read(), [0, 0]);
+    });
+}
+
+/// The receiver has found the parcel's lease current. The sender then goes, and its ledger passes on.
+#[test]
+fn a_parcel_that_is_struck_from_the_next_partys_ledger_frees_nothing_early() {
+    explore(2, || {
+        let segment = Segment::new();
+        segment.send(FIRST);
+        segment.ledger(SENDER).enter(ALL, FIRST);
+        segment.settle(POOL);
+        let pass_on = || {
+            segment.settle(SENDER);
+            segment.ledger(SENDER).enter(ALL, Weight::HOLDER);
+        };
+        let claim = || segment.receive(|chunk| segment.ledger(SENDER).strike(chunk, FIRST));
+        assert!(race(claim, pass_on).0);
+        assert_eq!(segment.read(), [1, 1]);
+        segment.settle(SENDER);
         assert_eq!(segment.read(), [0, 0]);
     });
 }
@@ -266,4 +325,85 @@ fn what_is_made_after_a_fork_has_ended_is_not_in_its_copy() {
         };
         race(fork, || (forks.ended() == 1).then(|| memory.set(1)));
     });
+}
+
+/// A process whose threads count references in its ledger, with the kernel's side of its leases.
+struct Party {
+    own: OwnLedger<()>,
+    /// Each ledger that has been leased. Loom runs one thread at a time, so this orders nothing.
+    ledgers: RefCell<Vec<Leased>>,
+    /// Changed by each system call, so that loom tries them in every order.
+    kernel: AtomicBool,
+}
+
+#[derive(Default)]
+struct Leased {
+    references: usize,
+    /// Whether a child has the lease too.
+    is_shared: bool,
+}
+
+impl Party {
+    fn with_one_reference() -> Self {
+        let (ledgers, kernel) = Default::default();
+        let party = Self { own: OwnLedger::new(()), ledgers, kernel };
+        assert!(party.enter());
+        party
+    }
+
+    fn enter(&self) -> bool {
+        let take = || {
+            self.kernel.swap(true, Relaxed);
+            let mut ledgers = self.ledgers.borrow_mut();
+            ledgers.push(Leased::default());
+            Some((ledgers.len() - 1, ()))
+        };
+        let add = |index: usize, references| {
+            let ledger = &mut self.ledgers.borrow_mut()[index];
+            assert!(!ledger.is_shared, "ledger {index} was written after a fork");
+            ledger.references += references;
+        };
+        let copy = |(): &(), new, old| add(new, self.references(old));
+        self.own.write(take, copy, |index| add(index, 1)).is_some()
+    }
+
+    /// The handlers count the fork, and hold every mutex while the kernel copies the descriptors.
+    fn fork(&self) {
+        forks().begin();
+        self.own.with_lease(|()| {
+            self.kernel.swap(true, Relaxed);
+            self.ledgers.borrow_mut().iter_mut().for_each(|ledger| ledger.is_shared = true);
+        });
+        forks().end();
+    }
+
+    fn references(&self, ledger: usize) -> usize {
+        self.ledgers.borrow()[ledger].references
+    }
+}
+
+#[test]
+fn threads_that_renew_a_lease_at_once_keep_one_ledger_with_every_reference() {
+    explore(3, || {
+        let party = Party::with_one_reference();
+        party.fork();
+        assert_eq!(race(|| party.enter(), || party.enter()), (true, true));
+        assert_eq!(party.references(party.own.index().unwrap()), 3);
+        assert_eq!(party.ledgers.borrow().iter().map(|it| it.references).sum::<usize>(), 1 + 3);
+    });
+}
+
+#[test]
+fn no_ledger_is_written_once_a_fork_has_copied_its_lease() {
+    for must_renew in [false, true] {
+        explore(3, move || {
+            let party = Party::with_one_reference();
+            if must_renew {
+                party.fork();
+            }
+            let (is_entered, ()) = race(|| party.enter(), || party.fork());
+            assert!(party.enter());
+            assert_eq!(party.references(party.own.index().unwrap()), 2 + usize::from(is_entered));
+        });
+    }
 }

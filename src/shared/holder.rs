@@ -1,63 +1,40 @@
 //! This process as a party to one segment: its descriptor, and the ledger of its storages there.
-//!
-//! A fork copies storages without counting them, and leaves parent and child with one lease. The
-//! invariant: nobody writes in a ledger once its process has forked. Either side first takes a ledger of
-//! its own, copies the old one to it, and lets the old lease go. The old ledger then counts for whoever
-//! has not done so yet, and is settled once they are all gone.
 
-use core::mem;
 use core::ops::Range;
 use std::fs::File;
 use std::sync::Arc;
-use std::thread;
 
 use rustix::mm::MapFlags;
 
 use super::books::Books;
-use super::chunk::Chunks;
 use super::lease::Lease;
 use super::ledger::Ledger;
 use super::mapping::Mapping;
-use super::process::Moment;
+use super::own_ledger::OwnLedger;
 use super::weight::Weight;
-use crate::storage::lock::Mutex;
 
-/// A new lease is of no use if another thread forks while it is being taken. This many tries outlast
-/// a loader that starts its workers one after another.
-const TRIES: usize = 64;
+pub struct Holder(OwnLedger<Description>);
 
-/// `fork` waits for this mutex, so a child never finds a ledger half written.
-pub struct Holder(Mutex<State>);
-
-struct State {
-    /// The lease's description, if there is one, so that a segment costs one descriptor.
+/// The lease's description, if there is one, so that a segment costs one descriptor.
+struct Description {
     file: Arc<File>,
-    /// The ledger, and when its lease was taken.
-    lease: Option<(usize, Moment)>,
-    /// A page that is mapped from that description. It keeps the lease in a forked daemon, which closes
-    /// its descriptors and goes on using its storages.
-    anchor: Option<Mapping>,
-}
-
-impl State {
-    /// The ledger, if it is this process's alone.
-    fn own_ledger(&self) -> Option<usize> {
-        self.lease.filter(|(_, since)| !since.forked_since()).map(|(index, _)| index)
-    }
+    /// A page that is mapped from it. It keeps the lease in a forked daemon, which closes its descriptors
+    /// and goes on using its storages.
+    _anchor: Option<Mapping>,
 }
 
 impl Holder {
     pub fn new(file: File) -> Self {
-        Self(Mutex::new(State { file: Arc::new(file), lease: None, anchor: None }))
+        Self(OwnLedger::new(Description { file: Arc::new(file), _anchor: None }))
     }
 
     pub fn file(&self) -> Arc<File> {
-        self.0.with(|state| Arc::clone(&state.file))
+        self.0.with_lease(|lease| Arc::clone(&lease.file))
     }
 
     /// The ledger that it has a lease on.
     pub fn ledger(&self) -> Option<usize> {
-        self.0.with(|state| state.lease).map(|(index, _)| index)
+        self.0.index()
     }
 
     /// Enters a reference that is on the counts of `range`. It says whether it could.
@@ -78,37 +55,15 @@ impl Holder {
     }
 
     fn write<R>(&self, books: &Books, change: impl Fn(Ledger<'_>) -> R) -> Option<R> {
-        for attempt in 0..TRIES {
-            let own = |state: &mut State| Some(change(books.ledger(state.own_ledger()?)));
-            if let Some(result) = self.0.with(own) {
-                return Some(result);
-            }
-            if attempt > 0 {
-                thread::yield_now();
-            }
-            self.renew(books)?;
-        }
-        None
-    }
-
-    /// Takes a ledger of this process's own, unless a fork or another thread comes between.
-    fn renew(&self, books: &Books) -> Option<()> {
-        let since = Moment::now();
-        let lease = Lease::take(books, &self.file()).ok()?;
-        let mut file = Arc::clone(lease.file());
-        let mut anchor = Some(Mapping::new(&file, 0, 1, MapFlags::SHARED).ok()?);
-        let mut adopt = |state: &mut State, chunks: Chunks<'_>| {
-            if state.own_ledger().is_none() && !since.forked_since() {
-                if let Some((old, _)) = state.lease.replace((lease.index(), since)) {
-                    books.ledger(lease.index()).copy(books.ledger(old), chunks);
-                }
-                // The old description is closed outside the mutex.
-                mem::swap(&mut state.file, &mut file);
-                mem::swap(&mut state.anchor, &mut anchor);
-            }
+        let take = || {
+            let lease = Lease::take(books, &self.file()).ok()?;
+            let _anchor = Some(Mapping::new(lease.file(), 0, 1, MapFlags::SHARED).ok()?);
+            Some((lease.index(), Description { file: Arc::clone(lease.file()), _anchor }))
         };
-        books.with_chunks(lease.file(), |chunks| self.0.with(|state| adopt(state, chunks)));
-        Some(())
+        let copy = |lease: &Description, new, old| {
+            books.with_chunks(&lease.file, |it| books.ledger(new).copy(books.ledger(old), it));
+        };
+        self.0.write(take, copy, |index| change(books.ledger(index)))
     }
 }
 

@@ -37,6 +37,17 @@ impl Ledger<'_> {
         self.0[chunk].0.fetch_update(Relaxed, Relaxed, subtract).ok().map(|_| weight)
     }
 
+    /// For the pool: gives up a chunk that nobody else holds, and says whether it did. The caller then
+    /// frees its pages.
+    #[must_use]
+    pub fn withdraw(self, chunk: usize, counts: &[Count]) -> bool {
+        let is_seized = counts[chunk].seize();
+        if is_seized {
+            let _ = self.strike(chunk, Weight::HOLDER);
+        }
+        is_seized
+    }
+
     /// The party's share of a count, if it has one.
     pub fn share(self, chunk: usize) -> Option<Weight> {
         Some(Weight(self.0[chunk].0.load(Relaxed))).filter(|share| share.0 != 0)

@@ -33,6 +33,7 @@ mod message;
 mod name;
 mod namespace;
 mod outbox;
+mod own_ledger;
 mod parcel;
 mod pool;
 mod process;
@@ -59,7 +60,10 @@ pub(crate) mod internal {
     pub use super::kept::Keeper;
     pub use super::lease::LeaseId;
     pub use super::ledger::{Entry, Ledger};
+    pub use super::own_ledger::OwnLedger;
     pub use super::parcel::{Parcel, Place, open_segment, recall_parcels, unclaimed_parcels};
+    #[cfg(tensalloc_loom)]
+    pub use super::process::forks;
     pub use super::transit::Transit;
     pub use super::weight::Weight;
 }

@@ -13,6 +13,12 @@ crate::sync::shared_static! {
     static FORKS: Forks = Forks::new();
 }
 
+/// This process's counts, for a model that plays the fork handlers.
+#[cfg(tensalloc_loom)]
+pub fn forks() -> &'static Forks {
+    &FORKS
+}
+
 /// Differs between a process and each of its descendants. Neither half would do alone: an
 /// ancestor's id can come round again, and a raw `clone` runs no fork handler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -170,8 +170,8 @@ impl Arena {
                 State::Warm { idle_rounds } => idle_rounds >= rounds,
                 state => state == State::Filling,
             };
-            if *most > 0 && is_ripe && Some(chunk) != open && books.counts()[chunk].seize() {
-                let _ = books.ledger(POOL_LEDGER).strike(chunk, Weight::HOLDER);
+            let withdraw = || books.ledger(POOL_LEDGER).withdraw(chunk, books.counts());
+            if *most > 0 && is_ripe && Some(chunk) != open && withdraw() {
                 (*state, *most) = (State::Barred, *most - 1);
                 match runs.last_mut().filter(|run| run.start == chunk + 1) {
                     Some(run) => run.start = chunk,
