@@ -28,12 +28,14 @@ pub mod on_load;
 #[doc(hidden)]
 pub mod os;
 #[cfg(has_heap)]
+#[doc(hidden)]
 mod pages;
 #[cfg(has_heap)]
 mod policy;
 #[cfg(has_heap)]
 mod records;
 #[cfg(has_heap)]
+#[doc(hidden)]
 mod spans;
 #[doc(hidden)]
 pub mod sync;
@@ -64,7 +66,9 @@ pub mod internal {
             Backing, Blank, Extent, Kernel, MoveError, Os, Presence, Room, pointer,
         };
         pub use crate::os::{Errno, IS_POSIX_ONLY, intercept};
+        pub use crate::pages::{Claim, HugePage, Page, Region, Run};
         pub use crate::policy::tuning::SPLITS_PER_COUNT;
+        pub use crate::spans::{Class, Span};
         pub use crate::thread_cache::{Cache, Local, Reason};
     }
     #[cfg(tensalloc_count)]

@@ -10,6 +10,7 @@
 
 mod debt;
 mod follower;
+mod handover;
 mod headcount;
 mod holds;
 mod levels;

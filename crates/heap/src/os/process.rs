@@ -99,13 +99,4 @@ impl ExitHook {
         // SAFETY: the key exists.
         unsafe { libc::pthread_getspecific(self.0) }
     }
-
-    /// The hook as a number that is never zero.
-    pub fn to_bits(self) -> usize {
-        self.0 as usize + 1
-    }
-
-    pub fn from_bits(bits: usize) -> Option<Self> {
-        Some(Self(bits.checked_sub(1)? as libc::pthread_key_t))
-    }
 }

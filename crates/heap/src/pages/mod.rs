@@ -30,7 +30,7 @@ pub use self::commit::Fill;
 use self::commit::{CommitError, Committer};
 pub use self::copy::copy_sparsely;
 pub use self::demand::Demand;
-pub use self::map::{Entry, Kind, PageMap, Request, SearchCursor, Summary, Zone};
+pub use self::map::{Entry, HugePage, Kind, PageMap, Region, Request, SearchCursor, Summary, Zone};
 pub use self::memory::Memory;
 use self::prover::{Prover, has_unproven};
 pub use self::run::{Claim, Page, Run, coalesce};

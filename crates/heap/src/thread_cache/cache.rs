@@ -158,9 +158,8 @@ impl Cache {
     }
 
     /// Takes the token and closes the gate, unless the owner is in a slow path or has been robbed already.
-    pub(crate) fn begin_theft(&self) -> Option<Theft<'_>> {
+    pub fn begin_theft(&self) -> Option<Theft<'_>> {
         // Acquire pairs with the Release in `OwnBins::drop`.
-        // Unmodelled Acquire: the fence that must follow happens to acquire as well.
         self.token.compare_exchange(FREE, THIEF, Acquire, Relaxed).ok()?;
         self.gate.store(0, Relaxed);
         Some(Theft(self))
@@ -168,7 +167,7 @@ impl Cache {
 }
 
 /// The right to empty a cache's bins.
-pub(crate) struct Theft<'a>(&'a Cache);
+pub struct Theft<'a>(&'a Cache);
 
 impl Theft<'_> {
     /// Passes the blocks that it takes from each bin to `give`.
@@ -352,7 +351,7 @@ impl<'a> Local<'a> {
 impl<'a> Local<'a> {
     /// The bins, unless another thread is emptying them. This also opens the fast paths, if it may.
     #[inline]
-    pub(crate) fn bins(self) -> Option<OwnBins<'a>> {
+    pub fn bins(self) -> Option<OwnBins<'a>> {
         let cache = self.cache;
         let take = |token| matches!(token, FREE | ROBBED).then_some(OWNER);
         // Acquire pairs with the Release in `Theft::drop`.

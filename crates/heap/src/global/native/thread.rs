@@ -6,10 +6,10 @@
 use core::cell::Cell;
 use core::ffi::c_void;
 use core::ptr;
+use std::sync::OnceLock;
 
 use super::{HEAP, observe, reclaimer, sampling};
 use crate::os::process::ExitHook;
-use crate::sync::{Acquire, AtomicUsize, Release};
 use crate::thread_cache::{Cache, Local, Reason};
 
 /// Stands in until a thread's first call.
@@ -23,8 +23,8 @@ static NO_LONGER: Cache = unsafe { core::mem::zeroed() };
 // SAFETY: as above.
 static IN_HOOK: Cache = unsafe { core::mem::zeroed() };
 
-/// The [`ExitHook`] that gives caches back. Until there is one, no thread gets a cache.
-static EXIT_HOOK: AtomicUsize = AtomicUsize::new(0);
+/// Gives caches back. Until it is set, at load, no thread gets a cache. Reading it never waits.
+static EXIT_HOOK: OnceLock<ExitHook> = OnceLock::new();
 
 /// Where a thread keeps its pointer.
 ///
@@ -66,9 +66,7 @@ unsafe impl Slot for ThreadLocal {
 
 pub fn init<S: Slot>() {
     if let Some(hook) = ExitHook::new(on_exit::<S>) {
-        // Release pairs with the Acquire in `acquire`, and publishes the key.
-        // Unmodelled Release: what it publishes is inside libc, where loom cannot look.
-        EXIT_HOOK.store(hook.to_bits(), Release);
+        EXIT_HOOK.get_or_init(|| hook);
     }
 }
 
@@ -93,9 +91,7 @@ pub fn local<S: Slot>() -> Option<Local<'static>> {
 
 #[cold]
 fn acquire<S: Slot>() -> Option<Local<'static>> {
-    // Unmodelled Acquire: it pairs with `init`, for state inside libc.
-    let hook =
-        ExitHook::from_bits(EXIT_HOOK.load(Acquire)).filter(|_| ptr::eq(S::get(), &NOT_YET))?;
+    let hook = EXIT_HOOK.get().filter(|_| ptr::eq(S::get(), &NOT_YET))?;
     if let Some(cache) = forgotten(hook.value()) {
         // SAFETY: it is this thread's.
         unsafe { S::set(cache) };

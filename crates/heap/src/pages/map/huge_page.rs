@@ -85,7 +85,6 @@ impl HugePage {
     /// The caller owns some of its pages.
     pub fn follow(&self) {
         // Release pairs with `begin_advice`, so that advice comes after any earlier move.
-        // Unmodelled Release: the fence in `Debt::cancel_cold` happens to follow each move as well.
         self.flags.fetch_or(Self::FOLLOWED, Release);
     }
 
@@ -99,7 +98,7 @@ impl HugePage {
     }
 
     /// Says whether the caller may advise it, until [`end_advice`](Self::end_advice).
-    pub(super) fn begin_advice(&self) -> bool {
+    pub fn begin_advice(&self) -> bool {
         let is_free = |flags| flags & (Self::FOLLOWED | Self::ADVISING) == Self::FOLLOWED;
         let mark = |flags| is_free(flags).then_some(flags | Self::ADVISING);
         self.flags.fetch_update(Acquire, Relaxed, mark).is_ok()

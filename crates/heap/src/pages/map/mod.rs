@@ -12,9 +12,8 @@ mod summary;
 
 pub use self::cursor::SearchCursor;
 pub use self::entry::Entry;
-use self::huge_page::HugePage;
-use self::region::Region;
-pub use self::region::Word;
+pub use self::huge_page::HugePage;
+pub use self::region::{Region, Word};
 pub use self::search::{Request, Zone};
 pub use self::summary::{Kind, Summary};
 use super::run::{Claim, Page, Run, coalesce};

@@ -69,7 +69,7 @@ impl Region {
 
     /// `run` lies in one word of this region.
     #[inline]
-    pub(super) fn word(&self, run: Run) -> Word<'_> {
+    pub fn word(&self, run: Run) -> Word<'_> {
         Word { region: self, run }
     }
 
@@ -217,11 +217,10 @@ impl<'a> Word<'a> {
 
     /// Takes all these pages or none, and says which.
     #[inline]
-    pub(super) fn claim(self) -> bool {
+    pub fn claim(self) -> bool {
         let mask = self.mask();
         let take = |free| (free & mask == mask).then_some(free & !mask);
         // Acquire pairs with the Release in `release`, and takes over the pages.
-        // Unmodelled Acquire: the fence in `invalidate` happens to acquire as well.
         let won = self.of(&self.region.free).fetch_update(Acquire, Relaxed, take).is_ok();
         if won {
             self.set(&self.region.stale, false);
@@ -230,7 +229,7 @@ impl<'a> Word<'a> {
     }
 
     #[inline]
-    pub(super) fn release(self) {
+    pub fn release(self) {
         // Release pairs with the Acquire in `claim`.
         self.of(&self.region.free).fetch_or(self.mask(), Release);
     }

@@ -117,7 +117,6 @@ impl Span {
     /// Whether a span that the caller took off a list is retired.
     pub fn is_reusable(&self) -> bool {
         // Acquire pairs with the Release in `unpark`.
-        // Unmodelled Acquire: like that Release, it only keeps loads from reading later stores.
         State(self.state.load(Acquire)).is_retired()
     }
 
@@ -179,9 +178,8 @@ impl Span {
             state if state.is_empty(class) => Some(State::LINKED | State::RETIRED),
             state => Some(state.with(State::PARKED, false).0),
         };
-        // Acquire takes over every block from `settle`. Release lets `hold` reuse the descriptor.
-        // Unmodelled Release: it keeps the loads above from seeing the next `open`, and loom never
-        // lets a load read a later store.
+        // Acquire takes over every block from `settle`. Release pairs with `hold` and `is_reusable`,
+        // so that the loads above never see the next `open`.
         let (Ok(bits) | Err(bits)) = self.state.fetch_update(AcqRel, Relaxed, step);
         // SAFETY: nobody has a block, and nobody can hold a retired span to take one.
         State(bits).is_empty(class).then(|| unsafe { Claim::assume(run) })
