@@ -59,12 +59,12 @@ unsafe extern "C" fn tensalloc_storage_new(
     })
 }
 
-type Release = unsafe extern "C" fn(owner: *mut c_void);
+type ReleaseOwner = unsafe extern "C" fn(owner: *mut c_void);
 
 /// Releases a C owner when dropped, but only once it has been given the function for that.
 struct Owner {
     context: *mut c_void,
-    release: OnceLock<Release>,
+    release: OnceLock<ReleaseOwner>,
 }
 
 // SAFETY: by the header any thread may release the owner, and nothing else is done with it.
@@ -88,7 +88,7 @@ unsafe extern "C" fn tensalloc_storage_foreign(
     data: *mut c_void,
     size: usize,
     flags: u32,
-    release: Option<Release>,
+    release: Option<ReleaseOwner>,
     context: *mut c_void,
     out: Out<'_, Storage>,
 ) -> Status {

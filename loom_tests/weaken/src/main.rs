@@ -1,8 +1,11 @@
-//! `cargo weaken [PATH]...` weakens each ordering and fence in the libraries, or under each `PATH`, and
+//! `cargo weaken [PATH]...` weakens each ordering and fence in every crate, or under each `PATH`, and
 //! shows which loom model catches it.
 //!
 //! It fails if none does, unless the comment on the statement says why. That takes the form
 //! `Unmodelled Acquire: reason`, and names the guarantee: `Acquire`, `Release` or `SeqCst`.
+//!
+//! No comment excuses an ordering that no model runs. Only the atomics of `sync` report that they ran, so
+//! an ordering on any other atomic always fails.
 
 mod models;
 mod source;
@@ -37,7 +40,7 @@ fn main() -> ExitCode {
 
 fn run() -> Result<()> {
     env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))?;
-    let mut all = source::scan(Path::new("crates/heap/src"))?;
+    let mut all = source::scan(Path::new("crates"))?;
     all.extend(source::scan(Path::new("src"))?);
     let paths: Vec<String> = env::args().skip(1).collect();
     let is_under = |mutant: &Mutant, path: &String| mutant.site.starts_with(path);
@@ -87,13 +90,13 @@ fn judge(mutant: &Mutant, baselines: &[Baseline<'_>]) -> Result<Verdict> {
         }
         tried += 1;
     }
-    if let Some(reason) = &mutant.reason {
-        println!("explained  {mutant}: {reason}");
-        return Ok(Verdict::Explained);
-    }
-    match tried {
-        0 => println!("UNREACHED  {mutant}: no model runs it"),
-        _ => println!("SURVIVED   {mutant}: all {tried} models that run it pass"),
+    match (tried, &mutant.reason) {
+        (0, _) => println!("UNREACHED  {mutant}: no model runs it on an atomic from `sync`"),
+        (_, None) => println!("SURVIVED   {mutant}: all {tried} models that run it pass"),
+        (_, Some(reason)) => {
+            println!("explained  {mutant}: {reason}");
+            return Ok(Verdict::Explained);
+        }
     }
     Ok(Verdict::Unsettled)
 }
