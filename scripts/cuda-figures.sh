@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Replays each trace on the simulator, for docs/cuda.md: scripts/cuda-figures.sh TRACE...
+# Replays each trace on the simulator, for docs/performance.md: scripts/cuda-figures.sh TRACE...
 #
 # It prints reserved over requested bytes, the stream waits, that ratio with waits forbidden, and the
 # milliseconds of driver memory calls in each step after the first.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures `tensalloc plan`, for docs/plans.md.
+# Measures `tensalloc plan`, for docs/performance.md.
 #
 #   scripts/plan-figures.sh FILE...   Searches each trace or CSV for 10 seconds.
 #   scripts/plan-figures.sh           Makes a first plan of 100,000 and of 1,000,000 buffers.

@@ -13,7 +13,3 @@ mod bytes;
 pub mod dlpack;
 #[cfg(feature = "ndarray")]
 pub mod ndarray;
-
-#[cfg(all(doctest, feature = "dlpack", feature = "ndarray"))]
-#[doc = include_str!("../../docs/adapters.md")]
-struct Manual;

@@ -29,10 +29,6 @@ pub use snapshot::Snapshot;
 #[doc = include_str!("../../docs/cuda.md")]
 struct Manual;
 
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/cuda-interop.md")]
-struct InteropManual;
-
 /// For the models, the fuzzers and the command.
 pub(crate) mod internal {
     pub use super::driver::{

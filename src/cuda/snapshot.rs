@@ -14,6 +14,8 @@ use crate::profile::{Action, Event, Profile};
 
 /// What a [`Pool`] holds at one moment, for <https://pytorch.org/memory_viz>.
 ///
+/// Drop the saved file on that page, or run `python -m torch.cuda._memory_viz stats memory.pickle`.
+///
 /// ```
 /// # #[cfg(not(target_os = "linux"))] return Ok(());
 /// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());
@@ -75,6 +77,9 @@ impl Snapshot {
 
     /// Adds the timeline: what `profile` saw on the pool's device, with its scopes for stack traces.
     /// It should end when the snapshot was taken.
+    ///
+    /// A profile does not say when ranges were mapped, so the viewer's timeline of cached segments is flat,
+    /// and a failed request shows no free bytes.
     #[must_use]
     pub fn with_history(self, profile: &Profile) -> Self {
         let here = Device::Cuda(self.ordinal);

@@ -1,6 +1,7 @@
 //! Host [allocators](crate::storage::Allocator) that add something to another, and NUMA binding.
 //!
-//! They nest. Here every new block is filled with NaNs, whether or not it comes from the cache:
+//! They nest. A block that a [`Cache`] reuses skips the allocators inside it, so put [`Fill`] and [`Padded`]
+//! outside a cache, and `Numa` inside. Here every new block is filled with NaNs, cached or not:
 //!
 //! ```
 //! use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! What lies where in a segment's file. `docs/shared-memory.md` specifies it.
+//! What lies where in a segment's file. `docs/formats.md` specifies it.
 
 use core::ops::Range;
 use std::fs::File;

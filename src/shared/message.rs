@@ -1,4 +1,4 @@
-//! What a channel writes for one storage. `docs/shared-memory.md` specifies it.
+//! What a channel writes for one storage. `docs/formats.md` specifies it.
 
 use super::error::Refusal;
 use super::header::{Extent, field, put};

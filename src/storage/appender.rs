@@ -18,6 +18,16 @@ use crate::Device;
 /// as it is written, so ask for all that may be needed. Past the capacity, the bytes are copied to a
 /// block at least twice as large, and earlier views keep the old one.
 ///
+/// | Allocator | What unwritten capacity costs |
+/// |---|---|
+/// | The heap | No RSS, though [`stats`](crate::stats), the limit and a profile count all of it |
+/// | A GPU pool | No new memory. Idle memory at those addresses stays the appender's, so trim first if other blocks need it |
+/// | Any other, a wrapper or an arena | The whole block |
+///
+/// A GPU pool maps memory as it is written, usually 2 MiB at a time. It takes the whole block at once if
+/// that is no larger, if it has no virtual memory management, or if its appenders' unwritten capacity
+/// would exceed the GPU's memory.
+///
 /// ```
 /// use tensalloc::Storage;
 ///

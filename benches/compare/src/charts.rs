@@ -1,4 +1,4 @@
-//! The README's two charts.
+//! The two charts of `docs/performance.md`.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! Where things lie in a segment's file, by `docs/shared-memory.md` and not by the code under test.
+//! Where things lie in a segment's file, by `docs/formats.md` and not by the code under test.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

@@ -20,7 +20,7 @@ impl Tensor {
     ///
     /// Safe code here goes on reading it meanwhile, so give it only to a consumer that honours the
     /// read-only flag. For device memory, every export leaves it to the caller to order the
-    /// consumer's stream after the storage's.
+    /// consumer's stream after the storage's. The deleter may run on any thread.
     #[must_use = "the loan ends when this is dropped"]
     pub fn export(&self) -> versioned::Dlpack {
         self.lend(self.storage.export())

@@ -48,6 +48,10 @@ use crate::{Device, Storage};
 ///
 /// Writing bytes that other storages share copies them first, as [`Storage::make_unique`] does.
 ///
+/// The host waits in three cases: to drop a buffer over foreign memory; to write or drop the source of
+/// cudarc's copy between devices, which does not say what stream it runs on; and when a capture needs
+/// earlier work from another stream.
+///
 /// cudarc's traits return no error. If a use cannot be tracked, or that copy fails, the call gets a
 /// null address, cudarc's next call on the context fails, and so does a capture on the stream. cudarc's
 /// copies refuse the address, but a cuBLAS kernel would fault: give it its output as

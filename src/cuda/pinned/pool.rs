@@ -31,6 +31,9 @@ use crate::storage::{Allocator, Error, Usage, out_of_memory};
 /// Allocating takes the pool's lock, and waits for the device only when memory has run out. Freeing
 /// never waits. Giving memory back, in [`trim`](Self::trim) or with the last clone and block, waits
 /// for the whole device.
+///
+/// A block may be freed in a host callback. A forked child can read and drop its blocks, and gets an error
+/// if it allocates. Linux copies pinned pages during a fork, so fork before the pool is large.
 #[derive(Clone)]
 pub struct PinnedPool(Arc<Pinned>);
 
@@ -90,6 +93,9 @@ impl PinnedPool {
     /// A freed block is reused only after the work on the stream that it was made on, the work on each
     /// stream given to [`record_use`](crate::Storage::record_use), and every launch of a graph that one
     /// of those was capturing when the block was made or the use recorded.
+    ///
+    /// These storages refuse cudarc's per-thread default stream, on which a `PinnedBuffer` works. Put no
+    /// [`Cache`](crate::host::Cache) around this allocator: each reuse would wait for the default stream.
     ///
     /// ```
     /// # #[cfg(not(target_os = "linux"))] return Ok(());

@@ -1,4 +1,4 @@
-//! One device's pool. `docs/cuda.md` follows an allocation through it.
+//! One device's pool. `docs/cuda-architecture.md` follows an allocation through it.
 //!
 //! The invariant: every free byte bears a sync point that follows all work that may use it. A stream gets the
 //! byte only if its own later work follows that point, and the byte is unmapped only once the point is

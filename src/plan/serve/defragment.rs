@@ -36,6 +36,10 @@ pub struct Compaction {
 /// is copied on its own stream, behind the work that uses it, and the host waits only for work on host
 /// memory. With little memory to spare the packs are smaller, and with none nothing moves.
 ///
+/// A pack holds up to 64 MiB, and moves once more if the allocator then offers a lower address. A packed
+/// storage belongs to `allocator`, and its bytes are freed only with the rest of its pack, or by the next
+/// call. A storage from an arena's replay moves out of its slot, and a leased one stays.
+///
 /// After an error, every storage is whole, in its old place or its new one.
 ///
 /// ```

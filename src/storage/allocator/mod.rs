@@ -29,6 +29,9 @@ use crate::Device;
 /// An allocator that wraps another returns it from [`inner`](Self::inner), and every call that it leaves
 /// out goes there. One that wraps a GPU's or a pinned pool and has no `inner` passes each call on
 /// itself, or gets [`Error::Unsupported`] wherever a stream's use would go untracked.
+/// If it makes blocks of its own, it must write `inner`, since [`Block::new`] drops the mark by which a
+/// pool's block is known. Arenas and caches test `synchronize` and `is_capturing` with a stream that no
+/// driver knows, so return the pool's answer as it is.
 ///
 /// Storages never ask for size 0. They answer [`Error::OutOfMemory`] by emptying caches and trying
 /// again, so an allocator need not. Safe code can pass any stream that it has, and a copy between

@@ -81,6 +81,9 @@ impl Pool {
     /// `stream` has at the time of the free is done. As in PyTorch, it orders nothing else: the caller
     /// makes `stream` wait for the block's contents.
     ///
+    /// As with `cudaMalloc`, a block that a graph only reads must outlive the graph, unless it is recorded
+    /// during the capture. A graph's blocks serve again after it is gone, and a trim or a shortage.
+    ///
     /// Null does not say whose default stream it is, so it stands for that of this GPU, of the current
     /// one, and of each that has a [global](Self::global) pool.
     ///

@@ -4,6 +4,8 @@
 //! to the threads that it knows. The reclaimer never changes its own: a thread with fewer privileges
 //! than the others could be traced by users who may not trace the program. It ends instead, and the
 //! next one inherits what the program has then.
+//!
+//! The kernel does not show a Landlock ruleset, but it shows the `prctl` that must come before one.
 
 use super::syscall::syscall;
 use super::{file, task};
