@@ -2,7 +2,8 @@
 
 use crate::sync::{Acquire, AtomicUsize, Relaxed, Release, const_fn};
 
-/// How many threads are inside, and [`CLOSED`]. No call waits, so any thread may enter, whatever it holds.
+/// How many threads are inside, and whether the gate is closed. No call waits, so any thread may enter,
+/// whatever it holds.
 pub struct ExitGate(AtomicUsize);
 
 const CLOSED: usize = 1 << (usize::BITS - 1);
