@@ -40,6 +40,7 @@ mod spans;
 #[doc(hidden)]
 pub mod sync;
 #[cfg(has_heap)]
+#[doc(hidden)]
 mod thread_cache;
 
 pub use global::figures::{Stats, ThreadStats};
@@ -69,7 +70,7 @@ pub mod internal {
         pub use crate::pages::{Claim, HugePage, Page, Region, Run};
         pub use crate::policy::tuning::SPLITS_PER_COUNT;
         pub use crate::spans::{Class, Span};
-        pub use crate::thread_cache::{Cache, Local, Reason};
+        pub use crate::thread_cache::{Cache, Local, Reason, RunSlot};
     }
     #[cfg(tensalloc_count)]
     pub use crate::sync::counted::counts;

@@ -5,7 +5,7 @@
 
 use loom::cell::Cell;
 use tensalloc::internal::heap::{
-    Blank, Cache, Claim, Class, HugePage, Local, Page, Region, Run, Span,
+    Blank, Cache, Claim, Class, HugePage, Local, Page, Region, Run, RunSlot, Span,
 };
 use tensalloc_loom::heap::QUARTER;
 use tensalloc_loom::{explore, race};
@@ -20,6 +20,19 @@ fn whoever_claims_pages_uses_them_after_their_last_holder() {
             pages.release();
         };
         race(release, || assert!(!pages.claim() || contents.get() == 1));
+    });
+}
+
+#[test]
+fn whoever_takes_a_cached_large_block_uses_it_after_the_caches_owner() {
+    explore(3, || {
+        let (slot, contents) = (RunSlot::blank(), Cell::new(0));
+        let put = || {
+            contents.set(1);
+            // SAFETY: nothing touches the pages.
+            slot.put(unsafe { Claim::assume(Run::new(Page(0), 2)) });
+        };
+        race(put, || assert!(slot.take().map(Claim::into_run).is_none() || contents.get() == 1));
     });
 }
 

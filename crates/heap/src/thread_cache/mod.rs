@@ -17,4 +17,5 @@ mod window;
 pub use self::bins::move_down;
 pub use self::cache::{Cache, Local, OwnBins, Reason};
 pub use self::registry::Registry;
+pub use self::slots::RunSlot;
 pub use self::stats::{Figure, ThreadStats};
