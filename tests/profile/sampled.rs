@@ -36,6 +36,13 @@ fn training() -> SampledProfile {
 }
 
 #[test]
+fn the_line_that_names_the_global_allocator_is_not_the_users_own() {
+    let frame = |function| Frame::native("/srv/app", "/src/app/main.rs", 3, function);
+    assert!(frame("__rustc::__rust_alloc").is_library() && frame("__rust_realloc").is_library());
+    assert!(!frame("app::main").is_library());
+}
+
+#[test]
 fn places_are_the_innermost_lines_of_the_users_own() {
     let places = training().places(Memory::Host, Measure::Peak);
     let places: Vec<_> =

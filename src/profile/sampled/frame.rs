@@ -89,7 +89,10 @@ impl Frame {
             function.starts_with(start)
                 || function.strip_prefix("T as ").is_some_and(|rest| rest.starts_with(start))
         };
-        is_installed(&self.file)
+        // `#[global_allocator]` makes `__rust_alloc` and its kin, and gives them a line of the user's.
+        let is_shim = function.trim_start_matches("__rustc::").starts_with("__rust_");
+        is_shim
+            || is_installed(&self.file)
             || is_installed(&self.module)
             || self.file.is_empty() && LIBRARY_FUNCTIONS.iter().any(is_known)
     }
