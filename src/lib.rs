@@ -95,7 +95,10 @@
 #![cfg_attr(not(target_os = "linux"), doc = "[`shared`]: #storage")]
 // Marks each item with the feature or the platform that it needs.
 #![cfg_attr(docsrs, feature(doc_cfg))]
-#![cfg_attr(tensalloc_loom, allow(clippy::modulo_one, reason = "loom shrinks tables to one entry"))]
+#![cfg_attr(
+    any(tensalloc_loom, tensalloc_shuttle),
+    allow(clippy::modulo_one, reason = "the models shrink tables to one entry")
+)]
 
 pub mod adapters;
 #[cfg(feature = "cuda")]

@@ -21,6 +21,9 @@ pub fn main() {
     if env::var_os("CARGO_CFG_SANITIZE").is_some() {
         println!("cargo::rustc-cfg=is_sanitized");
     }
+    if env::var_os("CARGO_CFG_TENSALLOC_SHUTTLE").is_some() {
+        println!("cargo::rustc-cfg=tensalloc_shrunk");
+    }
     if ported && is("TARGET_OS", &["linux"]) && env::var_os("CARGO_FEATURE_POSIX_ONLY").is_none() {
         println!("cargo::rustc-cfg=linux_back_end");
     }

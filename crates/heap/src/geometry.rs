@@ -1,14 +1,15 @@
 //! The shape of the heap's tables.
 //!
 //! They shrink under loom and for the fuzzers, so that a few calls cross every boundary. Loom needs the
-//! smallest tables that work. The fuzzers get a scale model, in which every policy still has room to act.
+//! smallest tables that work. The fuzzers and shuttle get a scale model, in which every policy still has room
+//! to act.
 
 /// `shipped`, or `loom` when the crate is built for loom.
 pub const fn scaled(shipped: usize, loom: usize) -> usize {
     if cfg!(tensalloc_loom) { loom } else { shipped }
 }
 
-/// `shipped`, or `fuzzed` when the crate is built as `fuzz/shrunk-heap`.
+/// `shipped`, or `fuzzed` when the crate is built as `fuzz/shrunk-heap` or for shuttle.
 pub const fn shrunk(shipped: usize, fuzzed: usize) -> usize {
     if cfg!(tensalloc_shrunk) { fuzzed } else { shipped }
 }

@@ -76,4 +76,6 @@ pub mod internal {
     pub use crate::sync::counted::counts;
     #[cfg(tensalloc_loom)]
     pub use crate::sync::modelled::{bound_stale_reads, model_light_fences, print_steps};
+    #[cfg(tensalloc_shuttle)]
+    pub use crate::sync::scheduled::{Scheduler, set_scheduler};
 }

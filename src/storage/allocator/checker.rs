@@ -16,8 +16,15 @@ const ABSENT: u8 = 0;
 const PRESENT: u8 = 1;
 const UNKNOWN: u8 = 2;
 
-/// Starts out decided under loom, whose models must take the same steps in every run.
-static CHECKER: AtomicU8 = AtomicU8::new(if cfg!(tensalloc_loom) { ABSENT } else { UNKNOWN });
+static CHECKER: AtomicU8 = AtomicU8::new(if cfg!(tensalloc_loom) {
+    // Loom's models must take the same steps in every run.
+    ABSENT
+} else if cfg!(tensalloc_shuttle) {
+    // Shuttle's threads take turns on one real thread, and would share that thread's cache in the heap.
+    PRESENT
+} else {
+    UNKNOWN
+});
 
 /// Whether the process is known to have no checker. It is false until [`HostHeap`] has been used.
 #[inline]

@@ -1,6 +1,7 @@
-//! Atomics and cells: the standard library's, or loom's under `--cfg tensalloc_loom`.
+//! Atomics and cells: the standard library's, loom's under `--cfg tensalloc_loom`, or atomics at which
+//! threads switch under `--cfg tensalloc_shuttle`.
 //!
-//! Every protocol takes its atomics from here, so that loom checks the code that ships.
+//! Every protocol takes its atomics from here, so that loom and shuttle check the code that ships.
 
 #![allow(unused_imports, reason = "each platform uses its own subset")]
 
@@ -10,8 +11,10 @@ pub mod counted;
 pub mod modelled;
 #[cfg(tensalloc_loom)]
 mod mutation;
+#[cfg(tensalloc_shuttle)]
+pub mod scheduled;
 
-#[cfg(not(any(tensalloc_loom, tensalloc_count)))]
+#[cfg(not(any(tensalloc_loom, tensalloc_count, tensalloc_shuttle)))]
 pub use core::sync::atomic::{
     AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
@@ -23,6 +26,11 @@ pub use modelled::{
 pub use {
     core::sync::atomic::fence,
     counted::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize},
+};
+#[cfg(tensalloc_shuttle)]
+pub use {
+    core::sync::atomic::fence,
+    scheduled::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize},
 };
 
 pub use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -112,7 +120,7 @@ macro_rules! array {
 }
 
 /// Calls `$atomic!` with the name, the value and the read-modify-writes of each atomic type.
-#[cfg(any(tensalloc_loom, tensalloc_count))]
+#[cfg(any(tensalloc_loom, tensalloc_count, tensalloc_shuttle))]
 macro_rules! every_atomic {
     ($atomic:ident) => {
         $atomic!(AtomicBool, bool, swap, fetch_and, fetch_or);
@@ -126,7 +134,7 @@ macro_rules! every_atomic {
         );
     )+};
 }
-#[cfg(any(tensalloc_loom, tensalloc_count))]
+#[cfg(any(tensalloc_loom, tensalloc_count, tensalloc_shuttle))]
 use every_atomic;
 
 pub use {array, const_fn, shared_static};

@@ -9,11 +9,12 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::headers::{BlockHeader, BlockId, Headers};
+use super::scaled;
 use crate::sync::{Acquire, AtomicU32, Relaxed, Release};
 
 /// Several times as many as a large model has live and cached tensors.
-const SLOTS: usize = if cfg!(tensalloc_loom) { 2 } else { 1 << 16 };
-const PROBES: usize = if cfg!(tensalloc_loom) { 2 } else { 8 };
+const SLOTS: usize = scaled(1 << 16, 16, 2);
+const PROBES: usize = scaled(8, 4, 2);
 
 /// Any thread may search it. Only the holder of the device's lock changes it.
 #[derive(Debug)]

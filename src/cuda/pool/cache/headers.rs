@@ -3,6 +3,7 @@
 use core::num::{NonZeroU32, NonZeroU64};
 use std::sync::OnceLock;
 
+use super::scaled;
 use crate::cuda::order::{HomeStream, TimelineId};
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Relaxed};
 
@@ -124,7 +125,7 @@ impl BlockHeader {
 }
 
 /// The headers in the first page. Each later page is twice as long as the one before.
-const FIRST: usize = if cfg!(tensalloc_loom) { 4 } else { 64 };
+const FIRST: usize = scaled(64, 4, 4);
 
 /// A table of headers that never moves, and is read without a lock.
 #[derive(Debug)]

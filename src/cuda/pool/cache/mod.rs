@@ -11,3 +11,12 @@ mod stacks;
 pub use directory::Directory;
 pub use headers::{BlockHeader, BlockId, Headers};
 pub use stacks::{Cache, Drain, SharedCaches};
+
+/// The size of a table, which shrinks under loom and shuttle so that a few blocks fill it.
+const fn scaled(shipped: usize, shuttle: usize, loom: usize) -> usize {
+    match (cfg!(tensalloc_loom), cfg!(tensalloc_shuttle)) {
+        (true, _) => loom,
+        (_, true) => shuttle,
+        _ => shipped,
+    }
+}

@@ -6,13 +6,14 @@
 use std::sync::Arc;
 
 use super::headers::{BlockHeader, BlockId, Headers};
+use super::scaled;
 use crate::cuda::order::HomeStream;
 use crate::cuda::pool::policy::Zone;
 use crate::sync::{Acquire, AtomicU64, Relaxed, Release};
 
 /// One bit each in a word. The lower half is for small blocks.
-const SETS: usize = if cfg!(tensalloc_loom) { 2 } else { 64 };
-const WAYS: usize = if cfg!(tensalloc_loom) { 1 } else { 4 };
+const SETS: usize = scaled(64, 2, 2);
+const WAYS: usize = scaled(4, 2, 1);
 
 /// A stack's top: the block's number in the low half, and in the high half a count of changes, which
 /// fails an exchange if the same block has left and come back.

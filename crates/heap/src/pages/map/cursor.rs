@@ -6,7 +6,7 @@
 
 use core::ptr;
 
-use crate::geometry::{HUGE_PAGE, PAGE, scaled};
+use crate::geometry::{HUGE_PAGE, PAGE};
 use crate::os::blank;
 use crate::pages::run::{Page, Run};
 use crate::policy::tuning::{CROWDED_FOR, SEARCHES_PER_SUMMARY};
@@ -33,8 +33,11 @@ impl SearchCursor {
     /// Notes that another thread was first at `page`.
     pub(super) fn note_loss(&self, page: Page) {
         self.crowded_for.set(CROWDED_FOR);
-        // The cursor's address tells apart the threads that lose the same run.
-        let salt = scaled(ptr::from_ref(self).addr() / PAGE, 0) + self.place.get() as usize;
+        // The cursor's address tells apart the threads that lose the same run. It is left out where a
+        // failure must replay.
+        let is_replayed = cfg!(any(tensalloc_loom, tensalloc_shuttle));
+        let address = if is_replayed { 0 } else { ptr::from_ref(self).addr() };
+        let salt = address / PAGE + self.place.get() as usize;
         self.place.set((page + salt).scatter() as u32);
     }
 
