@@ -15,11 +15,15 @@ pub fn main() {
     println!(
         "cargo::rustc-check-cfg=cfg(has_heap, is_sanitized, linux_back_end, tensalloc_shrunk)"
     );
+    println!("cargo::rustc-check-cfg=cfg(is_thread_sanitized)");
     if ported {
         println!("cargo::rustc-cfg=has_heap");
     }
-    if env::var_os("CARGO_CFG_SANITIZE").is_some() {
+    if let Ok(sanitizers) = env::var("CARGO_CFG_SANITIZE") {
         println!("cargo::rustc-cfg=is_sanitized");
+        if sanitizers.split(',').any(|sanitizer| sanitizer == "thread") {
+            println!("cargo::rustc-cfg=is_thread_sanitized");
+        }
     }
     if env::var_os("CARGO_CFG_TENSALLOC_SHUTTLE").is_some() {
         println!("cargo::rustc-cfg=tensalloc_shrunk");

@@ -1,6 +1,6 @@
 //! The reference counts of one storage.
 
-use crate::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release, fence};
+use crate::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release, fence, sanitizer};
 
 const STRONG: u64 = 1;
 const WEAK: u64 = 1 << 32;
@@ -99,6 +99,7 @@ impl Counts {
         }
         // Acquire pairs with the subtraction above and the one in `drop_weak`.
         fence(Acquire);
+        sanitizer::note_acquire(&self.0);
         if before.is_unique() { Left::Nothing } else { Left::Weak }
     }
 
@@ -114,6 +115,7 @@ impl Counts {
         if last {
             // Acquire pairs with the subtraction above.
             fence(Acquire);
+            sanitizer::note_acquire(&self.0);
         }
         last
     }

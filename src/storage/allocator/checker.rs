@@ -16,8 +16,8 @@ const ABSENT: u8 = 0;
 const PRESENT: u8 = 1;
 const UNKNOWN: u8 = 2;
 
-static CHECKER: AtomicU8 = AtomicU8::new(if cfg!(tensalloc_loom) {
-    // Loom's models must take the same steps in every run.
+static CHECKER: AtomicU8 = AtomicU8::new(if cfg!(any(tensalloc_loom, tensalloc_tsan)) {
+    // Loom's models must take the same steps in every run, and `scripts/tsan.sh` is there to test the heap.
     ABSENT
 } else if cfg!(tensalloc_shuttle) {
     // Shuttle's threads take turns on one real thread, and would share that thread's cache in the heap.

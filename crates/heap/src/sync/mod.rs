@@ -11,6 +11,7 @@ pub mod counted;
 pub mod modelled;
 #[cfg(tensalloc_loom)]
 mod mutation;
+pub mod sanitizer;
 #[cfg(tensalloc_shuttle)]
 pub mod scheduled;
 
@@ -55,6 +56,7 @@ pub use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 #[cfg(not(tensalloc_loom))]
 #[inline]
 pub fn light_fence() {
+    sanitizer::note_light_fence();
     core::sync::atomic::compiler_fence(SeqCst);
 }
 #[cfg(tensalloc_loom)]

@@ -30,7 +30,7 @@ use crate::records::{Id, Record};
 use crate::spans::{Class, Shard, last_byte};
 use crate::sync::{
     Acquire, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Cell, Relaxed, Release, SeqCst, fence,
-    light_fence,
+    light_fence, sanitizer,
 };
 
 /// The states of the token. `ROBBED` is free for the owner alone.
@@ -176,6 +176,7 @@ impl Theft<'_> {
     ///
     /// Every thread has passed a fence since the theft began.
     pub unsafe fn finish(self, mut give: impl FnMut(Class, &[Cell<usize>])) {
+        sanitizer::note_fence_of_all_threads();
         Class::all().for_each(|class| give(class, self.0.bins.steal(class)));
     }
 }
