@@ -90,6 +90,21 @@ fn it_may_be_dropped_while_any_two_streams_use_it_and_the_host_never_waits() -> 
 }
 
 #[test]
+fn a_lent_stream_can_still_capture_it_after_another_is_lent() -> Outcome {
+    let _sim = stalled();
+    let (pool, kernels) = (Pool::new(0)?, Kernels::load()?);
+    let (first, second) = (pool.stream()?, pool.stream()?);
+    let (earlier, later) = (lent(&first)?, lent(&second)?);
+    let mut buffer = Buffer::<u32>::zeroed(&second, 4)?;
+    let (graph, filled) = first.capture(|| Ok(kernels.fill(earlier, &mut buffer, 7)))?;
+    filled?;
+    // SAFETY: all other work on the buffer is on this stream.
+    unsafe { graph.launch(&second) }?;
+    assert_eq!(later.clone_dtoh(&buffer)?, [7; 4]);
+    Ok(())
+}
+
+#[test]
 fn without_the_waits_the_simulator_sees_the_race() -> Outcome {
     let sim = stalled();
     let (own, visitor) = (Pool::new(0)?.stream()?, cudarc_stream(0)?);

@@ -112,6 +112,33 @@ fn a_trim_leaves_intact_the_capture_that_a_block_was_freed_in() -> Outcome {
 }
 
 #[test]
+fn a_trim_waits_for_the_copy_of_a_block_that_has_just_been_freed() -> Outcome {
+    let _sim = stalled();
+    let (pool, stream) = (PinnedPool::new(0)?, cudarc_stream(0)?);
+    let block = builder(&pool).stream(Stream::new(stream.clone())).zeroed(2 * MIB)?;
+    let _copy = upload(&stream, &block)?;
+    drop(block);
+    assert_eq!(pool.trim(), 2 * MIB);
+    Ok(())
+}
+
+#[test]
+fn the_host_waits_as_a_block_enters_a_capture_and_no_stream_outside_may_follow() -> Outcome {
+    let sim = stalled();
+    let (pool, outside, capturing) = (PinnedPool::new(0)?, cudarc_stream(0)?, cudarc_stream(0)?);
+    let block = builder(&pool).stream(Stream::new(outside.clone())).zeroed(64)?;
+    let _copy = upload(&outside, &block)?;
+    capturing.begin_capture(Mode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+    block.record_use(&Stream::new(capturing.clone()))?;
+    // This races unless the copy is known to be complete.
+    sim.host_access(block.as_ptr(), 64, true);
+    assert!(matches!(block.record_use(block.stream()), Err(Error::Unsupported(_))));
+    let flags = Flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    assert!(capturing.end_capture(flags)?.is_some());
+    Ok(())
+}
+
+#[test]
 fn a_second_stream_follows_the_first_even_on_another_device() -> Outcome {
     let _sim = stalled();
     let (pool, near, far) = (PinnedPool::new(0)?, cudarc_stream(0)?, cudarc_stream(1)?);

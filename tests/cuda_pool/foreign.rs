@@ -1,5 +1,6 @@
 //! Streams that the pool does not own, and blocks that are known by pointer.
 
+use std::collections::HashSet;
 use std::ffi::c_void;
 use std::{ptr, thread};
 
@@ -98,6 +99,23 @@ fn dead_streams_are_forgotten() -> Outcome {
             sim.complete();
         }
         assert!(pool.records() < 300, "{}", pool.records());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_live_stream_that_was_forgotten_is_not_taken_for_another() -> Outcome {
+    on(stalled(), |sim, pool| {
+        pool.set_stream_waits(false);
+        // More than the pool remembers while they are idle.
+        let streams = (0..150).map(|_| Foreign::new()).collect::<Outcome<Vec<_>>>()?;
+        let use_once = |stream: &Foreign| scratch(&on_handle(pool, stream.handle()), 2 * MIB);
+        for stream in &streams {
+            use_once(stream)?;
+            sim.complete();
+        }
+        let pending = streams.iter().map(use_once).collect::<Outcome<HashSet<_>>>()?;
+        assert_eq!(pending.len(), streams.len());
         Ok(())
     })
 }

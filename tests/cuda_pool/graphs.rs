@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::{ptr, thread};
 
-use cuda_sim::{Config, Kind, Sim};
+use cuda_sim::{Config, Failure, Kind, Sim};
 use cudarc::driver::CudaContext;
 use tensalloc::Storage;
 use tensalloc::cuda::{Graph, Pool, PoolStream};
@@ -200,6 +200,43 @@ fn work_between_two_captures_is_waited_for() -> Outcome {
 }
 
 #[test]
+fn a_storage_is_not_reused_before_a_foreign_streams_work_between_two_captures() -> Outcome {
+    on_each(|sim, pool| {
+        let stream = Foreign::new()?;
+        // SAFETY: the stream outlives the storage.
+        let builder = builder(pool, unsafe { Stream::from_raw(stream.handle()) });
+        let (_, block) = capture(&stream, || Ok(builder.zeroed(LEN)?))?;
+        let address = block.as_ptr().addr();
+        write(stream.handle(), block.as_ptr(), LEN)?;
+        capture(&stream, || {
+            drop(block);
+            Ok(())
+        })?;
+        // The graphs are gone, but nothing has told the host that the write is done.
+        sim.complete();
+        assert_ne!(scratch(&pool.stream()?.builder(), LEN)?, address);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_block_keeps_a_dropped_stream_that_a_capture_does_not_wait_for() -> Outcome {
+    on(stalled(), |sim, pool| {
+        let [home, dropped, capturing] = [pool.stream()?, pool.stream()?, pool.stream()?];
+        let block = home.builder().zeroed(LEN)?;
+        let address = block.as_ptr().addr();
+        block.record_use(&dropped)?;
+        write(dropped.handle(), block.as_ptr(), LEN)?;
+        drop(dropped);
+        capturing.capture(|| block.record_use(&capturing))?;
+        sim.complete();
+        drop(block);
+        assert_eq!(scratch(&home.builder(), LEN)?, address);
+        Ok(())
+    })
+}
+
+#[test]
 fn a_capture_ends_however_its_closure_does() -> Outcome {
     on_each(|sim, pool| {
         let stream = pool.stream()?;
@@ -265,6 +302,50 @@ fn a_graph_outlives_its_pool_and_then_all_is_given_back() -> Outcome {
         drop(graph);
         assert_no_memory_is_held(&sim);
     }
+    Ok(())
+}
+
+/// Drops `graph`, and keeps the driver from saying that it is gone. A real one says so a little later.
+fn drop_unreported(sim: &Sim, graph: Graph) {
+    sim.fail(Failure::of("cuGraphExecDestroy").silently());
+    drop(graph);
+}
+
+#[test]
+fn a_pool_that_goes_just_after_its_graph_gives_all_back() -> Outcome {
+    on_each(|sim, pool| {
+        let stream = pool.stream()?;
+        let (graph, ()) = stream.capture(|| stream.builder().zeroed(LEN).map(drop))?;
+        launch(&graph, &stream)?;
+        drop_unreported(sim, graph);
+        assert_eq!(trimmed(pool), LEN);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_pool_that_goes_leaves_the_memory_of_a_launch_that_it_cannot_wait_for() -> Outcome {
+    let sim = Sim::new(stalled());
+    let stream = Pool::new(0)?.stream()?;
+    let (graph, ()) = stream.capture(|| stream.builder().zeroed(LEN).map(drop))?;
+    launch(&graph, &stream)?;
+    sim.fail(Failure::of("cuEventSynchronize"));
+    drop((graph, stream));
+    assert_eq!(sim.physical_bytes(0), LEN as u64);
+    Ok(())
+}
+
+#[test]
+fn a_pool_that_goes_just_after_its_graph_unmaps_nothing_under_an_unseen_stream() -> Outcome {
+    let sim = Sim::new(stalled());
+    let (pool, unseen) = (Pool::new(0)?, Foreign::new()?);
+    let stream = pool.stream()?;
+    let (graph, block) = stream.capture(|| Ok(allocate(&pool, stream.handle(), LEN).unwrap()))?;
+    write(unseen.handle(), block, LEN)?;
+    free(&pool, block)?;
+    drop_unreported(&sim, graph);
+    drop((stream, pool));
+    sim.assert_clean();
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cuda_sim::{Failure, Kind, Sim};
 use cudarc::driver::CudaContext;
-use tensalloc::cuda::Pool;
+use tensalloc::cuda::{Pool, PoolStream};
 use tensalloc::storage::{Error, Stream};
 
 use crate::support::*;
@@ -125,9 +125,14 @@ fn a_dropped_streams_memory_serves_others_and_the_stream_is_destroyed() -> Outco
 
 #[test]
 fn a_long_lived_block_does_not_keep_every_stream_that_has_used_it() -> Outcome {
-    let kinds: [fn(&Pool) -> Outcome<Stream>; 2] = [
+    let kinds: [fn(&Pool) -> Outcome<Stream>; 3] = [
         |pool| Ok(Stream::clone(&*pool.stream()?)),
         |_| Ok(Stream::new(CudaContext::new(0)?.new_stream()?)),
+        |pool| {
+            // SAFETY: nothing captures.
+            let adopted = unsafe { pool.adopt_stream(CudaContext::new(0)?.new_stream()?) }?;
+            Ok(Stream::clone(&adopted))
+        },
     ];
     kinds.into_iter().try_for_each(|new_stream| {
         on(stalled(), |sim, pool| {
@@ -145,6 +150,64 @@ fn a_long_lived_block_does_not_keep_every_stream_that_has_used_it() -> Outcome {
             assert_eq!(sim.stats().streams, 1);
             Ok(())
         })
+    })
+}
+
+/// Has `middle` write a block after a later stream has used it, and then reuses the block. The caller keeps
+/// the driver's stream alive.
+fn write_late_and_reuse(pool: &Pool, middle: PoolStream) -> Outcome {
+    let (home, last, handle) = (pool.stream()?.builder(), pool.stream()?, middle.handle());
+    let block = home.zeroed(LEN)?;
+    block.record_use(&middle)?;
+    drop(middle);
+    block.record_use(&last)?;
+    write(handle, block.as_ptr(), LEN)?;
+    let address = block.as_ptr().addr();
+    drop(block);
+    assert_eq!(scratch(&home, LEN)?, address);
+    Ok(())
+}
+
+#[test]
+fn a_block_keeps_an_earlier_stream_that_is_still_held() -> Outcome {
+    on(stalled(), |_, pool| {
+        let held = pool.stream()?;
+        write_late_and_reuse(pool, held.clone())
+    })
+}
+
+#[test]
+fn a_block_keeps_an_earlier_stream_that_is_lent_to_cudarc() -> Outcome {
+    on(stalled(), |_, pool| {
+        let middle = pool.stream()?;
+        // SAFETY: nothing captures.
+        let _lent = unsafe { middle.cudarc() }?.clone();
+        write_late_and_reuse(pool, middle)
+    })
+}
+
+#[test]
+fn a_block_keeps_an_earlier_adopted_stream_that_its_maker_holds() -> Outcome {
+    on(stalled(), |_, pool| {
+        let theirs = CudaContext::new(0)?.new_stream()?;
+        // SAFETY: nothing captures.
+        write_late_and_reuse(pool, unsafe { pool.adopt_stream(theirs.clone()) }?)
+    })
+}
+
+#[test]
+fn neighbours_that_were_freed_behind_different_streams_are_reused_after_both() -> Outcome {
+    on(stalled(), |_, pool| {
+        let home = pool.stream()?.builder();
+        let blocks = [home.zeroed(LEN)?, home.zeroed(LEN)?];
+        let address = blocks[0].as_ptr().addr();
+        for block in blocks {
+            let user = pool.stream()?;
+            block.record_use(&user)?;
+            write(user.handle(), block.as_ptr(), LEN)?;
+        }
+        assert_eq!(scratch(&home, 2 * LEN)?, address);
+        Ok(())
     })
 }
 

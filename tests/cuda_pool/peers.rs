@@ -1,9 +1,11 @@
 //! One pool's memory on another device's streams.
 
+use std::ptr::NonNull;
+
 use cuda_sim::{Config, Sim};
 use tensalloc::cuda::Pool;
 use tensalloc::internal::cuda::{Address, Context, OwnedStream, StreamRef};
-use tensalloc::storage::{Error, Stream};
+use tensalloc::storage::{Allocator, Error, Stream};
 
 use crate::support::*;
 
@@ -40,6 +42,18 @@ fn a_peers_stream_gets_access_and_is_waited_for() -> Outcome {
 }
 
 #[test]
+fn a_peers_stream_is_given_no_spare_event_of_the_pools_device() -> Outcome {
+    on_each(|sim, pool| {
+        scratch(&pool.stream()?.builder(), LEN)?;
+        assert_eq!((trimmed(pool), sim.stats().events), (0, 1));
+        let peer = Pool::new(1)?.stream()?;
+        scratch(&builder(pool, Stream::clone(&peer)), LEN)?;
+        sim.assert_clean();
+        Ok(())
+    })
+}
+
+#[test]
 fn without_peer_access_only_copies_cross() -> Outcome {
     on(Config { peer_access: false, ..stalled() }, |_, pool| {
         assert!(matches!(pool.grant_access(1), Err(Error::Unsupported(_))));
@@ -51,6 +65,27 @@ fn without_peer_access_only_copies_cross() -> Outcome {
         assert!(matches!(refused, Err(Error::Unsupported(_))), "{refused:?}");
         let copy = peer.builder().copy_of(&pool.stream()?.builder().filled(3, 9)?)?;
         assert_eq!(download(&copy)?, [9; 3]);
+        Ok(())
+    })
+}
+
+#[test]
+fn an_unidentified_stream_may_be_of_a_gpu_that_has_only_copied() -> Outcome {
+    on(Config { peer_access: false, ..stalled() }, |_, pool| {
+        let (home, other) = (pool.stream()?, Pool::new(1)?);
+        let (known, unknown) = (other.stream()?, other.stream()?);
+        let copy = known.builder().copy_of(&home.builder().zeroed(LEN)?)?;
+        let block = allocate(pool, home.handle(), LEN)?;
+        home.synchronize()?;
+        known.synchronize()?;
+        let end = |pool: &Pool, at| (pool.device(), NonNull::new(at).unwrap());
+        // SAFETY: both blocks are idle, and the stream outlives them.
+        unsafe {
+            other.copy(end(pool, block), end(&other, copy.as_ptr()), LEN, &unknown)?;
+            pool.record_pointer(block, unknown.handle(), None)?;
+        }
+        free(pool, block)?;
+        assert_eq!(trimmed(pool), 0);
         Ok(())
     })
 }

@@ -126,6 +126,20 @@ fn growth_a_shortage_and_a_trim_leave_another_threads_capture_intact() -> Outcom
 }
 
 #[test]
+fn the_device_is_not_asked_during_a_capture_that_was_seen_but_not_announced() -> Outcome {
+    on_each(|sim, pool| {
+        let (capturing, captures) = (Foreign::new()?, Captures::Announced);
+        capturing.driver().begin_capture(CaptureMode::Global)?;
+        for stream in [&capturing, &Foreign::new()?, &Foreign::new()?] {
+            give(pool, take(pool, stream.handle(), LEN, captures)?)?;
+        }
+        assert_eq!(sim.calls("cuCtxRecordEvent"), 0);
+        capturing.driver().end_capture()?;
+        Ok(())
+    })
+}
+
+#[test]
 fn a_live_graph_does_not_keep_other_memory_from_a_trim() -> Outcome {
     on_each(|_, pool| {
         let (stream, unseen) = (Foreign::new()?, Foreign::new()?);
@@ -267,6 +281,28 @@ fn a_trim_waits_for_a_peer_that_may_be_using_the_memory() -> Outcome {
         give(pool, block)?;
         assert_eq!((trimmed(pool), peer.is_idle()?), (0, true));
         Ok(())
+    })
+}
+
+#[test]
+fn a_surplus_stitch_that_a_peer_may_be_using_stays_mapped() -> Outcome {
+    on(Config { schedule: Schedule::Eager, capacity: 1 << 30, ..stalled() }, |sim, pool| {
+        let peer = StreamRef::legacy(Context::open(1)?);
+        pool.grant_access(1)?;
+        // SAFETY: null is the default stream.
+        let make =
+            |len| unsafe { pool.allocate_pointer(len, ptr::null_mut(), Captures::Announced) };
+        let blocks = (0..200).map(|_| make(2 * MIB)).collect::<Result<Vec<_>, _>>()?;
+        blocks.iter().step_by(2).try_for_each(|&gap| give(pool, gap).map(drop))?;
+        // Stitches of all these sizes take more than three quarters of the 5 GiB of addresses that there are.
+        for len in (75..=100).map(|handles| handles * 2 * MIB) {
+            let block = make(len)?;
+            // SAFETY: all work is on the peer's stream.
+            unsafe { peer.fill(Address(block.addr() as u64), len, 2) }?;
+            give(pool, block)?;
+        }
+        assert_eq!(sim.calls("cuMemUnmap"), 0);
+        blocks.iter().skip(1).step_by(2).try_for_each(|&kept| give(pool, kept).map(drop))
     })
 }
 
