@@ -1,8 +1,10 @@
 //! `cargo fuzzer` builds the fuzz targets with coverage, runs them, and ends with a line for each.
 
+mod checkout;
 mod corpus;
 mod planted;
 mod run;
+mod seeds;
 mod target;
 mod tree;
 

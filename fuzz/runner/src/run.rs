@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::corpus;
 use crate::target::Target;
 use crate::tree::{Build, Tree};
+use crate::{corpus, seeds};
 
 #[derive(Clone, Copy)]
 pub enum Job {
@@ -56,7 +56,7 @@ pub fn run(tree: &Tree, target: &Target, job: Job) -> Result<Outcome> {
         Job::Explore(_) => corpus::known(tree, target)?,
         Job::Replay(_) | Job::Trial(_) => {
             let inputs = scratch.join("inputs");
-            corpus::unpack(tree, target, &inputs)?;
+            seeds::unpack(tree.root(), &target.name, &inputs)?;
             inputs
         }
     };

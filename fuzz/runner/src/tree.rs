@@ -5,8 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
+use crate::checkout;
 use crate::target::Target;
 
 /// A counter on each edge of the control flow, which stable Rust can add. Comparisons are not traced:
@@ -35,8 +36,11 @@ pub struct Tree(PathBuf);
 impl Tree {
     /// The tree that this program was built from.
     pub fn checkout() -> Self {
-        let runner = Path::new(env!("CARGO_MANIFEST_DIR"));
-        Self(runner.ancestors().nth(2).expect("the runner is in fuzz/runner").into())
+        Self(checkout::root().into())
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
     }
 
     pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
@@ -53,21 +57,11 @@ impl Tree {
         Ok(folder)
     }
 
-    /// A copy of the files that git does not ignore. Only those that differ from the last copy are
-    /// written, so only they are compiled again.
+    /// A copy of the files that git does not ignore.
     pub fn copy(&self) -> Result<Self> {
         let copy = Self(self.path("target/fuzz/copy"));
-        let mut git = Command::new("git");
-        git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
-        let listing = git.current_dir(&self.0).output().context("cannot run git")?;
-        ensure!(listing.status.success(), "{} is not a git checkout", self.0.display());
-        let listing = String::from_utf8(listing.stdout)?;
-        for file in listing.split('\0').filter(|file| self.path(file).is_file()) {
-            let (bytes, to) = (fs::read(self.path(file))?, copy.path(file));
-            if fs::read(&to).ok().as_ref() != Some(&bytes) {
-                fs::create_dir_all(to.parent().expect("it is in the copy"))?;
-                fs::write(to, bytes)?;
-            }
+        for file in checkout::files(&self.0)? {
+            checkout::update(&copy.path(&file), &fs::read(self.path(&file))?)?;
         }
         Ok(copy)
     }

@@ -1,18 +1,23 @@
 //! The process's one heap, behind [`Tensalloc`].
 
-#[cfg_attr(all(has_heap, not(tensalloc_loom)), path = "native/mod.rs")]
-#[cfg_attr(any(not(has_heap), tensalloc_loom), path = "fallback.rs")]
-mod backend;
+#[cfg(any(not(has_heap), tensalloc_loom))]
+mod fallback;
 pub mod figures;
 #[cfg(has_heap)]
 mod headcount;
+#[cfg(all(has_heap, not(tensalloc_loom)))]
+mod native;
 #[cfg(has_heap)]
 pub mod observer_slot;
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::time::Duration;
 
+#[cfg(any(not(has_heap), tensalloc_loom))]
+use self::fallback as backend;
 use self::figures::{Settings, Stats, ThreadStats};
+#[cfg(all(has_heap, not(tensalloc_loom)))]
+use self::native as backend;
 use crate::huge_pages::HugePages;
 
 #[cfg(all(has_heap, not(tensalloc_loom)))]
