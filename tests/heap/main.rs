@@ -6,6 +6,7 @@ mod bound;
 mod limits;
 mod model;
 mod moving;
+mod pinned;
 mod reclaim;
 mod sequences;
 mod stress;

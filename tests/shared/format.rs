@@ -34,6 +34,16 @@ fn word(file: &File, at: u64) -> u64 {
     u64::from_ne_bytes(bytes)
 }
 
+fn is_locked(file: &File, byte: libc::off_t) -> bool {
+    // SAFETY: `flock` is plain integers, and the call touches nothing else.
+    unsafe {
+        let mut lock: libc::flock = core::mem::zeroed();
+        (lock.l_type, lock.l_start, lock.l_len) = (libc::F_WRLCK as _, byte, 1);
+        assert_eq!(libc::fcntl(file.as_raw_fd(), libc::F_GETLK, &raw mut lock), 0);
+        lock.l_type != libc::F_UNLCK as _
+    }
+}
+
 fn memfd(contents: &[u8], seals: SealFlags) -> File {
     let mut file =
         File::from(rustix::fs::memfd_create("tensalloc", MemfdFlags::ALLOW_SEALING).unwrap());
@@ -99,6 +109,9 @@ fn a_pools_segment_and_its_ticket_are_written_in_version_2() {
     assert_eq!(word(&file, stamps + 8), 1 << 32);
     assert_eq!([0, 1, 2].map(|nth| word(&file, leases + 8 * nth) != 0), [true, true, false]);
     assert_eq!([0, 1].map(|nth| word(&file, ledgers + nth * table + 8)), [1, 2]);
+    assert_eq!([0, 1, 2, 3].map(|byte| is_locked(&file, byte)), [false, true, true, false]);
+    let seals = rustix::fs::fcntl_get_seals(&file).unwrap();
+    assert!(seals.contains(SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL));
 
     let storage = Pool::named(scratch.namespace.clone()).zeroed(7).unwrap();
     let text = Ticket::issue(&storage, MINUTE).unwrap().to_string();
@@ -129,6 +142,24 @@ fn version_1_is_read() {
     let mut channel = Channel::new(ours);
     assert_eq!(read(&channel.recv().unwrap().unwrap()), b"ab");
     assert_eq!(read(&channel.recv().unwrap().unwrap()), b"ef");
+    send(&theirs, &message(1, 0, 10, 4, 2), &[]);
+    assert_error!(channel.recv(), Error::Refused(Refusal::UnknownSegment));
+    send(&theirs, &message(1, 0, 0, 0, 0), &[]);
+    assert!(channel.recv().unwrap().unwrap().as_ptr().addr().is_multiple_of(64));
+}
+
+#[test]
+fn a_ticket_for_a_part_that_has_no_room_is_an_error_and_not_sigbus() {
+    let scratch = Scratch::new();
+    fs::write(scratch.file("x"), segment(1, 1 << 20, 0xab, [1, in_a_minute()], b"")).unwrap();
+    File::options().write(true).open(scratch.file("x")).unwrap().set_len(64 + (1 << 20)).unwrap();
+    let ticket: Ticket =
+        "tensalloc:1:x:0:1048576:00000000000000ab:0000000000000001".parse().unwrap();
+    Child::fork(|| {
+        refuse_room();
+        assert_error!(ticket.redeem(&scratch.namespace), Error::NoSpace { .. });
+    })
+    .join();
 }
 
 #[test]

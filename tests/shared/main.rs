@@ -8,6 +8,7 @@ mod format;
 mod kill;
 mod limits;
 mod named;
+mod parcels;
 mod reclaim;
 mod recycle;
 mod support;

@@ -154,3 +154,38 @@ fn a_pool_and_its_storages_survive_their_segment_being_cut_short() {
     assert!(is_all(&pool.copy_of_slice(&[7u8; 100]).unwrap(), 7));
     drop(storage);
 }
+
+#[test]
+fn a_pools_spare_chunks_go_when_it_is_dropped_and_not_when_a_childs_copy_is() {
+    let _scratch = Scratch::new();
+    let mut pool = Some(Pool::anonymous());
+    let [kept, spare] = [1, 2].map(|mark| marked(pool.as_ref().unwrap(), BIG, mark));
+    drop(spare);
+    let before = held().bytes;
+    Child::fork(|| drop(pool.take())).join();
+    assert_eq!(held().bytes, before);
+    drop(pool);
+    assert!(held().bytes < before - 100 * KIB as u64 && is_all(&kept, 1));
+}
+
+#[test]
+fn a_receiver_keeps_a_segment_only_while_its_pool_may_send_more() {
+    let _scratch = Scratch::new();
+    let (mut sender, mut receiver) = Channel::pair().unwrap();
+    for is_held in [true, false] {
+        let pool = Pool::anonymous();
+        sender.send(&marked(&pool, BIG, 1)).unwrap();
+        let storage = receiver.recv().unwrap().filter(|_| is_held);
+        // A channel keeps the segment of its last storage, so this takes that one's place.
+        let other = Pool::anonymous();
+        sender.send(&marked(&other, 1, 1)).unwrap();
+        let _last = receiver.recv().unwrap();
+        let both = held().mappings;
+        drop(pool);
+        match storage {
+            Some(storage) => drop(storage),
+            None => tensalloc::internal::shared::sweep(),
+        }
+        assert!(held().mappings < both, "{:?}", held());
+    }
+}

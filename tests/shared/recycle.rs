@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::Resource;
 use tensalloc::Storage;
@@ -21,19 +21,6 @@ fn faults() -> i64 {
         libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
         usage.ru_minflt
     }
-}
-
-fn eventually(condition: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < MINUTE, "{:?}", held());
-        std::thread::sleep(Duration::from_millis(5));
-    }
-}
-
-/// Whether the pool's next storage of that length is at `address`.
-fn is_reused(pool: &Pool, address: *mut u8, len: usize) -> bool {
-    pool.for_overwrite(len).unwrap().as_ptr() == address
 }
 
 /// Fails unless a hundred calls take next to no page fault, once as many have warmed up.
@@ -157,6 +144,26 @@ fn what_a_fork_copied_is_reused_once_both_sides_have_let_go() {
 }
 
 #[test]
+fn a_child_that_drops_one_inherited_storage_keeps_the_others() {
+    let _scratch = Scratch::new();
+    let pool = Pool::anonymous();
+    let mut storages = vec![marked(&pool, MIB, 1), marked(&pool, MIB, 2)];
+    let (mut ours, mut theirs) = UnixStream::pair().unwrap();
+    let child = Child::fork(|| {
+        storages.pop();
+        theirs.write_all(&[0]).unwrap();
+        theirs.read_exact(&mut [0]).unwrap();
+        assert!(is_all(&storages[0], 1));
+    });
+    ours.read_exact(&mut [0]).unwrap();
+    drop(storages);
+    pool.trim();
+    let _later = [3, 4].map(|mark| marked(&pool, MIB, mark));
+    ours.write_all(&[0]).unwrap();
+    child.join();
+}
+
+#[test]
 fn what_a_killed_holder_had_is_reused() {
     let _scratch = Scratch::new();
     let (pool, mut addresses) = (Pool::anonymous(), HashSet::new());
@@ -192,7 +199,12 @@ fn a_holder_that_can_open_no_ledger_is_still_counted() {
         let received = receiver.recv().unwrap().unwrap();
         let address = received.as_ptr();
         assert!(!is_reused(&pool, address, MIB) && is_all(&received, 2));
-        drop(received);
+        let mut received = Some(received);
+        Child::fork(|| drop(received.take())).join();
+        assert!(!is_reused(&pool, address, MIB), "a child's copy took off its parent's count");
+        // Nor can this side tell whether that child is gone, so only a later storage comes back.
+        sender.send(&marked(&pool, MIB, 3)).unwrap();
+        let address = receiver.recv().unwrap().unwrap().as_ptr();
         assert!(is_reused(&pool, address, MIB));
     })
     .join();
@@ -244,7 +256,7 @@ fn a_killed_producer_leaves_its_consumer_only_what_that_holds() {
 fn a_daemon_that_closes_its_descriptors_keeps_its_bytes_and_harms_no_other_file() {
     let scratch = Scratch::new();
     let pool = Pool::anonymous();
-    let mut storage = Some(marked(&pool, MIB, 7));
+    let mut storages = vec![marked(&pool, MIB, 7), marked(&pool, MIB, 8)];
     let (closed, reused) = (scratch.path.join("closed"), scratch.path.join("reused"));
     let daemon = Child::fork(|| {
         let own = scratch.path.join("own");
@@ -252,16 +264,17 @@ fn a_daemon_that_closes_its_descriptors_keeps_its_bytes_and_harms_no_other_file(
         let own = std::fs::File::options().read(true).write(true).open(own).unwrap();
         // SAFETY: every inherited descriptor now leads to that file, and the test uses none of them.
         (3..64).for_each(|fd| _ = unsafe { libc::dup2(own.as_raw_fd(), fd) });
+        storages.pop();
         std::fs::write(&closed, "").unwrap();
         eventually(|| reused.exists());
-        assert!(is_all(&storage.take().unwrap(), 7));
+        assert!(is_all(&storages.remove(0), 7));
         Pool::anonymous().zeroed(MIB).unwrap();
         pool.trim();
         assert!(std::fs::read(scratch.path.join("own")).unwrap() == vec![5; 20 * MIB]);
     });
     eventually(|| closed.exists());
-    drop(storage);
-    let _later = marked(&pool, MIB, 9);
+    drop(storages);
+    let _later = [9, 10].map(|mark| marked(&pool, MIB, mark));
     std::fs::write(&reused, "").unwrap();
     daemon.join();
 }

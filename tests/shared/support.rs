@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
 use tensalloc::Storage;
@@ -126,6 +126,19 @@ pub fn marked(pool: &Pool, len: usize, mark: u8) -> Storage {
 
 pub fn is_all(storage: &Storage, byte: u8) -> bool {
     read(storage) == vec![byte; storage.len()]
+}
+
+/// Whether the pool's next storage of that length is at `address`.
+pub fn is_reused(pool: &Pool, address: *mut u8, len: usize) -> bool {
+    pool.for_overwrite(len).unwrap().as_ptr() == address
+}
+
+pub fn eventually(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < MINUTE, "{:?}", held());
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// What this process has of segments.

@@ -204,3 +204,13 @@ fn threads_write_disjoint_parts() {
 fn a_split_past_the_end_panics() {
     let _ = Storage::zeroed(8).unwrap().into_view_mut::<u32>().unwrap().split_off(3);
 }
+
+#[test]
+fn counts_and_identity_follow_the_memory() {
+    let (storage, other) = (Storage::zeroed(8).unwrap(), Storage::zeroed(8).unwrap());
+    let (view, weak) = (storage.view(4..).unwrap(), storage.downgrade());
+    assert!(view.shares_memory_with(&storage) && !view.shares_memory_with(&other));
+    assert_eq!(weak.strong_count(), 2);
+    drop((storage, view));
+    assert_eq!(weak.strong_count(), 0);
+}

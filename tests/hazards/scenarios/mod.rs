@@ -1,6 +1,7 @@
 //! The scenarios, a module for each kind of hazard.
 
 mod addresses;
+mod back_end;
 mod cgroup;
 mod cliffs;
 mod failures;
@@ -11,6 +12,7 @@ mod idle;
 mod layouts;
 mod leftovers;
 mod limits;
+mod misuse;
 mod placement;
 mod platforms;
 mod privileges;
@@ -34,7 +36,9 @@ pub const GROUPS: &[&[Scenario]] = &[
     fork::SCENARIOS,
     threads::SCENARIOS,
     layouts::SCENARIOS,
+    misuse::SCENARIOS,
     platforms::SCENARIOS,
+    back_end::SCENARIOS,
     failures::SCENARIOS,
     addresses::SCENARIOS,
     cgroup::SCENARIOS,

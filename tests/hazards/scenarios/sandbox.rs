@@ -1,6 +1,5 @@
 //! System-call filters, as systemd and Docker install them.
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 use syscalls::Sysno;
 
 use super::platforms::use_every_mechanism;
@@ -8,6 +7,7 @@ use crate::support::block::{self, Block, Touch};
 use crate::support::chain::Chain;
 use crate::support::process::{self, BareThread, Fork, Limit, check};
 use crate::support::runner::{Scenario, scenario};
+use crate::support::seccomp::{filter, refusal};
 use crate::support::{GIB, MIB, assert_shrinks_to, assert_under, measure};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -19,23 +19,6 @@ pub const SCENARIOS: &[Scenario] = &[
 
 const ALLOWED: &str = include_str!("../../fixtures/sandbox-calls.txt");
 
-/// Installs a filter with one answer for `calls` and another for the rest.
-fn filter(calls: impl Iterator<Item = Sysno>, listed: u32, others: u32) {
-    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
-    let test = |call: Sysno| {
-        [step(BPF_JMP | BPF_JEQ | BPF_K, call.id() as u32, 1), step(BPF_RET, listed, 0)]
-    };
-    let mut code = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
-    code.extend(calls.flat_map(test));
-    code.push(step(BPF_RET, others, 0));
-    let program = sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
-    // SAFETY: the kernel only reads the program.
-    unsafe {
-        check(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize));
-        check(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER as usize, &program));
-    }
-}
-
 /// Has any call that is not on the list kill the process, and if `hardened` those marked `~` too.
 fn enter_service(hardened: bool) {
     let names =
@@ -45,10 +28,6 @@ fn enter_service(hardened: bool) {
     let calls = names.filter_map(|name| name.parse().ok()).chain([Sysno::clone3]);
     filter(calls, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);
     filter([Sysno::clone3].into_iter(), refusal(libc::ENOSYS), libc::SECCOMP_RET_ALLOW);
-}
-
-fn refusal(errno: libc::c_int) -> u32 {
-    libc::SECCOMP_RET_ERRNO | errno as u32
 }
 
 fn hardened_service_is_not_killed() {

@@ -7,6 +7,7 @@ pub mod kernel;
 pub mod measure;
 pub mod process;
 pub mod runner;
+pub mod seccomp;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

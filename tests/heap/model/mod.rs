@@ -149,6 +149,7 @@ impl Model<'_> {
         // Only in a span does a cold page have a block.
         let hollow = cold.iter().any(|extent| self.heap.usable_size(extent.addr).is_some());
         self.note("a hollowed span", hollow);
+        assert_eq!(self.heap.resident(), self.heap.usage().resident);
         let has_apart = !self.heap.os().state().padding.is_empty();
         self.note("a block mapped apart", has_apart);
 

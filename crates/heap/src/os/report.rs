@@ -38,3 +38,15 @@ pub fn fatal(what: &str, addr: usize) -> ! {
     warn(format_args!("{what} (address {addr:#x})"));
     std::process::abort()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_line_is_cut_before_its_newline() {
+        let mut line = Line { bytes: [b'\n'; 256], len: 0 };
+        (0..3).for_each(|_| line.write_str(&"x".repeat(100)).unwrap());
+        assert_eq!((line.len, line.bytes[254], line.bytes[255]), (255, b'x', b'\n'));
+    }
+}

@@ -51,6 +51,10 @@ mod tests {
             let pages = pages_for(layout);
             let last = offset_in(pages, layout, PAGE - 1);
             assert!(last + size <= pages * PAGE && last >= 15 * CACHE_LINE, "{size}");
+            assert!(
+                offset_in(pages + 2, layout, PAGE - 1) < PAGE,
+                "a free looks at the first page"
+            );
             assert!(pages * PAGE <= size + size / LARGE_FIT_ONE_IN + 2 * PAGE, "{size}");
         }
     }

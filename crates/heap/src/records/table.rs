@@ -131,3 +131,18 @@ impl Head {
         Self(((self.0 >> 32) + 1) << 32 | u64::from(top))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Or a pop that stalled would take a stack with the same top for one that had not changed.
+    #[test]
+    fn a_head_that_has_the_same_top_again_is_another_head() {
+        let mut head = Head(0);
+        for changes in 1..10 {
+            head = head.followed_by(7);
+            assert_eq!(head.0, changes << 32 | 7);
+        }
+    }
+}

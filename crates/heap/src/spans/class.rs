@@ -217,4 +217,17 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn no_index_makes_a_class_past_the_last() {
+        assert_eq!(
+            (Class::nth(CLASSES), Some(Class::from_index(u8::MAX))),
+            (None, Class::all().last())
+        );
+    }
+
+    #[test]
+    fn a_bitmap_has_a_bit_for_each_block() {
+        assert!(Class::all().all(|class| 64 * class.span_words() >= class.span_blocks()));
+    }
 }

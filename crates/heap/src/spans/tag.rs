@@ -42,3 +42,23 @@ impl Tag {
             .then_some(class)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tag_knows_the_starts_of_its_spans_blocks_and_no_other_address() {
+        let start = Page::containing(0x7f12_3456_0000);
+        for class in Class::all() {
+            let tag = Tag::of_span(start, class);
+            for offset in (0..class.span_pages() * PAGE).step_by(8) {
+                let is_block =
+                    offset % class.size() == 0 && offset / class.size() < class.span_blocks();
+                assert_eq!(tag.small_block(start.addr() + offset), is_block.then_some(class));
+            }
+        }
+        assert_eq!(Tag::of_large(start.addr() + 64), Tag(65 << 8));
+        assert_eq!(Tag::of_large(start.addr()).small_block(start.addr()), None);
+    }
+}

@@ -147,4 +147,13 @@ mod tests {
         registry.after_fork(Some(own), &Kernel);
         assert!(own.bins().is_some() && registry.acquire(&Kernel).unwrap().bins().is_some());
     }
+
+    #[test]
+    fn an_owner_differs_from_an_earlier_one_of_the_same_name() {
+        let first = Owner(Owner(0).followed_by(Some(5)));
+        let nobody = Owner(first.followed_by(None));
+        let second = Owner(nobody.followed_by(Some(5)));
+        assert_eq!([first, nobody, second].map(Owner::thread), [Some(5), None, Some(5)]);
+        assert_ne!(first.0, second.0);
+    }
 }

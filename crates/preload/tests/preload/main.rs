@@ -9,6 +9,7 @@
 mod misuse;
 mod programs;
 mod reclaimer;
+mod rust;
 mod support;
 
 use support::{Program, alone, as_glibc, compile_as, preloaded, recorded, stdout};

@@ -86,3 +86,15 @@ pub fn number(path: &[&[u8]]) -> Option<usize> {
     for_each_line(path, |line| number = parse(line))?;
     number
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_that_another_thread_starts_inherits_no_file() {
+        let file = File::open(&[b"/proc/self/", b"maps"]).unwrap();
+        // SAFETY: the descriptor is open.
+        assert_eq!(unsafe { libc::fcntl(file.0 as i32, libc::F_GETFD) }, libc::FD_CLOEXEC);
+    }
+}

@@ -289,4 +289,18 @@ mod tests {
             assert_eq!(first_byte(page), 7);
         }
     }
+
+    #[test]
+    fn a_probe_gets_two_pages_of_its_own_and_is_made_once() {
+        let (probe, mut pages) = (Probe::new(), None);
+        assert!(!probe.passes(|first, second| {
+            pages = Some([first, second]);
+            Some(false)
+        }));
+        let [first, second] = pages.unwrap();
+        assert_eq!(second, Extent { addr: first.addr + page_size(), len: page_size() });
+        // A failed probe may have lost a page to another thread's `mmap`, so it unmaps neither.
+        assert!(is_mapped(first) && is_mapped(second));
+        assert!(!probe.passes(|_, _| unreachable!()));
+    }
 }

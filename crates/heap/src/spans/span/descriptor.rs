@@ -185,3 +185,19 @@ impl Span {
         State(bits).is_empty(class).then(|| unsafe { Claim::assume(run) })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::os::Blank;
+
+    #[test]
+    fn only_the_block_that_was_freed_is_marked_free() {
+        let class = Class::nth(0).unwrap();
+        for freed in [3, 67, class.span_blocks() - 1] {
+            let span = Span::blank();
+            assert_eq!(span.put_bits(class, freed / 64, 1 << (freed % 64)), 1);
+            assert!((0..class.span_blocks()).all(|block| span.is_free(block) == (block == freed)));
+        }
+    }
+}
