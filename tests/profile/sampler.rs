@@ -251,3 +251,26 @@ fn restarts_and_trims_under_busy_threads_corrupt_no_block() {
         assert_eq!(sampler::start(0).unwrap_err().kind(), ErrorKind::InvalidInput);
     });
 }
+
+#[test]
+fn a_child_that_is_forked_during_a_start_or_a_stop_can_stop_and_start() {
+    sampling(MIB, || {
+        thread::spawn(|| {
+            loop {
+                sampler::stop();
+                sampler::start(MIB).unwrap();
+            }
+        });
+        for _ in 0..100 {
+            // SAFETY: the child uses only the heap and the sampler, and leaves by `_exit`.
+            unsafe {
+                let (child, mut status) = (libc::fork(), -1);
+                if child == 0 {
+                    sampler::stop();
+                    libc::_exit(sampler::start(MIB).is_err().into());
+                }
+                assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+            }
+        }
+    });
+}

@@ -99,7 +99,7 @@ pub fn snapshot() -> Option<SampledProfile> {
     muted(|| platform::read_own(None))
 }
 
-/// Stops sampling, and discards the samples.
+/// Stops sampling, and discards the samples. It does nothing while another thread is still inside a start.
 pub fn stop() {
     if let Some(calls) = calls::running() {
         (calls.stop)();

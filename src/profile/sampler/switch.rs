@@ -32,6 +32,14 @@ impl Switch {
         }
     }
 
+    /// For the child of a fork, which lacks any thread that was starting or stopping the sampler.
+    /// `is_on` says how far that thread had got.
+    pub fn after_fork(&self, is_on: bool) {
+        if self.0.load(Relaxed) == CHANGING {
+            self.0.store(if is_on { ON } else { OFF }, Relaxed);
+        }
+    }
+
     fn claim(&self, from: u8) -> bool {
         // Acquire pairs with `settle`.
         self.0.compare_exchange(from, CHANGING, Acquire, Relaxed).is_ok()

@@ -47,6 +47,8 @@ pub fn at_load() {
         return;
     }
     calls::connect(&OWN);
+    // SAFETY: the handler only reads and writes atomics.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     let mut key = 0;
     // SAFETY: `key` is writable.
     if unsafe { libc::pthread_key_create(&mut key, None) } == 0 {
@@ -63,6 +65,14 @@ pub fn at_load() {
                 warn(format_args!("process {} is not profiled: {error}", std::process::id()))
             }
         }
+    }
+}
+
+extern "C" fn in_child() {
+    // Before there is a mapping, the first start may be inside a `OnceLock`. The switch then stays stuck,
+    // so that the child's starts are refused and do not wait for ever.
+    if mapping().is_some() {
+        SWITCH.after_fork(INTERVAL.load(Relaxed) != 0);
     }
 }
 
