@@ -88,6 +88,7 @@ impl Pool {
     ///
     /// Dropping the last clone, stream, graph and storage waits for pending frees and gives the memory
     /// back. What is in a raw block that was never freed, or in a foreign graph that is alive, leaks.
+    /// So may the raw blocks of a graph that was dropped just before, since unseen streams may still use them.
     pub fn new(ordinal: u16) -> Result<Self, Error> {
         Self::with(Context::open(ordinal)?, Arc::default(), None)
     }
