@@ -133,3 +133,15 @@ pub fn sweep() {
         kept::forget_if_closed(&segment);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shared::Pool;
+
+    #[test]
+    fn pools_that_are_gone_are_forgotten() {
+        (0..100).for_each(|_| drop(Pool::anonymous().zeroed(1)));
+        assert!(JANITOR.with(|janitor| janitor.pools.len()) < 20);
+    }
+}

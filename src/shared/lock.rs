@@ -55,3 +55,19 @@ fn control(file: &File, command: c_int, kind: c_int, byte: usize) -> Result<c_in
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A child that another thread forks has the description too.
+    #[test]
+    fn unlocking_frees_a_byte_while_its_description_is_still_open() {
+        let file = tempfile::tempfile().unwrap();
+        let other = reopen(&file).unwrap();
+        try_lock(&file, 1).unwrap();
+        assert!(!is_free(&other, 1) && is_free(&other, 2));
+        unlock(&file, 1);
+        assert!(is_free(&other, 1));
+    }
+}

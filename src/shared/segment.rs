@@ -303,3 +303,20 @@ fn check_length(metadata: &Metadata, layout: Layout) -> Result<(), Refusal> {
     let (expected, actual) = (layout.file_len(), metadata.len());
     if actual < expected { Err(Refusal::Truncated { expected, actual }) } else { Ok(()) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// On a full tmpfs, a write to a table that had no room would be SIGBUS.
+    #[test]
+    fn room_is_taken_for_each_table_before_it_is_written() {
+        let file = File::from(rustix::fs::memfd_create("tables", MemfdFlags::CLOEXEC).unwrap());
+        let (layout, room) =
+            (Layout::recycled(1 << 16), || file.metadata().unwrap().blocks() * 512);
+        let id = initialise(&file, layout).unwrap();
+        assert!(room() >= layout.opened().end - layout.counts().start);
+        let _segment = Segment::map_new(file.try_clone().unwrap(), layout, id).unwrap();
+        assert!(room() >= layout.ledger(POOL_LEDGER).end - layout.counts().start);
+    }
+}

@@ -92,7 +92,8 @@ fn a_new_stream_with_a_dead_ones_handle_waits_for_its_work() -> Outcome {
 #[test]
 fn dead_streams_are_forgotten() -> Outcome {
     on(stalled(), |sim, pool| {
-        for _ in 0..600 {
+        for made in 0..600 {
+            assert!(made > 20 || pool.records() >= made, "the records are not counted");
             let stream = Foreign::new()?;
             scratch(&on_handle(pool, stream.handle()), 100)?;
             scratch_raw(pool, stream.handle(), 100)?;

@@ -237,6 +237,23 @@ fn a_block_keeps_a_dropped_stream_that_a_capture_does_not_wait_for() -> Outcome 
 }
 
 #[test]
+fn a_block_keeps_a_live_stream_that_it_met_in_a_graph_that_is_gone() -> Outcome {
+    on(stalled(), |sim, pool| {
+        let [home, middle, last] = [pool.stream()?, pool.stream()?, pool.stream()?];
+        let block = home.builder().zeroed(LEN)?;
+        let address = block.as_ptr().addr();
+        home.synchronize()?;
+        drop(middle.capture(|| block.record_use(&middle))?);
+        sim.complete();
+        block.record_use(&last)?;
+        write(middle.handle(), block.as_ptr(), LEN)?;
+        drop(block);
+        assert_eq!(scratch(&home.builder(), LEN)?, address);
+        Ok(())
+    })
+}
+
+#[test]
 fn a_capture_ends_however_its_closure_does() -> Outcome {
     on_each(|sim, pool| {
         let stream = pool.stream()?;

@@ -6,7 +6,7 @@ use crate::support::{bytes, check, frames, heap_on};
 
 #[test]
 fn a_pinned_heap_purges_moves_and_unmaps_nothing() {
-    let heap = heap_on(Machine::default());
+    let heap = heap_on(Machine { written: 0, ..Machine::default() });
     let caller = Caller::uncached(&heap);
     let mut live = caller.free_some(caller.take(64, frames(1)), |index| index % 2 == 0);
     let (before, mapped) = (heap.os().counts(), heap.os().state().ledger.mapped_bytes());
@@ -19,7 +19,7 @@ fn a_pinned_heap_purges_moves_and_unmaps_nothing() {
     live.extend(caller.take(8, frames(2)));
     assert!(caller.realloc(&mut live[0], 12 * MIB));
     // Freed pages cannot turn cold, so zeroed blocks must reuse them, or the heap would grow with each.
-    let zeroed = || caller.free(caller.alloc(bytes(32 * MIB), true).unwrap());
+    let zeroed = || caller.free(caller.alloc(bytes(40 * MIB), true).unwrap());
     zeroed();
     let resident = heap.resident();
     (0..4).for_each(|_| zeroed());

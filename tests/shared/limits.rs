@@ -211,3 +211,15 @@ fn a_full_tmpfs_is_an_error_and_not_sigbus() {
     })
     .join();
 }
+
+#[test]
+fn chunks_that_were_refused_room_are_not_taken_to_have_it() {
+    let _scratch = Scratch::new();
+    Child::fork(|| {
+        let pool = Pool::anonymous();
+        let _first = pool.for_overwrite(200 << 10).unwrap();
+        refuse_room();
+        (0..2).for_each(|_| assert_error!(pool.for_overwrite(200 << 10), Error::NoSpace { .. }));
+    })
+    .join();
+}

@@ -253,6 +253,25 @@ fn a_killed_producer_leaves_its_consumer_only_what_that_holds() {
 }
 
 #[test]
+fn a_consumer_lets_go_of_a_segment_in_which_nothing_comes() {
+    let _scratch = Scratch::new();
+    Child::fork(|| {
+        let (mut ours, mut theirs) = Channel::pair().unwrap();
+        let _producer = Child::fork(move || {
+            tensalloc::set_reclaim(false);
+            // A channel keeps the segment of its last storage, so the second takes the first one's place.
+            let pools = [16 * MIB, 1].map(|len| (Pool::anonymous(), len));
+            pools.iter().for_each(|(pool, len)| theirs.send(&marked(pool, *len, 1)).unwrap());
+            sleep_until_killed()
+        });
+        tensalloc::set_decay_time(Duration::from_millis(200));
+        (0..2).for_each(|_| drop(ours.recv().unwrap()));
+        eventually(|| held().bytes < 4 << 20);
+    })
+    .join();
+}
+
+#[test]
 fn a_daemon_that_closes_its_descriptors_keeps_its_bytes_and_harms_no_other_file() {
     let scratch = Scratch::new();
     let pool = Pool::anonymous();

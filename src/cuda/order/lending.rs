@@ -62,3 +62,23 @@ pub fn refuse<'a>(stream: &CudaStream, likely: Context, error: &Error) -> SyncOn
     stream.context().record_err::<()>(Err(cudarc::driver::DriverError(code)));
     SyncOnDrop::Sync(None)
 }
+
+#[cfg(test)]
+mod tests {
+    use cuda_sim::{Config, Sim};
+
+    use super::*;
+    use crate::cuda::Pool;
+
+    #[test]
+    fn lent_streams_that_are_gone_are_forgotten() {
+        let _sim = Sim::new(Config::default());
+        let pool = Pool::new(0).unwrap();
+        for _ in 0..100 {
+            let stream = pool.stream().unwrap();
+            // SAFETY: nothing captures.
+            unsafe { stream.cudarc() }.unwrap();
+        }
+        assert!(LENT.read().unwrap().len() < 20);
+    }
+}
