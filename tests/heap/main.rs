@@ -4,6 +4,7 @@
 
 mod bound;
 mod limits;
+mod metadata;
 mod model;
 mod moving;
 mod pinned;

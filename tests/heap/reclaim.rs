@@ -218,3 +218,15 @@ fn a_trim_returns_everything_whatever_the_kernels_page_size() {
         check(&heap, &[]);
     }
 }
+
+#[test]
+fn a_programs_own_calls_stand_in_where_there_can_be_no_reclaimer() {
+    let heap = heap_on(Machine::default());
+    let caller = Caller::uncached(&heap);
+    caller.free_all(caller.take(16, bytes(4 * MIB)));
+    assert!(heap.resident() >= 64 * MIB);
+    for second in 1..=20 {
+        heap.stand_in_for_reclaimer(Duration::from_secs(second), || Duration::ZERO);
+    }
+    assert_eq!(heap.resident(), 0);
+}

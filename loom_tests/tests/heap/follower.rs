@@ -68,6 +68,12 @@ unsafe impl Os for Watched<'_> {
         unsafe { self.os.remap(extent) }
     }
 
+    unsafe fn unmap(&self, extent: Extent) {
+        self.touch(extent, |cell| cell.set(()));
+        // SAFETY: the caller's contract.
+        unsafe { self.os.unmap(extent) }
+    }
+
     fn anonymous_memory(&self) -> Option<usize> {
         Some(self.anonymous.fetch_add(1, Relaxed) + 1)
     }
@@ -102,7 +108,6 @@ unsafe impl Os for Watched<'_> {
         [fn] room() -> Option<Room>;
         [fn] current_thread() -> u64;
         [fn] has_exited(thread: u64) -> bool;
-        [unsafe fn] unmap(extent: Extent) -> ();
         [unsafe fn] purge(extent: Extent) -> bool;
         [unsafe fn] zero(extent: Extent) -> ();
         [unsafe fn] copy(from: Extent, to: usize) -> ();
@@ -222,6 +227,39 @@ fn advice_against_a_merge_of_mappings() {
         world.race(|| heap.follow_writes(), free_and_trim);
         // SAFETY: the race has ended.
         unsafe { heap.check([]) };
+    });
+}
+
+#[test]
+fn advice_against_an_unmapping() {
+    model(SHALLOW, |world| {
+        let heap = watched_heap(world);
+        let block = heap.alloc(None, BLOCK, false).unwrap();
+        let free_and_unmap = || {
+            // SAFETY: the block is live with that layout.
+            unsafe { heap.free(None, block, BLOCK) };
+            heap.yield_addresses()
+        };
+        world.race(|| heap.follow_writes(), free_and_unmap);
+        // SAFETY: the race has ended.
+        unsafe { heap.check([]) };
+    });
+}
+
+#[test]
+fn advice_against_a_grant_of_the_same_pages_to_their_next_block() {
+    model(SHALLOW, |world| {
+        let heap = watched_heap(world);
+        let block = heap.alloc(None, BLOCK, false).unwrap();
+        let replace = || {
+            // SAFETY: the block is live with that layout.
+            unsafe { heap.free(None, block, BLOCK) };
+            heap.yield_memory(BLOCK.size());
+            heap.alloc(None, BLOCK, false).unwrap()
+        };
+        let (_, next) = world.race(|| heap.follow_writes(), replace);
+        // SAFETY: the race has ended.
+        unsafe { heap.check([(next, BLOCK)]) };
     });
 }
 

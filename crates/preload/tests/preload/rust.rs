@@ -88,3 +88,19 @@ fn a_record_that_the_limit_refuses_gets_pages_of_its_own() {
         }
     });
 }
+
+/// The library moves a small sample to a page of its own, where it may grow only within its class.
+#[test]
+fn a_sampled_block_grows_to_any_size() {
+    under_the_library("rust::a_sampled_block_grows_to_any_size", || {
+        tensalloc::profile::sampler::start(1).unwrap();
+        for size in [104, 3000, 12_000, 100_000] {
+            // SAFETY: the block is freed once.
+            unsafe {
+                let grown = libc::realloc(std::hint::black_box(libc::malloc(100)), size);
+                assert!(libc::malloc_usable_size(grown) >= size);
+                libc::free(grown);
+            }
+        }
+    });
+}

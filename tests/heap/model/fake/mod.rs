@@ -132,7 +132,7 @@ pub struct State {
     /// For each block that is mapped apart, by its address: what rounding to frames has added.
     pub padding: HashMap<usize, usize>,
     /// Each piece of metadata, with the function that destroys it.
-    metadata: Vec<(Extent, unsafe fn(usize))>,
+    pub metadata: Vec<(Extent, unsafe fn(usize))>,
     rng: Rng,
 }
 
