@@ -87,7 +87,7 @@ const FLOORS: [&[&str]; 8] = [
     &["os"],
     &["heap"],
     &["global"],
-    &["profile"],
+    &["interpreter", "profile"],
     &["storage"],
     &["shared"],
     &["adapters", "cuda", "host", "plan"],
