@@ -14,7 +14,7 @@ use crate::support::{MIB, measure, seccomp};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(a_mapping_is_aligned_and_leaves_nothing_else_mapped),
-    scenario!(addresses_that_are_taken_are_left_alone),
+    scenario!(addresses_that_are_taken_are_left_alone).linux_only(),
     scenario!(a_move_leaves_the_pages_around_it_as_they_were).linux_only(),
     scenario!(a_scan_tells_written_pages_or_says_that_it_cannot).linux_only(),
     scenario!(a_thread_has_exited_only_once_it_is_gone).linux_only(),
