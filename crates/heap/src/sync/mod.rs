@@ -139,4 +139,29 @@ macro_rules! every_atomic {
 #[cfg(any(tensalloc_loom, tensalloc_count, tensalloc_shuttle))]
 use every_atomic;
 
+/// Defines `fetch_update` by a wrapper's own `load` and `compare_exchange`, so that it sees each step.
+#[cfg(any(tensalloc_count, tensalloc_shuttle))]
+macro_rules! fetch_update {
+    ($value:ty) => {
+        #[track_caller]
+        pub fn fetch_update(
+            &self,
+            set: Ordering,
+            fetch: Ordering,
+            mut update: impl FnMut($value) -> Option<$value>,
+        ) -> Result<$value, $value> {
+            let mut current = self.load(fetch);
+            while let Some(new) = update(current) {
+                match self.compare_exchange(current, new, set, fetch) {
+                    Ok(_) => return Ok(current),
+                    Err(actual) => current = actual,
+                }
+            }
+            Err(current)
+        }
+    };
+}
+#[cfg(any(tensalloc_count, tensalloc_shuttle))]
+use fetch_update;
+
 pub use {array, const_fn, shared_static};

@@ -109,22 +109,7 @@ macro_rules! atomic {
                 result
             }
 
-            #[track_caller]
-            pub fn fetch_update(
-                &self,
-                set: Ordering,
-                fetch: Ordering,
-                mut update: impl FnMut($value) -> Option<$value>,
-            ) -> Result<$value, $value> {
-                let mut current = self.load(fetch);
-                while let Some(new) = update(current) {
-                    match self.compare_exchange(current, new, set, fetch) {
-                        Ok(_) => return Ok(current),
-                        Err(actual) => current = actual,
-                    }
-                }
-                Err(current)
-            }
+            super::fetch_update!($value);
 
             $(
                 #[track_caller]
