@@ -137,6 +137,19 @@ impl Segment {
         is_taken
     }
 
+    /// One whose pool has ended, with a parcel on its way in the sender's ledger.
+    fn with_parcel() -> Self {
+        let segment = Self::new();
+        segment.send(FIRST);
+        segment.ledger(SENDER).enter(ALL, FIRST);
+        segment.settle(POOL);
+        segment
+    }
+
+    fn claim_parcel(&self) -> bool {
+        self.receive(|chunk| self.ledger(SENDER).strike(chunk, FIRST))
+    }
+
     /// As the pool purges its spare chunks.
     fn purge(&self) {
         for chunk in ALL.filter(|&chunk| self.ledger(POOL).withdraw(chunk, &self.counts)) {
@@ -195,13 +208,9 @@ fn a_pool_that_ends_and_the_last_holder_free_the_chunks_once() {
 #[test]
 fn a_parcel_comes_off_once_whether_it_is_claimed_or_its_sender_is_gone() {
     explore(3, || {
-        let segment = Segment::new();
-        segment.send(FIRST);
-        segment.ledger(SENDER).enter(ALL, FIRST);
-        segment.settle(POOL);
+        let segment = Segment::with_parcel();
         segment.read_and_drop();
-        let strike = |chunk| segment.ledger(SENDER).strike(chunk, FIRST);
-        race(|| segment.receive(strike), || segment.settle(SENDER));
+        race(|| segment.claim_parcel(), || segment.settle(SENDER));
         assert_eq!(segment.read(), [0, 0]);
     });
 }
@@ -223,14 +232,10 @@ fn a_purge_frees_only_chunks_that_no_holder_or_late_ticket_reads() {
 #[test]
 fn an_outbox_that_is_let_go_once_it_seems_empty_takes_nothing_from_the_receiver() {
     explore(3, || {
-        let segment = Segment::new();
-        segment.send(FIRST);
-        segment.ledger(SENDER).enter(ALL, FIRST);
-        segment.settle(POOL);
+        let segment = Segment::with_parcel();
         segment.read_and_drop();
-        let claim = || segment.receive(|chunk| segment.ledger(SENDER).strike(chunk, FIRST));
         let tidy = || segment.ledger(SENDER).is_empty().then(|| segment.settle(SENDER));
-        assert!(race(claim, tidy).0);
+        assert!(race(|| segment.claim_parcel(), tidy).0);
         assert_eq!(segment.read(), [0, 0]);
     });
 }
@@ -239,16 +244,12 @@ fn an_outbox_that_is_let_go_once_it_seems_empty_takes_nothing_from_the_receiver(
 #[test]
 fn a_parcel_that_is_struck_from_the_next_partys_ledger_frees_nothing_early() {
     explore(2, || {
-        let segment = Segment::new();
-        segment.send(FIRST);
-        segment.ledger(SENDER).enter(ALL, FIRST);
-        segment.settle(POOL);
+        let segment = Segment::with_parcel();
         let pass_on = || {
             segment.settle(SENDER);
             segment.ledger(SENDER).enter(ALL, Weight::HOLDER);
         };
-        let claim = || segment.receive(|chunk| segment.ledger(SENDER).strike(chunk, FIRST));
-        assert!(race(claim, pass_on).0);
+        assert!(race(|| segment.claim_parcel(), pass_on).0);
         assert_eq!(segment.read(), [1, 1]);
         segment.settle(SENDER);
         assert_eq!(segment.read(), [0, 0]);
