@@ -3,27 +3,28 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::process::Command;
 use std::sync::OnceLock;
-use std::{env, slice};
+use std::{env, slice, thread};
 
 use tensalloc::Tensalloc;
 use tensalloc_heap::internal::global::{Records, is_preloaded};
 
 use crate::support::{library, preloaded, stdout};
 
-/// Runs `body` in a process of its own under the library. `name` is the calling test's.
-fn under_the_library(name: &str, body: fn()) {
+/// Runs the calling test's `body` in a process of its own under the library.
+fn under_the_library(body: fn()) {
     if env::var_os("LD_PRELOAD").is_some_and(|path| path == library()) {
         assert!(is_preloaded());
         return body();
     }
     assert!(!is_preloaded());
     let mut test = Command::new(env::current_exe().unwrap());
-    assert!(stdout(preloaded(&mut test).args(["--exact", name])).contains(" 1 passed"));
+    test.args(["--exact", thread::current().name().expect("a test's thread has its name")]);
+    assert!(stdout(preloaded(&mut test)).contains(" 1 passed"));
 }
 
 #[test]
 fn its_blocks_are_the_librarys() {
-    under_the_library("rust::its_blocks_are_the_librarys", || {
+    under_the_library(|| {
         for (size, align) in [(24, 8), (100, 256), (3 << 20, 16)] {
             let layout = Layout::from_size_align(size, align).unwrap();
             // SAFETY: each block is used within its size, and freed once.
@@ -62,7 +63,7 @@ static BEFORE_THE_HEAPS_CONSTRUCTOR: extern "C" fn() = {
 
 #[test]
 fn a_block_from_before_it_found_the_library_stays_its_own() {
-    under_the_library("rust::a_block_from_before_it_found_the_library_stays_its_own", || {
+    under_the_library(|| {
         let block = std::ptr::with_exposed_provenance_mut::<u8>(*EARLY_BLOCK.get().unwrap());
         assert!(Tensalloc.usable_size(block) >= Some(EARLY.size()));
         // SAFETY: the block is live, and only this test uses it.
@@ -73,7 +74,7 @@ fn a_block_from_before_it_found_the_library_stays_its_own() {
 
 #[test]
 fn a_record_that_the_limit_refuses_gets_pages_of_its_own() {
-    under_the_library("rust::a_record_that_the_limit_refuses_gets_pages_of_its_own", || {
+    under_the_library(|| {
         let record = Layout::from_size_align(64 << 20, 4096).unwrap();
         tensalloc::set_limit(Some(32 << 20));
         // SAFETY: the record is used within its size, and freed once.
@@ -92,7 +93,7 @@ fn a_record_that_the_limit_refuses_gets_pages_of_its_own() {
 /// The library moves a small sample to a page of its own, where it may grow only within its class.
 #[test]
 fn a_sampled_block_grows_to_any_size() {
-    under_the_library("rust::a_sampled_block_grows_to_any_size", || {
+    under_the_library(|| {
         tensalloc::profile::sampler::start(1).unwrap();
         for size in [104, 3000, 12_000, 100_000] {
             // SAFETY: the block is freed once.
