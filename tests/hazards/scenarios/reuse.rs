@@ -7,7 +7,7 @@ use std::{mem, ptr, thread};
 use crate::support::block::{self, Block, LARGE_HEAP, Touch};
 use crate::support::process::{check, idle_until, sleep_for_good};
 use crate::support::runner::{Scenario, scenario};
-use crate::support::{GIB, MIB, PAGE, assert_at_least, assert_under, measure};
+use crate::support::{GIB, MIB, PAGE, assert_at_least, assert_under, measure, seccomp};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(loop_at_800_kb_never_enters_the_kernel = || steady_loop(800_000)),
@@ -89,19 +89,13 @@ fn trap_system_calls(filter: &mut [libc::sock_filter]) {
         TRAPPED.store(trap.number as usize + 1, Ordering::Relaxed);
         sleep_for_good();
     }
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    // SAFETY: the handler has the type that `SA_SIGINFO` asks for, and `program` is valid.
+    // SAFETY: the handler has the type that `SA_SIGINFO` asks for.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         (action.sa_sigaction, action.sa_flags) = (record as *const () as usize, libc::SA_SIGINFO);
         check(libc::sigaction(libc::SIGSYS, &action, ptr::null_mut()));
-        check(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_usize, 0_usize, 0_usize, 0_usize));
-        check(libc::prctl(
-            libc::PR_SET_SECCOMP,
-            libc::SECCOMP_MODE_FILTER as usize,
-            &raw const program,
-        ));
     }
+    seccomp::install(filter);
 }
 
 /// Doubles vectors until they hold 2 GiB together. A copy would show in the peak, because both the

@@ -47,7 +47,8 @@ fn answer(action: u32) -> sock_filter {
     sock_filter { code: BPF_RET as u16, jt: 0, jf: 0, k: action }
 }
 
-fn install(code: &mut [sock_filter]) {
+/// Installs a filter that is given as BPF instructions.
+pub fn install(code: &mut [sock_filter]) {
     let program = sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
     // SAFETY: the kernel only reads the program.
     unsafe {
