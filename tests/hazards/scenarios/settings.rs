@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use tensalloc::HugePages;
+use tensalloc::internal::heap::IS_POSIX_ONLY;
 
 use super::platforms::use_every_mechanism;
 use super::reuse::scattered_warm_pages_move_under_a_new_block as moves_pages;
@@ -152,7 +153,9 @@ fn set_reclaim_off_and_on_again() {
     let blocks = block::large_heap();
     assert_eq!(measure::threads(), 2);
     tensalloc::set_reclaim(false);
-    assert_eq!(measure::threads(), 1, "the reclaimer outlived the call");
+    // POSIX cannot wait for the kernel to stop listing a thread that has finished.
+    let patience = if IS_POSIX_ONLY { 5 } else { 0 };
+    assert!(idle_until(patience, || measure::threads() == 1), "the reclaimer outlived the call");
     tensalloc::set_decay_time(Duration::ZERO);
     drop(blocks);
     drop(block::large_heap());
