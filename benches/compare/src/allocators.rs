@@ -1,17 +1,21 @@
 //! The allocators, how each is started, and the proof that it is what it claims.
 
 use std::env;
+use std::ffi::OsString;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use workloads::program::{PROBE_BYTES, PURGE_PROBE};
 
 use crate::process;
-use crate::programs::Programs;
+use crate::programs::{MIMALLOC_LIBRARY, Programs, TENSALLOC_LIBRARY};
 
 pub const SUBJECT: &str = "tensalloc";
 /// Ratios are over this allocator.
 pub const BASELINE: &str = "mimalloc";
+/// Those of a [`Role::Preloaded`] allocator are over this one.
+pub const MALLOC_BASELINE: &str = "mimalloc-malloc";
+pub const LIMIT: &str = "limit";
 
 const TCMALLOC: &str = "tcmalloc";
 const TCMALLOC_ADVICE: &str = "tcmalloc is not active: install gperftools (on Debian, \
@@ -28,6 +32,23 @@ pub enum Role {
     Default,
     /// The named peer, set never to purge.
     NoPurge(&'static str),
+    /// Serves `malloc` from this library, which lies beside the binaries.
+    Preloaded(&'static str),
+    /// No allocator, but the time that the workload itself takes.
+    Limit,
+}
+
+impl Role {
+    /// Whether it is tensalloc as the global allocator, or a peer of that.
+    pub fn is_charted(self) -> bool {
+        matches!(self, Self::Subject | Self::Default | Self::NoPurge(_))
+    }
+}
+
+/// The allocator that the ratios of `allocator` are over.
+pub fn baseline_of(allocator: &str) -> &'static str {
+    let is_preloaded = |a: &Allocator| a.name == allocator && matches!(a.role, Role::Preloaded(_));
+    if ALL.iter().any(is_preloaded) { MALLOC_BASELINE } else { BASELINE }
 }
 
 pub struct Allocator {
@@ -80,7 +101,7 @@ pub const ALL: &[Allocator] = &[
         role: Role::Default,
         binary: "on-system",
         variable: None,
-        expected: &["libc malloc"],
+        expected: &["libc.so"],
     },
     Allocator {
         name: "mimalloc-no-purge",
@@ -95,6 +116,27 @@ pub const ALL: &[Allocator] = &[
         binary: "on-jemalloc",
         variable: Some(("_RJEM_MALLOC_CONF", "dirty_decay_ms:-1,muzzy_decay_ms:-1")),
         expected: &["dirty_decay_ms -1", "muzzy_decay_ms -1"],
+    },
+    Allocator {
+        name: "tensalloc-malloc",
+        role: Role::Preloaded(TENSALLOC_LIBRARY),
+        binary: "on-system",
+        variable: None,
+        expected: &[TENSALLOC_LIBRARY],
+    },
+    Allocator {
+        name: MALLOC_BASELINE,
+        role: Role::Preloaded(MIMALLOC_LIBRARY),
+        binary: "on-system",
+        variable: None,
+        expected: &[MIMALLOC_LIBRARY, "mimalloc 3."],
+    },
+    Allocator {
+        name: LIMIT,
+        role: Role::Limit,
+        binary: "on-limit",
+        variable: None,
+        expected: &["faulted in"],
     },
 ];
 
@@ -114,6 +156,13 @@ pub fn select(names: &[String], programs: &Programs) -> Result<Vec<(&'static All
 }
 
 impl Allocator {
+    fn variable(&self, programs: &Programs) -> Option<(&str, OsString)> {
+        match self.role {
+            Role::Preloaded(library) => Some(("LD_PRELOAD", programs.path(library).into())),
+            _ => self.variable.map(|(name, to)| (name, to.into())),
+        }
+    }
+
     pub fn command(&self, programs: &Programs, workload: &str, threads: usize) -> Command {
         let mut command = Command::new(programs.path(self.binary));
         for (name, _) in env::vars_os() {
@@ -123,14 +172,15 @@ impl Allocator {
                 command.env_remove(name);
             }
         }
-        command.envs(self.variable);
+        command.envs(self.variable(programs));
         command.arg(workload).arg(threads.to_string());
         command
     }
 
     /// How to start this allocator's binary from a shell.
     pub fn shell(&self, programs: &Programs) -> String {
-        let variable = self.variable.map(|(name, to)| format!("{name}={to} "));
+        let variable =
+            self.variable(programs).map(|(name, to)| format!("{name}={} ", to.display()));
         let binary = programs.path(self.binary);
         format!("{}{}", variable.unwrap_or_default(), binary.display())
     }

@@ -48,8 +48,8 @@ fn marker<Point>(allocator: &Allocator, at: Point) -> Circle<Point, i32> {
     let colour = colour(allocator);
     match allocator.role {
         Role::Subject => Circle::new(at, 8, colour.filled()),
-        Role::Default => Circle::new(at, 5, colour.filled()),
         Role::NoPurge(_) => Circle::new(at, 7, colour.stroke_width(2)),
+        _ => Circle::new(at, 5, colour.filled()),
     }
 }
 
@@ -57,8 +57,8 @@ fn line(area: &mut Chart, allocator: &Allocator, points: Vec<(f64, f64)>) -> Res
     let pen = |width| colour(allocator).stroke_width(width);
     match allocator.role {
         Role::Subject => area.draw_series(LineSeries::new(points, pen(4)))?,
-        Role::Default => area.draw_series(LineSeries::new(points, pen(2)))?,
         Role::NoPurge(_) => area.draw_series(DashedLineSeries::new(points, 6, 5, pen(2)))?,
+        _ => area.draw_series(LineSeries::new(points, pen(2)))?,
     };
     Ok(())
 }
@@ -124,7 +124,8 @@ fn corner(points: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
 
 /// For each suite, every allocator's geometric means of time and peak RSS.
 pub fn time_against_memory(results: &Results, path: &Path) -> Result<()> {
-    let allocators: Vec<_> = results.measured_allocators().collect();
+    let allocators: Vec<_> =
+        results.measured_allocators().filter(|a| a.role.is_charted()).collect();
     let mut panels = Vec::new();
     for (suite, title) in SUITES.into_iter().filter(|(suite, _)| *suite != Suite::HeldOut) {
         let workloads = results.averaged_workloads(suite);

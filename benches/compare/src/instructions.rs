@@ -18,7 +18,7 @@ pub fn count(programs: &Programs) -> Result<Vec<Vec<String>>> {
     let allocators: Vec<_> = allocators::select(&[], programs)?
         .into_iter()
         .map(|(allocator, _)| allocator)
-        .filter(|a| a.name != UNCOUNTABLE && !matches!(a.role, Role::NoPurge(_)))
+        .filter(|a| a.name != UNCOUNTABLE && !matches!(a.role, Role::NoPurge(_) | Role::Limit))
         .collect();
     let names = allocators.iter().map(|allocator| allocator.name);
     let mut rows = vec![std::iter::once("").chain(names).map(String::from).collect()];

@@ -231,6 +231,7 @@ fn draw(results: &Path, out: &Path) -> Result<()> {
     let names: Vec<_> = results.allocators.into_keys().collect();
     let allocators = allocators::select(&names, &programs)?;
     let allocators = allocators.into_iter().map(|(allocator, _)| allocator);
+    let allocators = allocators.filter(|allocator| allocator.role.is_charted());
     let curves = idle::measure(allocators, &programs)?;
     charts::busy_then_idle(&curves, &out.join("busy-idle.svg"))
 }

@@ -40,9 +40,10 @@ pub fn measure(mut command: Command) -> Result<Run> {
     let (cpu, faults) = usage_of_children()?;
     let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}\n{stderr}", output.status);
+    let outcome: Outcome = serde_json::from_slice(&output.stdout).context("reading the outcome")?;
     Ok(Run {
-        outcome: serde_json::from_slice(&output.stdout).context("reading the outcome")?,
-        wall_seconds,
+        wall_seconds: outcome.seconds.unwrap_or(wall_seconds),
+        outcome,
         cpu_seconds: cpu - cpu_before,
         faults: faults - faults_before,
     })

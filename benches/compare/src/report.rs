@@ -2,7 +2,7 @@
 
 use workloads::Suite;
 
-use crate::allocators::{BASELINE, SUBJECT};
+use crate::allocators::{BASELINE, LIMIT, MALLOC_BASELINE, SUBJECT, baseline_of};
 use crate::results::{CPU_MS, FAULTS, MIB, Metric, RSS_MIB, Results, WALL_MS};
 use crate::table::{self, Style};
 
@@ -31,6 +31,7 @@ pub fn render(results: &Results, style: Style) -> String {
             let title = format!("{title}: {name} (over {BASELINE})");
             text += &report.medians(&title, metric, &workloads);
         }
+        text += &report.distances(title, &workloads);
     }
     text + &report.traces() + &report.summary()
 }
@@ -58,8 +59,10 @@ impl Report<'_> {
 
     fn setting(&self) -> String {
         let threads = self.results.threads;
-        let mut text =
-            format!("Medians on {threads} threads. Ratios are to {BASELINE}, round by round.\n\n");
+        let mut text = format!(
+            "Medians on {threads} threads. Ratios are taken round by round, to {BASELINE} or, under \
+            `malloc`, to {MALLOC_BASELINE}.\n\n"
+        );
         for allocator in self.results.measured_allocators() {
             let description = &self.results.allocators[allocator.name];
             text += &format!("- {}: {description}\n", allocator.name);
@@ -72,12 +75,27 @@ impl Report<'_> {
             self.row(workload, |allocator| {
                 let median = self.results.median(metric, workload, allocator)?;
                 Some(match self.results.ratio(metric, workload, allocator) {
-                    Some(ratio) if allocator != BASELINE => format!("{median:.0} ({ratio:.2})"),
+                    Some(ratio) if allocator != baseline_of(allocator) => {
+                        format!("{median:.0} ({ratio:.2})")
+                    }
                     _ => format!("{median:.0}"),
                 })
             })
         };
         self.table(title, workloads.iter().map(row).collect())
+    }
+
+    /// How far each allocator is from the limit.
+    fn distances(&self, title: &str, workloads: &[&str]) -> String {
+        let row = |&workload: &&str| {
+            self.results.median(WALL_MS, workload, LIMIT)?;
+            Some(self.row(workload, |allocator| {
+                let ratio = self.results.ratio_to(WALL_MS, workload, allocator, LIMIT)?;
+                Some(format!("{ratio:.2}"))
+            }))
+        };
+        let title = format!("{title}: wall time over the {LIMIT}");
+        self.table(&title, workloads.iter().filter_map(row).collect())
     }
 
     fn traces(&self) -> String {

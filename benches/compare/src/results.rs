@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use workloads::Suite;
 
-use crate::allocators::{self, Allocator, BASELINE, Role};
+use crate::allocators::{self, Allocator, Role};
 use crate::process::Run;
 
 pub const MIB: f64 = (1 << 20) as f64;
@@ -29,17 +29,23 @@ pub struct Sample {
     allocator: String,
     checksum: u64,
     wall_seconds: f64,
+    /// The limit has none, since its process runs the workload twice.
+    usage: Option<Usage>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Usage {
     cpu_seconds: f64,
     peak_rss: u64,
     faults: u64,
 }
 
 /// One of a sample's figures, in the unit that reports use.
-pub type Metric = fn(&Sample) -> f64;
-pub const WALL_MS: Metric = |sample| sample.wall_seconds * 1e3;
-pub const CPU_MS: Metric = |sample| sample.cpu_seconds * 1e3;
-pub const RSS_MIB: Metric = |sample| sample.peak_rss as f64 / MIB;
-pub const FAULTS: Metric = |sample| sample.faults as f64;
+pub type Metric = fn(&Sample) -> Option<f64>;
+pub const WALL_MS: Metric = |sample| Some(sample.wall_seconds * 1e3);
+pub const CPU_MS: Metric = |sample| Some(sample.usage.as_ref()?.cpu_seconds * 1e3);
+pub const RSS_MIB: Metric = |sample| Some(sample.usage.as_ref()?.peak_rss as f64 / MIB);
+pub const FAULTS: Metric = |sample| Some(sample.usage.as_ref()?.faults as f64);
 
 impl Results {
     pub fn new(threads: usize) -> Self {
@@ -77,9 +83,11 @@ impl Results {
             allocator: allocator.into(),
             checksum,
             wall_seconds: run.wall_seconds,
-            cpu_seconds: run.cpu_seconds,
-            peak_rss: run.outcome.peak_rss,
-            faults: run.faults,
+            usage: run.outcome.seconds.is_none().then_some(Usage {
+                cpu_seconds: run.cpu_seconds,
+                peak_rss: run.outcome.peak_rss,
+                faults: run.faults,
+            }),
         });
         Ok(())
     }
@@ -87,7 +95,7 @@ impl Results {
     /// The highest peak RSS, in bytes, of a workload's runs so far.
     pub fn highest_peak(&self, workload: &str) -> u64 {
         let runs = self.samples.iter().filter(|sample| sample.workload == workload);
-        runs.map(|sample| sample.peak_rss).max().unwrap_or(0)
+        runs.filter_map(|sample| Some(sample.usage.as_ref()?.peak_rss)).max().unwrap_or(0)
     }
 
     /// The allocators that ran, in the order of the report.
@@ -106,7 +114,7 @@ impl Results {
     /// The figure from each run, in the order of the rounds.
     fn rounds(&self, metric: Metric, workload: &str, allocator: &str) -> impl Iterator<Item = f64> {
         let wanted = move |s: &&Sample| s.workload == workload && s.allocator == allocator;
-        self.samples.iter().filter(wanted).map(metric)
+        self.samples.iter().filter(wanted).filter_map(metric)
     }
 
     /// The figure from each run, in ascending order.
@@ -120,14 +128,20 @@ impl Results {
 
     /// The median of the rounds' ratios. A machine's speed drifts less within a round than between
     /// rounds, so this is steadier than the ratio of two medians.
-    fn ratio_to(&self, metric: Metric, workload: &str, allocator: &str, peer: &str) -> Option<f64> {
+    pub fn ratio_to(
+        &self,
+        metric: Metric,
+        workload: &str,
+        allocator: &str,
+        peer: &str,
+    ) -> Option<f64> {
         let [ours, theirs] = [allocator, peer].map(|name| self.rounds(metric, workload, name));
         median(ours.zip(theirs).map(|(ours, theirs)| ours / theirs))
     }
 
     /// The ratio to the baseline.
     pub fn ratio(&self, metric: Metric, workload: &str, allocator: &str) -> Option<f64> {
-        self.ratio_to(metric, workload, allocator, BASELINE)
+        self.ratio_to(metric, workload, allocator, allocators::baseline_of(allocator))
     }
 
     /// Those that count in a suite's summary. Calls alone never write their blocks, so their ratios are
@@ -175,7 +189,13 @@ mod tests {
     use super::*;
 
     fn run(wall_seconds: f64, checksum: u64) -> Run {
-        let outcome = Outcome { allocator: String::new(), checksum, peak_rss: 1, final_rss: 1 };
+        let outcome = Outcome {
+            allocator: String::new(),
+            checksum,
+            peak_rss: 1,
+            final_rss: 1,
+            seconds: None,
+        };
         Run { outcome, wall_seconds, cpu_seconds: 0.0, faults: 0 }
     }
 
@@ -205,6 +225,13 @@ mod tests {
         let runs = rounds
             .map(|(baseline, other)| [("json", "mimalloc", baseline), ("json", "system", other)]);
         assert_eq!(results(runs.as_flattened()).ratio(WALL_MS, "json", "system"), Some(2.0));
+    }
+
+    #[test]
+    fn a_preloaded_allocator_is_compared_with_preloaded_mimalloc() {
+        let times = [("mimalloc", 1.0), ("mimalloc-malloc", 4.0), ("tensalloc-malloc", 2.0)];
+        let results = results(&times.map(|(allocator, time)| ("json", allocator, time)));
+        assert_eq!(results.ratio(WALL_MS, "json", "tensalloc-malloc"), Some(0.5));
     }
 
     #[test]

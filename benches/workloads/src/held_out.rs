@@ -1,83 +1,83 @@
 //! Other people's programs, which the heap is never tuned on. They show whether a gain carries over.
 
+use std::fmt::Write;
+
 use fastrand::Rng;
-use image::imageops::{self, FilterType};
-use image::{DynamicImage, Rgb, RgbImage};
-use sprs::{CsMat, TriMat};
+use petgraph::algo::{condensation, dijkstra};
+use petgraph::graph::{DiGraph, NodeIndex};
+use rustfft::FftPlanner;
+use rustfft::num_complex::Complex32;
+use toml_edit::{DocumentMut, value};
 
 use crate::harness::{log_uniform, on_threads, sample};
 
-fn expression(rng: &mut Rng, depth: usize) -> String {
-    let name = format!("{}{}", rng.lowercase(), rng.u8(10..));
-    let Some(below) = depth.checked_sub(1) else {
-        return name + "_";
-    };
-    let (left, right) = (expression(rng, below), expression(rng, below / 2));
-    match rng.u8(..4) {
-        0 => format!("({left} + {right})"),
-        1 => format!("{left}.{name}_(|x| {right})"),
-        2 => format!("(match {right} {{ Some({name}_) => {left}, _ => 0 }})"),
-        _ => format!("({{ let {name}_: Vec<u32> = {right}; {left} }})"),
+fn manifest(rng: &mut Rng) -> String {
+    let mut text = String::new();
+    for nth in 0..log_uniform(rng, 8, 256) {
+        let features: Vec<_> = (0..rng.usize(..6)).map(|_| format!("f{}", rng.u16(..))).collect();
+        writeln!(text, "# Needed since {}.\n[packages.p{nth}]", rng.u16(..)).unwrap();
+        writeln!(text, "version = \"1.{}\"\nfeatures = {features:?}", rng.u8(..)).unwrap();
+        writeln!(text, "source = {{ revision = {}, shallow = true }}\n", rng.u32(..)).unwrap();
     }
+    text
 }
 
-fn module(rng: &mut Rng) -> String {
-    let function = |nth| format!("pub fn f{nth}<T: Clone>(x: &T) {{ {} }}\n", expression(rng, 5));
-    (0..40).map(function).collect()
-}
-
-/// Parses Rust modules with syn, keeps the latest trees, and formats each with prettyplease.
-pub fn formatter(threads: usize) -> u64 {
-    const MODULES: usize = 150;
-    const KEPT: usize = 32;
+/// Parses manifests with toml_edit, changes every version, prints them, and keeps the latest.
+pub fn manifests(threads: usize) -> u64 {
+    const FILES: usize = 32;
+    const EDITS: usize = 800;
+    const KEPT: usize = 128;
     on_threads(threads, |rng| {
-        let mut kept = vec![None; KEPT];
+        let files: Vec<_> = (0..FILES).map(|_| manifest(rng)).collect();
+        let mut kept = vec![DocumentMut::new(); KEPT];
         let mut sum = 0;
-        for _ in 0..MODULES {
-            let tree = syn::parse_file(&module(rng)).unwrap();
-            sum += prettyplease::unparse(&tree).len() as u64;
-            kept[rng.usize(..KEPT)] = Some(tree);
+        for _ in 0..EDITS {
+            let mut document: DocumentMut = files[rng.usize(..FILES)].parse().unwrap();
+            for (_, package) in document["packages"].as_table_mut().unwrap().iter_mut() {
+                package["version"] = value(format!("2.{}", rng.u8(..)));
+            }
+            sum += document.to_string().len() as u64;
+            kept[rng.usize(..KEPT)] = document;
         }
         sum
     })
 }
 
-/// Crops, flips, scales and converts photographs with the image crate, as a training pipeline does.
-pub fn augment(threads: usize) -> u64 {
-    const IMAGES: usize = 24;
-    const BATCH: usize = 8;
-    const SIDE: u32 = 384;
-    on_threads(threads, |rng| {
-        let mut batch = vec![Vec::new(); BATCH];
-        let mut sum = 0;
-        for nth in 0..IMAGES {
-            let (width, height) = (rng.u32(640..2048), rng.u32(480..1536));
-            let photo = RgbImage::from_pixel(width, height, Rgb([rng.u8(..); 3]));
-            let photo = DynamicImage::from(photo).crop_imm(0, 0, rng.u32(SIDE..width), height);
-            let floats = photo.fliph().to_rgb32f();
-            batch[nth % BATCH] =
-                imageops::resize(&floats, SIDE, SIDE, FilterType::Triangle).into_raw();
-            sum += sample(&batch[nth % BATCH]);
-        }
-        sum
-    })
-}
-
-/// Builds graphs as sparse matrices with sprs, and finds each node's neighbours two steps away.
-pub fn sparse(threads: usize) -> u64 {
-    const GRAPHS: usize = 30;
-    const DEGREE: usize = 3;
+/// Builds graphs with petgraph, finds the shortest paths from one node, and merges each cycle into a node.
+pub fn graphs(threads: usize) -> u64 {
+    const GRAPHS: usize = 40;
+    const DEGREE: usize = 2;
     on_threads(threads, |rng| {
         let mut sum = 0;
         for _ in 0..GRAPHS {
-            let nodes = log_uniform(rng, 1 << 10, 1 << 16);
-            let mut edges = TriMat::new((nodes, nodes));
+            let (mut graph, nodes) = (DiGraph::new(), log_uniform(rng, 1 << 10, 1 << 17));
+            (0..nodes).for_each(|nth| _ = graph.add_node(format!("station {nth}")));
             for _ in 0..nodes * DEGREE {
-                edges.add_triplet(rng.usize(..nodes), rng.usize(..nodes), rng.f32());
+                let [from, to] = [(); 2].map(|()| NodeIndex::new(rng.usize(..nodes)));
+                graph.add_edge(from, to, rng.u64(1..100));
             }
-            let directed: CsMat<f32> = edges.to_csr();
-            let undirected = &directed + &directed.transpose_view().to_csr();
-            sum += sample((&undirected * &directed).data());
+            let distances = dijkstra(&graph, NodeIndex::new(0), None, |edge| *edge.weight());
+            sum += distances.values().sum::<u64>() + condensation(graph, false).node_count() as u64;
+        }
+        sum
+    })
+}
+
+/// Pads recordings with zeros, transforms them with rustfft, and keeps the latest power spectra.
+pub fn spectra(threads: usize) -> u64 {
+    const RECORDINGS: usize = 60;
+    const KEPT: usize = 8;
+    on_threads(threads, |rng| {
+        let (mut planner, mut kept) = (FftPlanner::new(), vec![Vec::new(); KEPT]);
+        let mut sum = 0;
+        for nth in 0..RECORDINGS {
+            let samples = log_uniform(rng, 1 << 14, 1 << 21);
+            let recording: Vec<_> = (0..samples).map(|_| rng.f32()).collect();
+            let mut signal: Vec<_> = recording.into_iter().map(Complex32::from).collect();
+            signal.resize(samples.next_power_of_two(), Complex32::ZERO);
+            planner.plan_fft_forward(signal.len()).process(&mut signal);
+            kept[nth % KEPT] = signal.iter().map(Complex32::norm_sqr).collect();
+            sum += sample(&kept[nth % KEPT]);
         }
         sum
     })

@@ -66,6 +66,7 @@ pub const ALL: &[Workload] = {
         Workload::new("index", Small, Code(small::crates::index)),
         Workload::new(CALLS_ALONE, Tensor, Code(tensor::buffers::calls)),
         Workload::new("varying", Tensor, Code(tensor::buffers::varying)),
+        Workload::new("zeroed_sums", Tensor, Code(tensor::buffers::zeroed_sums)),
         Workload::new("vecs", Tensor, Code(tensor::buffers::vecs)),
         Workload::new("ndarray", Tensor, Code(tensor::models::ndarray)),
         Workload::new("loader", Tensor, Code(tensor::models::loader)),
@@ -75,8 +76,8 @@ pub const ALL: &[Workload] = {
         Workload::new("distilgpt2_train_varying", Tensor, Trace),
         Workload::new("gpt2_generate", Tensor, Trace),
         Workload::new("resnet50_infer", Tensor, Trace),
-        Workload::new("formatter", HeldOut, Code(held_out::formatter)),
-        Workload::new("augment", HeldOut, Code(held_out::augment)),
-        Workload::new("sparse", HeldOut, Code(held_out::sparse)),
+        Workload::new("manifests", HeldOut, Code(held_out::manifests)),
+        Workload::new("graphs", HeldOut, Code(held_out::graphs)),
+        Workload::new("spectra", HeldOut, Code(held_out::spectra)),
     ]
 };

@@ -33,6 +33,12 @@ pub trait Subject {
 
     /// Runs whatever purging the settings allow, without waiting for a timer.
     fn collect(&self) {}
+
+    /// Runs `work`. Returns the seconds to report, if they are not those of the whole process.
+    fn run(&self, work: &mut dyn FnMut()) -> Option<f64> {
+        work();
+        None
+    }
 }
 
 /// The line of JSON that a run prints.
@@ -42,6 +48,8 @@ pub struct Outcome {
     pub checksum: u64,
     pub peak_rss: u64,
     pub final_rss: u64,
+    /// See [`Subject::run`].
+    pub seconds: Option<f64>,
 }
 
 /// Runs the workload that the command line names.
@@ -59,6 +67,7 @@ fn run(subject: &dyn Subject) -> Result<(), Box<dyn Error>> {
     let mut args = env::args().skip(1);
     let name = args.next().ok_or("no workload given")?;
     let count = args.next().map_or(Ok(2), |n| n.parse().map(NonZero::get))?;
+    let mut seconds = None;
     let checksum = match name.as_str() {
         PURGE_PROBE => {
             let checksum = Buffer::filled(PROBE_BYTES, 1).finish();
@@ -68,7 +77,11 @@ fn run(subject: &dyn Subject) -> Result<(), Box<dyn Error>> {
         BUSY_THEN_IDLE => return busy_then_idle(count),
         name => match pairs::PATTERNS.iter().find(|pattern| pattern.0 == name) {
             Some((_, make_pairs)) => make_pairs(count),
-            None => workload(name, count)?,
+            None => {
+                let mut checksum = Ok(0);
+                seconds = subject.run(&mut || checksum = workload(name, count));
+                checksum?
+            }
         },
     };
     let outcome = Outcome {
@@ -77,6 +90,7 @@ fn run(subject: &dyn Subject) -> Result<(), Box<dyn Error>> {
         final_rss: rss(process::id())?,
         allocator: subject.describe(),
         checksum,
+        seconds,
     };
     println!("{}", serde_json::to_string(&outcome)?);
     Ok(())

@@ -15,8 +15,7 @@ impl Subject for Mimalloc {
             let delay = sys::mi_option_get(sys::mi_option_purge_delay);
             (sys::mi_version(), delay)
         };
-        let (major, minor, patch) = (version / 10_000, version / 100 % 100, version % 100);
-        format!("mimalloc {major}.{minor}.{patch}, purge_delay {delay}")
+        format!("mimalloc {}, purge_delay {delay}", peers::mimalloc_version(version))
     }
 
     fn collect(&self) {

@@ -1,6 +1,7 @@
-//! Large buffers with no arithmetic on them.
+//! Large buffers with next to no arithmetic on them.
 
 use std::collections::HashSet;
+use std::hint::black_box;
 use std::iter;
 
 use fastrand::Rng;
@@ -45,6 +46,24 @@ pub fn churn(rng: &mut Rng, steps: impl Iterator) -> u64 {
         sum += old.map_or(0, Buffer::finish);
     }
     sum
+}
+
+/// Replaces zeroed buffers of 64 KiB to 64 MiB at random, and adds a number to every element of each.
+pub fn zeroed_sums(threads: usize) -> u64 {
+    const LIVE: usize = 16;
+    const BUFFERS: usize = 200;
+    on_threads(threads, |rng| {
+        let mut live = [const { Vec::new() }; LIVE];
+        let mut sum = 0;
+        for _ in 0..BUFFERS {
+            let len = log_uniform(rng, 64 * KIB, 64 * MIB) / size_of::<f32>();
+            let (mut buffer, term) = (black_box(vec![0.0; len]), rng.f32());
+            buffer.iter_mut().for_each(|value| *value += term);
+            sum += sample(&buffer);
+            live[rng.usize(..LIVE)] = buffer;
+        }
+        sum
+    })
 }
 
 /// Grows several `Vec`s side by side, each to between 256 KiB and 64 MiB, then starts it again.
