@@ -107,6 +107,11 @@ unsafe impl Os for Kernel {
     }
 
     #[cfg(linux_back_end)]
+    fn is_blank(&self, extent: Extent) -> bool {
+        native::is_blank(extent)
+    }
+
+    #[cfg(linux_back_end)]
     fn anonymous_memory(&self) -> Option<usize> {
         native::anonymous_memory()
     }
@@ -114,6 +119,11 @@ unsafe impl Os for Kernel {
     #[cfg(linux_back_end)]
     fn split(&self, part: Extent) {
         native::split(part);
+    }
+
+    #[cfg(linux_back_end)]
+    fn collapse(&self, huge_page: Extent) {
+        native::collapse(huge_page);
     }
 
     #[cfg(linux_back_end)]

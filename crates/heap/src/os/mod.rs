@@ -21,6 +21,8 @@ mod report;
 
 use core::ptr::{self, NonNull};
 
+use crate::geometry::PAGE;
+
 pub use blank::Blank;
 pub(crate) use blank::blank;
 pub use errno::Errno;
@@ -194,6 +196,14 @@ pub unsafe trait Os: Sync {
         |_| None
     }
 
+    /// Whether the kernel says that `extent`, which is resident, holds only zeros. As for
+    /// [`data_probe`](Self::data_probe), its pages may be the program's.
+    fn is_blank(&self, extent: Extent) -> bool {
+        let mut holds_data = self.data_probe();
+        let mut pages = (extent.addr..extent.addr + extent.len).step_by(PAGE);
+        pages.all(|addr| holds_data(addr) == Some(false))
+    }
+
     /// The bytes of the process's anonymous memory that are resident.
     fn anonymous_memory(&self) -> Option<usize> {
         None
@@ -201,6 +211,10 @@ pub unsafe trait Os: Sync {
 
     /// Breaks up the huge page that `part` is a part of, so that a purge of that part frees memory.
     fn split(&self, _part: Extent) {}
+
+    /// Replaces the small pages in the addresses of one `huge_page` by a huge page, if the kernel has one. It
+    /// changes no byte, so the program may be using them.
+    fn collapse(&self, _huge_page: Extent) {}
 
     /// Makes every thread of the process pass a full fence before this returns, and says whether it could.
     fn fence_all_threads(&self) -> bool {

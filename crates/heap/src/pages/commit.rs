@@ -93,9 +93,8 @@ impl Committer {
     ) -> Result<Claim, CommitError> {
         let (map, run) = (memory.map(), claim.run());
         let is_dense = fill != Fill::SparseZeros;
-        let wants_huge = is_dense
-            && (self.is(HugePages::Always)
-                || self.is(HugePages::Auto) && is_large_enough(self.clock.get() + run.len()));
+        let is_followed = self.is(HugePages::Auto) && is_large_enough(self.clock.get() + run.len());
+        let wants_huge = is_dense && (is_followed || self.is(HugePages::Always));
         let (footprint, cold) = (memory.footprint(), map.cold_pages(run));
         let plan = footprint.plan(run.len(), cold);
         let moves = is_dense
@@ -123,11 +122,7 @@ impl Committer {
             run
         };
         let (huge, denied) = self.choose_backing(memory, run, eligible.inner(HUGE_PAGE));
-        let used = if huge.is_empty() {
-            run
-        } else {
-            Run::between(run.start.min(huge.start), run.end.max(huge.end))
-        };
+        let used = run.cover(huge);
 
         if !self.make_room(memory, map.cold_pages(used)) {
             memory.debt().cancel_cold(huge, map);
@@ -145,10 +140,12 @@ impl Committer {
             }
         }
         set_warm(map, used);
-        if wants_huge && self.is(HugePages::Auto) {
-            map.huge_pages(huge).for_each(|page| page.follow());
+        if is_followed {
+            for page in map.huge_pages(huge).chain(map.huge_pages(denied)) {
+                page.set_doubted(!is_dense);
+                page.follow();
+            }
             if !denied.is_empty() {
-                map.huge_pages(denied).for_each(|page| page.follow());
                 memory.follower().hint(denied.start);
                 memory.demand().urge();
             }
@@ -172,33 +169,38 @@ impl Committer {
         let wanted = cold(eligible).count();
         let mut left =
             if on_credit && wanted > 0 { debt.borrow(wanted, map, memory.os()) } else { wanted };
-        let mut huge = eligible.first(0);
-        for stretch in coalesce(cold(eligible)) {
-            let granted = stretch.first(left * HUGE_PAGE);
-            if granted.is_empty()
-                || !map.unfollow(granted)
-                || !memory.try_advise(granted, Backing::Huge)
-            {
-                break;
+        // A huge page that the run shares with free pages comes first. The follower could not grant it later.
+        let shared = Run::between(run.end.floor(HUGE_PAGE).max(eligible.start), eligible.end);
+        let shared = if 1 < left && left < wanted { shared } else { shared.first(0) };
+        let mut grant = |within: Run| {
+            let mut huge = Run::EMPTY;
+            for stretch in coalesce(cold(within)) {
+                let granted = stretch.first(left * HUGE_PAGE);
+                if granted.is_empty()
+                    || !map.unfollow(granted)
+                    || !memory.try_advise(granted, Backing::Huge)
+                {
+                    break;
+                }
+                granted
+                    .cut(HUGE_PAGE)
+                    .filter(|_| on_credit)
+                    .for_each(|whole| debt.mark(whole.start, map));
+                left -= granted.len() / HUGE_PAGE;
+                huge = huge.cover(granted);
             }
-            granted
-                .cut(HUGE_PAGE)
-                .filter(|_| on_credit)
-                .for_each(|whole| debt.mark(whole.start, map));
-            left -= granted.len() / HUGE_PAGE;
-            huge =
-                Run::between(if huge.is_empty() { granted.start } else { huge.start }, granted.end);
-        }
+            huge
+        };
+        let [last, huge] = [shared, eligible.first(eligible.len() - shared.len())].map(&mut grant);
         debt.refund(if on_credit { left } else { 0 });
-        let others = cold(run.outer(HUGE_PAGE)).filter(|whole| !huge.contains(whole.start));
+        let others = cold(run.outer(HUGE_PAGE)).filter(|whole| !huge.contains(whole.start) && *whole != last);
         let mut denied = Run::EMPTY;
         for small in coalesce(others) {
             map.unfollow(small);
             memory.advise_small(small);
-            denied =
-                Run::between(if denied.is_empty() { small.start } else { denied.start }, small.end);
+            denied = denied.cover(small);
         }
-        (huge, denied)
+        (huge.cover(last), denied)
     }
 
     /// Charges for `pages` that are about to be faulted in, first giving up idle ones if the heap is

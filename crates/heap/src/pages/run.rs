@@ -113,6 +113,15 @@ impl Run {
         Self { start: self.first(len).end, end: self.end }
     }
 
+    /// The shortest run that has the pages of both.
+    pub fn cover(self, other: Self) -> Self {
+        match (self.is_empty(), other.is_empty()) {
+            (_, true) => self,
+            (true, _) => other,
+            _ => Self { start: self.start.min(other.start), end: self.end.max(other.end) },
+        }
+    }
+
     /// The whole `unit`s inside the run.
     #[inline]
     pub fn inner(self, unit: usize) -> Self {

@@ -1,7 +1,7 @@
 //! When the reclaimer looks for the program's writes.
 //!
-//! It keeps up with a program that writes, backs off from one that has stopped, and never spends more than a
-//! quarter of its time looking.
+//! It keeps up with a program that writes, and backs off from one that has stopped. It spends at most half of
+//! its time on looks that find a writer, and a quarter on others.
 
 use core::time::Duration;
 
@@ -30,7 +30,9 @@ impl Pacer {
     pub fn note_look(&mut self, now: Duration, cpu: Duration, is_writing: Option<bool>) {
         let longer = self.pause.map_or(FOLLOW_PAUSE, |last| last.saturating_add(last / 2));
         self.pause = is_writing.map(|is_writing| if is_writing { FOLLOW_PAUSE } else { longer });
-        (self.last_look, self.rest) = (now, (3 * cpu).max(FOLLOW_PAUSE / 2));
+        // A look that finds a writer spares it faults that would take longer than the look did.
+        let rest = if is_writing == Some(true) { cpu } else { 3 * cpu };
+        (self.last_look, self.rest) = (now, rest.max(FOLLOW_PAUSE / 2));
     }
 
     /// Asks for a look soon, because there is a new block.
@@ -51,6 +53,8 @@ mod tests {
         pacer.hurry();
         assert_eq!(pacer.next_look(), FOLLOW_PAUSE);
         pacer.note_look(now, 10 * FOLLOW_PAUSE, Some(true));
+        assert_eq!(pacer.next_look(), 10 * FOLLOW_PAUSE);
+        pacer.note_look(now, 10 * FOLLOW_PAUSE, Some(false));
         assert_eq!(pacer.next_look(), 30 * FOLLOW_PAUSE);
         assert!(!pacer.may_look(29 * FOLLOW_PAUSE));
         pacer.note_look(now, Duration::ZERO, None);

@@ -55,15 +55,28 @@ pub fn data_probe() -> impl FnMut(usize) -> Option<bool> {
         if presence(entry) == Presence::Absent {
             return Some(false);
         }
-        let mut words = [0u64; PAGE / 8];
-        let [own, theirs] = [(&raw mut words).expose_provenance(), addr].map(|at| [at, PAGE]);
-        // SAFETY: each pair of words is an `iovec`, and the kernel writes only to `words`.
-        unsafe {
-            syscall!(SYS_process_vm_readv, *thread, &raw const own, 1, &raw const theirs, 1, 0)
-        }
-        .ok()?;
-        Some(words.iter().any(|&word| word != 0))
+        holds_data(*thread, addr, &mut [0; PAGE / 8])
     }
+}
+
+/// Only the reclaimer asks, and its stack has room for many pages at a time.
+pub fn is_blank(extent: Extent) -> bool {
+    const CHUNK: usize = 16 * PAGE;
+    let (thread, mut words, end) = (thread_id(), [0; CHUNK / 8], extent.addr + extent.len);
+    (extent.addr..end).step_by(CHUNK).all(|addr| {
+        holds_data(thread, addr, &mut words[..CHUNK.min(end - addr) / 8]) == Some(false)
+    })
+}
+
+/// Has the kernel copy the memory at `addr` into `words`, and says whether any is not zero.
+fn holds_data(thread: usize, addr: usize, words: &mut [u64]) -> Option<bool> {
+    let len = size_of_val(words);
+    let [own, theirs] = [words.as_mut_ptr().expose_provenance(), addr].map(|at| [at, len]);
+    // SAFETY: each pair of words is an `iovec`, and the kernel writes only to `words`.
+    let copied =
+        unsafe { syscall!(SYS_process_vm_readv, thread, &raw const own, 1, &raw const theirs, 1, 0) };
+    // With no early exit, the compiler tests many words at once.
+    (copied == Ok(len)).then(|| words.iter().fold(0, |bits, word| bits | word) != 0)
 }
 
 pub fn anonymous_memory() -> Option<usize> {
@@ -94,6 +107,8 @@ mod tests {
             pointer(pages[3] + PAGE - 1).write_volatile(1);
         }
         assert_eq!(pages.map(data_probe()), [false, false, false, true].map(Some));
+        let is_blank_up_to = |end| is_blank(Extent { addr: pages[1], len: end - pages[1] });
+        assert!(is_blank_up_to(pages[3]) && !is_blank_up_to(pages[3] + PAGE));
         let mut found = Vec::new();
         scan(mapping.0, |addr, presence| found.extend(pages.contains(&addr).then_some(presence)))
             .unwrap();

@@ -24,6 +24,8 @@ impl HugePage {
     const FOLLOWED: u8 = 32;
     /// The reclaimer is doing that.
     const ADVISING: u8 = 64;
+    /// When it was last followed, that was for a block that may be a sparse table.
+    const DOUBTED: u8 = 128;
 
     fn has(&self, flag: u8) -> bool {
         self.flags.load(Relaxed) & flag != 0
@@ -47,6 +49,10 @@ impl HugePage {
 
     pub fn is_followed(&self) -> bool {
         self.has(Self::FOLLOWED)
+    }
+
+    pub fn is_doubted(&self) -> bool {
+        self.has(Self::DOUBTED)
     }
 
     pub(super) fn is_being_advised(&self) -> bool {
@@ -77,9 +83,18 @@ impl HugePage {
     }
 
     /// Says whether that is a change.
-    pub fn set_owed(&self, owed: bool) -> bool {
-        let change = |flags| (owed != (flags & Self::OWED != 0)).then_some(flags ^ Self::OWED);
+    fn set(&self, flag: u8, value: bool) -> bool {
+        let change = |flags| (value != (flags & flag != 0)).then_some(flags ^ flag);
         self.flags.fetch_update(Relaxed, Relaxed, change).is_ok()
+    }
+
+    /// Says whether that is a change.
+    pub fn set_owed(&self, owed: bool) -> bool {
+        self.set(Self::OWED, owed)
+    }
+
+    pub fn set_doubted(&self, doubted: bool) {
+        self.set(Self::DOUBTED, doubted);
     }
 
     /// The caller owns some of its pages.
