@@ -58,7 +58,30 @@ impl<'a, O: Os> PointerCall<'a, O> {
         Some(block)
     }
 
-    /// Frees a block, for a call that [`Local::try_free_by_pointer`] has not served.
+    /// [`Local::try_free_by_pointer`] again, if that has missed only because the thread's window was on another
+    /// region. A heap whose spans lie in several then frees with no locked instruction all the same.
+    ///
+    /// # Safety
+    ///
+    /// As for that call.
+    #[inline]
+    pub unsafe fn try_free_elsewhere(&self, block: usize) -> bool {
+        let (map, page) = (self.parts.pages().map(), Page::containing(block));
+        let Some(local) = self.local.filter(|local| local.window().tag(block).is_none()) else {
+            return false;
+        };
+        if Class::nth(Tag(map.tag(page)).class_index()).is_none() {
+            return false;
+        }
+        let (first, tags) = map.tags_around(page);
+        // SAFETY: a heap's regions last as long as its caches. The rest is the caller's contract.
+        unsafe {
+            local.window().move_to(first, tags);
+            local.try_free_by_pointer(block)
+        }
+    }
+
+    /// Frees a block, for a call that neither of those has served.
     ///
     /// # Safety
     ///
@@ -70,11 +93,6 @@ impl<'a, O: Os> PointerCall<'a, O> {
             // SAFETY: the caller's contract.
             return unsafe { self.large.free(block) };
         };
-        if let Some(local) = self.local {
-            let (first, tags) = self.parts.pages().map().tags_around(Page::containing(block));
-            // SAFETY: a heap's regions last as long as its caches.
-            unsafe { local.window().move_to(first, tags) };
-        }
         if self.is_free(class, block) {
             fatal("a block was freed twice", block);
         }

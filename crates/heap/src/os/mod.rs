@@ -73,15 +73,13 @@ pub fn pointer(addr: usize) -> *mut u8 {
 #[inline]
 pub fn unlikely() {}
 
-/// Starts to bring the line at `addr` into the CPU's cache.
+/// Starts to bring the line at `addr` into the CPU's cache, ready to be written.
 #[inline]
 pub fn prefetch(addr: usize) {
     // SAFETY: a prefetch changes nothing and cannot fault.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(
-            pointer(addr).cast(),
-        );
+        core::arch::asm!("prefetchw [{}]", in(reg) addr, options(nomem, nostack, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         core::arch::asm!("prfm pstl1keep, [{}]", in(reg) addr, options(nomem, nostack, preserves_flags));
     }

@@ -50,7 +50,7 @@ pub const SAMPLED_PAGES: usize = 1 << 18;
 pub const SPAN_RESERVE: usize = scaled(shrunk(pages(512 * KIB), 8), 2);
 /// Free room inside spans beyond this share of them is put to use before the heap grows: a thread takes
 /// other shards' spans, and sparse spans are purged. Doing so sooner makes two cores share a span.
-pub const SPAN_SLACK: Allowance = Allowance { pages: scaled(pages(MIB), 0), one_in: 32 };
+pub const SPAN_SLACK: Allowance = Allowance { pages: scaled(pages(4 * MIB), 0), one_in: 32 };
 
 // Large blocks
 

@@ -102,13 +102,13 @@ impl Class {
     /// Which block of a span holds the byte at `offset`.
     #[inline]
     pub fn block_at(self, offset: usize) -> usize {
-        (offset * self.shape().reciprocal as usize) >> 32
+        (offset * RECIPROCALS[self.index()] as usize) >> 32
     }
 
     /// Whether `offset` in a span is a multiple of the size: Lemire's test that the quotient has no fraction.
     #[inline]
     pub fn divides(self, offset: u32) -> bool {
-        offset.wrapping_mul(self.shape().reciprocal) < self.shape().reciprocal
+        offset.wrapping_mul(RECIPROCALS[self.index()]) < RECIPROCALS[self.index()]
     }
 
     /// Where this class's bin starts among a cache's slots, and how many it may come to use.
@@ -120,8 +120,6 @@ impl Class {
 #[derive(Clone, Copy)]
 struct Shape {
     size: u32,
-    /// `2^32 / size`, rounded up, which divides any offset in a span exactly.
-    reciprocal: u32,
     span_blocks: u32,
     span_pages: u32,
     first_slot: u32,
@@ -148,7 +146,6 @@ impl Shape {
         }
         Self {
             size: size as u32,
-            reciprocal: (1usize << 32).div_ceil(size) as u32,
             span_blocks: clamp(pages * PAGE / size, 0, SPAN_BLOCKS) as u32,
             span_pages: pages as u32,
             first_slot,
@@ -171,6 +168,17 @@ static SHAPES: [Shape; CLASSES] = {
         index += 1;
     }
     shapes
+};
+
+/// `2^32 / size`, rounded up, which divides any offset in a span exactly. A constant, because a shared library
+/// would have to load the address of a static first.
+const RECIPROCALS: &[u32; CLASSES] = &{
+    let (mut reciprocals, mut index) = ([0; CLASSES], 0);
+    while index < CLASSES {
+        reciprocals[index] = (1u64 << 32).div_ceil(SHAPES[index].size as u64) as u32;
+        index += 1;
+    }
+    reciprocals
 };
 
 // A constant, so that a layout known at compile time has its class known too.

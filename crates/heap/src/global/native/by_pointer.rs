@@ -146,12 +146,20 @@ impl<S: Slot> ByPointer<S> {
     #[inline(never)]
     unsafe extern "C" fn free_slowly(block: *mut u8) {
         let local = thread::fast::<S>();
-        if sampling::passes_screen(local, block.addr())
-            // SAFETY: the contract of `free`, and a thread whose free passes the screen has one.
-            && unsafe { local.try_free_screened_by_pointer(block.addr()) }
-        {
-            return;
+        // SAFETY: the contract of `free`, and a thread whose free passes the screen has one.
+        unsafe {
+            if !(HEAP.by_pointer(thread::existing::<S>()).try_free_elsewhere(block.addr())
+                || sampling::passes_screen(local, block.addr())
+                    && local.try_free_screened_by_pointer(block.addr()))
+            {
+                Self::free_routed(block);
+            }
         }
+    }
+
+    /// Apart, so that a free that ends above needs no large stack frame.
+    #[inline(never)]
+    unsafe extern "C" fn free_routed(block: *mut u8) {
         keeping_errno(|| match route::<S>(block) {
             Route::Own(local) => {
                 // SAFETY: the contract of `free`.
