@@ -3,7 +3,7 @@
 //! Invariant: before the heap faults in much more, what the caches and the spans hold unused has gone
 //! back to the page heap. So they add little to its peak.
 
-use crate::geometry::{HUGE_PAGE, PAGE, scaled};
+use crate::geometry::{HUGE_PAGE, PAGE, scaled, shrunk};
 use crate::os::{Blank, Os};
 use crate::pages::{Claim, Fill, PageHeap, Request};
 use crate::policy::footprint::are_spans_slack;
@@ -114,7 +114,8 @@ impl<O: Os> Parts<O> {
             (self.spans.pages(), self.threads.total(|stats| stats.get(Figure::Large)));
         resident.note_use(in_spans + large / PAGE + pages);
         let small = self.threads.total(ThreadStats::small) / PAGE;
-        self.are_spans_slack.store(are_spans_slack(in_spans, small), Relaxed);
+        let taken = self.threads.caches().map(|cache| cache.stats().get(Figure::SmallTaken) / PAGE);
+        self.are_spans_slack.store(are_spans_slack(in_spans, small, taken), Relaxed);
         own.is_some() || others
     }
 
@@ -211,20 +212,20 @@ impl<O: Os> Parts<O> {
 
     /// Purges about `pages` inside spans that are mostly free, and looks at no more spans than that.
     fn purge_sparse_spans(&self, pages: usize) {
+        const SPANS_PER_TURN: usize = scaled(shrunk(32, 2), 1);
         let table = self.spans.spans();
-        let (mut next, mut purged) = (self.next_to_purge.load(Relaxed), 0);
-        for _ in 0..pages.min(table.len()) {
-            next = (next + 1) % table.len();
-            if let Some((id, span)) = table.nth(next)
-                && !span.state().is_purged()
-                && span.is_sparse_and_unused()
-            {
-                purged += self.spans(None).purge(id);
-            }
+        let mut purged = 0;
+        for _ in 0..pages.min(table.len()).div_ceil(SPANS_PER_TURN) {
+            // Threads that are growing the heap at once each take spans of their own.
+            let first = self.next_to_purge.fetch_add(SPANS_PER_TURN, Relaxed);
+            let spans = (0..SPANS_PER_TURN)
+                .filter_map(|nth| table.nth(first.wrapping_add(nth) % table.len()));
+            let sparse =
+                spans.filter(|(_, span)| !span.state().is_purged() && span.is_sparse_and_unused());
+            purged += sparse.map(|(id, _)| self.spans(None).purge(id)).sum::<usize>();
             if purged >= pages {
                 break;
             }
         }
-        self.next_to_purge.store(next, Relaxed);
     }
 }

@@ -80,7 +80,7 @@ impl<'a, O: Os> Small<'a, O> {
 
     /// Fills the first of `slots` with blocks, and says how many.
     fn refill(&self, slots: &[Cell<usize>]) -> usize {
-        let shard = self.local.map_or(Shard::FIRST, Local::shard);
+        let shard = self.shard();
         let mut unfilled = slots.len();
         while unfilled > 0 {
             let new = || (unfilled == slots.len()).then(|| self.find_span())?;
@@ -102,7 +102,9 @@ impl<'a, O: Os> Small<'a, O> {
             let pages = self.parts.take_any(self.shape(), Fill::Anything)?;
             self.parts.spans(self.local).open(self.class, pages)
         };
-        while let Some(id) = self.parts.free_list().steal(self.class).or_else(new_span) {
+        while let Some(id) =
+            self.parts.free_list().steal(self.shard(), self.class).or_else(new_span)
+        {
             match self.take_blocks(id, one) {
                 Some(0) => {}
                 taken => return taken.is_some(),
@@ -116,6 +118,10 @@ impl<'a, O: Os> Small<'a, O> {
         self.parts.threads().count(self.local, Figure::SmallTaken, count * self.class.size());
         self.parts.threads().count(self.local, Figure::Calls, 1);
         Some(count)
+    }
+
+    fn shard(&self) -> Shard {
+        self.local.map_or(Shard::FIRST, Local::shard)
     }
 
     fn shape(&self) -> Request<'static> {
@@ -155,8 +161,10 @@ impl<'a, O: Os> Small<'a, O> {
 
     /// Another shard's span, if the heap would otherwise grow with much room left inside spans.
     fn steal(&self) -> Option<Id> {
-        let stolen =
-            self.parts.are_spans_slack().then(|| self.parts.free_list().steal(self.class))??;
+        let stolen = self
+            .parts
+            .are_spans_slack()
+            .then(|| self.parts.free_list().steal(self.shard(), self.class))??;
         // It counts as growth, so that a new epoch looks again whether there still is such room.
         self.parts.pages().committer().clock().advance(self.class.span_pages());
         Some(stolen)

@@ -13,7 +13,7 @@ use crate::geometry::HUGE_PAGE;
 use crate::huge_pages::HugePages;
 use crate::os::{Backing, Extent, Os, blank};
 use crate::policy::huge_pages::is_large_enough;
-use crate::sync::{AtomicU8, Relaxed};
+use crate::sync::{AtomicU8, AtomicUsize, Relaxed};
 
 /// What a run must hold when it is handed out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,8 +57,10 @@ pub struct Committer {
     cgroup: Cgroup,
     clock: GrowthClock,
     huge_pages: AtomicU8,
+    /// The pages of bloat that threads are purging now. Nobody waits on it, and it only steers.
+    shedding: AtomicUsize,
 }
-blank!(Committer { mover, cgroup, clock, huge_pages });
+blank!(Committer { mover, cgroup, clock, huge_pages, shedding });
 
 impl Committer {
     pub fn mover(&self) -> &Mover {
@@ -193,7 +195,8 @@ impl Committer {
         };
         let [last, huge] = [shared, eligible.first(eligible.len() - shared.len())].map(&mut grant);
         debt.refund(if on_credit { left } else { 0 });
-        let others = cold(run.outer(HUGE_PAGE)).filter(|whole| !huge.contains(whole.start) && *whole != last);
+        let others = cold(run.outer(HUGE_PAGE))
+            .filter(|whole| !huge.contains(whole.start) && *whole != last);
         let mut denied = Run::EMPTY;
         for small in coalesce(others) {
             map.unfollow(small);
@@ -209,13 +212,30 @@ impl Committer {
         if pages == 0 {
             return true;
         }
-        memory.purge_idle(memory.footprint().bloat(pages));
+        self.shed_bloat(memory, memory.footprint().bloat(pages));
         let has_room = memory.charge(pages);
         if has_room {
             self.clock.advance(pages);
             self.cgroup.make_room(memory, pages);
         }
         has_room
+    }
+
+    /// Purges the part of `bloat` that no other thread is purging already. If each thread that saw it purged all
+    /// of it, they would leave the heap short, and fault the pages in again.
+    fn shed_bloat(&self, memory: &Memory<impl Os>, bloat: usize) {
+        let take_on = |shedding| (bloat > shedding).then_some(bloat);
+        if let Ok(by_others) = self.shedding.fetch_update(Relaxed, Relaxed, take_on) {
+            memory.purge_idle(bloat - by_others);
+            self.shedding.fetch_sub(bloat - by_others, Relaxed);
+        }
+    }
+
+    /// For the child of a fork, to which the other threads did not come along.
+    pub fn after_fork(&self) {
+        self.mover.after_fork();
+        self.clock.restart();
+        self.shedding.store(0, Relaxed);
     }
 
     /// Counts the purged pages of a span that the caller holds as warm again, and says how many they

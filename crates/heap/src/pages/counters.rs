@@ -79,13 +79,17 @@ impl Resident {
         if warmed != cooled {
             let change = warmed.wrapping_sub(cooled);
             let now = self.pages.fetch_add(change, Relaxed).wrapping_add(change);
-            self.peak_used.fetch_min(now, Relaxed);
+            if now < self.peak_used.load(Relaxed) {
+                self.peak_used.fetch_min(now, Relaxed);
+            }
         }
     }
 
     /// Records that `pages` are in use, or about to be.
     pub fn note_use(&self, pages: usize) {
-        self.peak_used.fetch_max(pages, Relaxed);
+        if pages > self.peak_used.load(Relaxed) {
+            self.peak_used.fetch_max(pages, Relaxed);
+        }
     }
 }
 

@@ -194,7 +194,25 @@ impl<O: Os> Memory<O> {
 
     /// The same for those that are picked. It keeps at most one group from other threads at a time.
     pub fn purge_picked(&self, most: usize, pick: impl Fn(Word<'_>) -> Bits + Copy) -> usize {
-        let (mut cooled, mut groups) = (0, self.map.idle_groups());
+        // Threads that purge at once would all go for the same run, again and again. So one that loses a run
+        // leaves that group to the winner, and comes back only if the others did not have enough.
+        let (cooled, has_left_any) = self.purge_groups(most, pick, false);
+        cooled
+            + if has_left_any {
+                self.purge_groups(most.saturating_sub(cooled), pick, true).0
+            } else {
+                0
+            }
+    }
+
+    /// One pass over the groups. Unless it `insists`, it leaves those in which it loses a run, and says if it did.
+    fn purge_groups(
+        &self,
+        most: usize,
+        pick: impl Fn(Word<'_>) -> Bits + Copy,
+        insists: bool,
+    ) -> (usize, bool) {
+        let (mut cooled, mut has_left_any, mut groups) = (0, false, self.map.idle_groups());
         while cooled < most
             && !self.is_pinned()
             && let Some(mut rest) = groups.next()
@@ -206,14 +224,20 @@ impl<O: Os> Memory<O> {
                 let end = found.end.min(found.first(most - cooled).end.ceil(HUGE_PAGE));
                 let run = self.whole_kernel_pages(Run { end, ..found });
                 if !run.is_empty() {
-                    let Some(claim) = self.map.claim(run) else { continue };
+                    let Some(claim) = self.map.claim(run) else {
+                        if insists {
+                            continue;
+                        }
+                        has_left_any = true;
+                        break;
+                    };
                     cooled += self.purge(&claim);
                     self.map.release(claim);
                 }
                 rest.start = end;
             }
         }
-        cooled
+        (cooled, has_left_any)
     }
 
     /// `run` with each end moved to the edge of a kernel page: outwards if those pages are free.

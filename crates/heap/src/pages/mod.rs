@@ -299,9 +299,8 @@ impl<O: Os> PageHeap<O> {
     /// For the child of a fork. Until it lets go of the free pages, each write to them by the parent
     /// makes a copy. It also starts out as a small program again, so that a worker gets no huge page.
     pub fn after_fork(&self) {
-        self.committer.mover().after_fork();
+        self.committer.after_fork();
         self.map().unfollow_all();
-        self.committer.clock().restart();
         address_space::restore_after_fork(&self.memory);
         self.memory.purge_idle(usize::MAX);
     }

@@ -1,6 +1,6 @@
 //! How far the heap may outgrow what the program uses.
 
-use super::tuning::{Allowance, MOVE_SLACK, PURGE_SLACK, SPAN_SLACK};
+use super::tuning::{Allowance, MOVE_SLACK, PURGE_SLACK, SPAN_SLACK, THREAD_SLACK};
 
 /// The heap's size, in pages.
 #[derive(Clone, Copy, Debug)]
@@ -48,9 +48,11 @@ impl Footprint {
     }
 }
 
-/// Whether spans with `warm` pages, of which blocks take `used`, have too much room to let the heap grow.
-pub fn are_spans_slack(warm: usize, used: usize) -> bool {
-    warm.saturating_sub(used) > SPAN_SLACK.of(warm)
+/// Whether spans with `warm` pages, of which blocks take `used`, have too much room to let the heap grow. Each
+/// thread may have some for itself, but no more than the pages of blocks that it has ever `taken`.
+pub fn are_spans_slack(warm: usize, used: usize, taken: impl Iterator<Item = usize>) -> bool {
+    let threads_own: usize = taken.map(|taken| taken.min(THREAD_SLACK)).sum();
+    warm.saturating_sub(used) > SPAN_SLACK.of(warm) + threads_own
 }
 
 #[cfg(test)]

@@ -64,6 +64,12 @@ impl FreeList {
         (0..=self.last_shard.load(Relaxed)).map(Shard)
     }
 
+    /// Every shard, starting at `own`, so that threads which search at once do not all meet at the first.
+    fn shards_from(&self, own: Shard) -> impl Iterator<Item = Shard> {
+        let later = own.0..=self.last_shard.load(Relaxed).max(own.0);
+        later.chain(0..own.0).map(Shard)
+    }
+
     /// The warm pages in all spans.
     pub fn pages(&self) -> usize {
         let sum = self
@@ -88,15 +94,15 @@ impl FreeList {
         self.spans.pop(&lists.classes[nth]).or_else(|| self.spans.pop(&lists.swept[nth]))
     }
 
-    /// Takes a span from any shard.
-    pub fn steal(&self, class: Class) -> Option<Id> {
-        self.shards().find_map(|shard| self.pop(shard, class))
+    /// Takes a span from any shard, for a thread of `own`.
+    pub fn steal(&self, own: Shard, class: Class) -> Option<Id> {
+        self.shards_from(own).find_map(|shard| self.pop(shard, class))
     }
 
     /// An unused descriptor. Before the table doubles, the retired ones are collected.
     pub(super) fn descriptor(&self, shard: Shard, os: &impl Os) -> Option<Id> {
         let spare = |shard| self.spans.pop(&self.lists(shard).spare);
-        spare(shard).or_else(|| self.shards().find_map(spare)).or_else(|| {
+        self.shards_from(shard).find_map(spare).or_else(|| {
             let len = self.spans.len();
             if len >= SPAN_CHUNK && len.is_power_of_two() {
                 self.collect_retired();

@@ -73,8 +73,9 @@ fn holds_data(thread: usize, addr: usize, words: &mut [u64]) -> Option<bool> {
     let len = size_of_val(words);
     let [own, theirs] = [words.as_mut_ptr().expose_provenance(), addr].map(|at| [at, len]);
     // SAFETY: each pair of words is an `iovec`, and the kernel writes only to `words`.
-    let copied =
-        unsafe { syscall!(SYS_process_vm_readv, thread, &raw const own, 1, &raw const theirs, 1, 0) };
+    let copied = unsafe {
+        syscall!(SYS_process_vm_readv, thread, &raw const own, 1, &raw const theirs, 1, 0)
+    };
     // With no early exit, the compiler tests many words at once.
     (copied == Ok(len)).then(|| words.iter().fold(0, |bits, word| bits | word) != 0)
 }

@@ -47,7 +47,8 @@ impl<'a, O: Os> Look<'a, O> {
                 turn += 1;
                 let is_next =
                     start == written_to || start == granted_to || self.hint_in(whole).is_some();
-                let written = (is_next || turn % stride == 0).then(|| self.inspect(whole)).flatten();
+                let written =
+                    (is_next || turn % stride == 0).then(|| self.inspect(whole)).flatten();
                 // One that was found by chance may have been left half written long ago.
                 (written.is_some(), is_next && written.is_some_and(is_worth_collapsing))
             };
@@ -106,7 +107,8 @@ impl<'a, O: Os> Look<'a, O> {
     fn give_up(&self, whole: Run, is_scattered: bool) {
         let map = self.memory.map();
         let is_doubted = |page: Page| map.is_followed(page) && map.huge_page(page).is_doubted();
-        let table = (0..).take_while(|nth| is_scattered && is_doubted(whole.start + nth * HUGE_PAGE));
+        let table =
+            (0..).take_while(|nth| is_scattered && is_doubted(whole.start + nth * HUGE_PAGE));
         map.unfollow(Run::new(whole.start, table.count().max(1) * HUGE_PAGE));
     }
 }
