@@ -3,6 +3,7 @@
 #![cfg(any(target_os = "linux", target_os = "macos"))]
 
 mod bound;
+mod by_pointer;
 mod limits;
 mod metadata;
 mod model;
@@ -12,3 +13,4 @@ mod reclaim;
 mod sequences;
 mod stress;
 mod support;
+mod zeroed;

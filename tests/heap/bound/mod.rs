@@ -8,7 +8,7 @@ mod program;
 
 use std::alloc::Layout;
 
-use tensalloc::internal::heap::{Extent, Heap, HugePages, Os, PAGE};
+use tensalloc::internal::heap::{Extent, Heap, HugePages, Os, PAGE, Presence};
 
 use self::process::{Process, Worst};
 use self::program::Program;
@@ -122,4 +122,30 @@ fn huge_pages_follow_a_program_that_allocates_first_and_writes_later() {
     let orders: [fn(usize) -> usize; 2] = [|nth| nth, last_block_first];
     let shares = orders.map(|order| share_in_huge_pages(8 * MIB, order, DATA));
     assert!(shares.iter().all(|&share| share > 0.9), "{shares:?}");
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn a_writer_that_has_outrun_its_huge_pages_gets_one_where_it_is() {
+    let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
+    let block = heap.alloc(None, Layout::from_size_align(GIB, HUGE_PAGE_BYTES).unwrap(), false);
+    let mut pieces = (block.unwrap()..).step_by(HUGE_PAGE_BYTES);
+    let small = pieces.find(|&addr| !heap.os().state().ledger.is_huge(addr)).unwrap();
+    DATA(heap.os(), Extent { addr: block.unwrap(), len: small - block.unwrap() });
+    // The first look finds too little to judge by.
+    for len in [8 * PAGE, HUGE_PAGE_BYTES / 4] {
+        DATA(heap.os(), Extent { addr: small, len });
+        heap.follow_writes();
+    }
+    let last_page = small + HUGE_PAGE_BYTES - PAGE;
+    assert_eq!(heap.os().state().residency.presence(last_page), Presence::Own);
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn a_block_that_gets_too_few_huge_pages_gets_one_for_its_end() {
+    let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
+    let block = heap.alloc(None, Layout::from_size_align(101 * MIB, PAGE).unwrap(), false).unwrap();
+    let is_huge = [0, 50, 100].map(|mib| heap.os().state().ledger.is_huge(block + mib * MIB));
+    assert_eq!(is_huge, [true, false, true]);
 }

@@ -66,19 +66,25 @@ impl<'a, O: Os> PointerCall<'a, O> {
     /// As for that call.
     #[inline]
     pub unsafe fn try_free_elsewhere(&self, block: usize) -> bool {
-        let (map, page) = (self.parts.pages().map(), Page::containing(block));
-        let Some(local) = self.local.filter(|local| local.window().tag(block).is_none()) else {
-            return false;
+        let is_small = || {
+            let tag = Tag(self.parts.pages().map().tag(Page::containing(block)));
+            Class::nth(tag.class_index()).is_some()
         };
-        if Class::nth(Tag(map.tag(page)).class_index()).is_none() {
-            return false;
-        }
-        let (first, tags) = map.tags_around(page);
-        // SAFETY: a heap's regions last as long as its caches. The rest is the caller's contract.
-        unsafe {
-            local.window().move_to(first, tags);
-            local.try_free_by_pointer(block)
-        }
+        self.local.is_some_and(|local| {
+            local.window().tag(block).is_none() && is_small() && {
+                self.move_window(local, block);
+                // SAFETY: the caller's contract.
+                unsafe { local.try_free_by_pointer(block) }
+            }
+        })
+    }
+
+    /// Makes the thread's window show the region of the small `block`.
+    #[inline]
+    fn move_window(&self, local: Local<'_>, block: usize) {
+        let (first, tags) = self.parts.pages().map().tags_around(Page::containing(block));
+        // SAFETY: a heap's regions last as long as its caches.
+        unsafe { local.window().move_to(first, tags) };
     }
 
     /// Frees a block, for a call that neither of those has served.
@@ -93,6 +99,7 @@ impl<'a, O: Os> PointerCall<'a, O> {
             // SAFETY: the caller's contract.
             return unsafe { self.large.free(block) };
         };
+        self.local.into_iter().for_each(|local| self.move_window(local, block));
         if self.is_free(class, block) {
             fatal("a block was freed twice", block);
         }

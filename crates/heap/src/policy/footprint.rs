@@ -71,6 +71,13 @@ mod tests {
     }
 
     #[test]
+    fn busy_threads_may_keep_more_room_in_spans_than_light_ones() {
+        let is_slack = |taken| are_spans_slack(20_000, 4000, [taken; 64].into_iter());
+        assert!(is_slack(20) && !is_slack(100_000));
+        assert!(are_spans_slack(20_000, 4000, [100_000; 2].into_iter()));
+    }
+
+    #[test]
     fn only_a_run_that_dwarfs_the_heap_purges() {
         let growing = Footprint { peak_used: 230_000, ..STEADY };
         assert_eq!(growing.plan(99_000, 99_000), Plan { slack: MOVE_SLACK, purge: 0 });

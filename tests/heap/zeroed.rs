@@ -1,0 +1,67 @@
+//! Big zeroed blocks, which may be dense tensors or sparse tables.
+
+use tensalloc::internal::heap::{Extent, Heap, Local, PAGE};
+
+use crate::model::fake::{FakeOs, HUGE_PAGE_BYTES, Machine};
+use crate::support::{frames, heap_on};
+
+/// Twice as many as a zeroed block can have without being doubted.
+const FRAMES: usize = 32;
+
+/// A zeroed block, as its frames.
+fn zeroed(heap: &Heap<FakeOs>, local: Option<Local<'_>>) -> Vec<Extent> {
+    let block = heap.alloc(local, frames(FRAMES), true).unwrap();
+    let frame = |nth| Extent { addr: block + nth * HUGE_PAGE_BYTES, len: HUGE_PAGE_BYTES };
+    (0..FRAMES).map(frame).collect()
+}
+
+/// Writes the whole of a frame, or two pages that lie apart.
+fn write(heap: &Heap<FakeOs>, frame: Extent, is_dense: bool) {
+    let page = |nth| Extent { addr: frame.addr + nth * PAGE, len: PAGE };
+    let parts = if is_dense { vec![frame] } else { vec![page(7), page(300)] };
+    parts.into_iter().for_each(|part| heap.os().state().fill(part));
+}
+
+fn huge_frames(heap: &Heap<FakeOs>, block: &[Extent]) -> usize {
+    block.iter().filter(|frame| heap.os().state().ledger.is_huge(frame.addr)).count()
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn the_first_gets_huge_pages_only_as_it_is_filled() {
+    for (is_dense, expected) in [(true, FRAMES - 1), (false, 0)] {
+        let heap = heap_on(Machine::default());
+        let block = zeroed(&heap, None);
+        for &frame in &block {
+            write(&heap, frame, is_dense);
+            heap.follow_writes();
+        }
+        assert_eq!(huge_frames(&heap, &block), expected);
+    }
+}
+
+#[test]
+fn a_writer_of_its_neighbours_earns_it_no_huge_pages() {
+    let heap = heap_on(Machine::default());
+    let plain = || heap.alloc(None, frames(FRAMES), false).unwrap();
+    let (before, table, after) = (plain(), zeroed(&heap, None), plain());
+    for block in [before, after] {
+        for addr in (block..).step_by(HUGE_PAGE_BYTES).take(FRAMES) {
+            write(&heap, Extent { addr, len: HUGE_PAGE_BYTES }, true);
+            heap.follow_writes();
+        }
+    }
+    assert_eq!(huge_frames(&heap, &table), 0);
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn one_that_is_written_and_still_live_vouches_for_the_next() {
+    for is_dense in [true, false] {
+        let heap = heap_on(Machine::default());
+        let local = heap.acquire_cache();
+        zeroed(&heap, local).into_iter().for_each(|frame| write(&heap, frame, is_dense));
+        let [next, after_that] = [(); 2].map(|()| huge_frames(&heap, &zeroed(&heap, local)));
+        assert_eq!((next > 0, after_that), (is_dense, 0));
+    }
+}
