@@ -94,7 +94,8 @@ impl Subject for Limit {
         work();
         let seconds = start.elapsed().as_secs_f64();
         let [outside, inside] = SAMPLES.each_ref().map(|count| f64::from(count.load(Relaxed)));
-        Some(seconds * outside / (outside + inside).max(1.0))
+        assert!(outside + inside > 0.0, "the run was too short to be sampled");
+        Some(seconds * outside / (outside + inside))
     }
 }
 

@@ -41,6 +41,22 @@ fn the_first_gets_huge_pages_only_as_it_is_filled() {
 }
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn a_dense_one_is_followed_behind_a_sparse_one_and_from_any_page() {
+    let heap = heap_on(Machine::default());
+    let [table, dense] = [(); 2].map(|()| zeroed(&heap, None));
+    write(&heap, table[0], false);
+    // As by a thread whose share of the block starts at the end of a frame.
+    heap.os().state().fill(Extent { addr: dense[1].addr - 8 * PAGE, len: 8 * PAGE });
+    heap.follow_writes();
+    for &frame in &dense[1..] {
+        write(&heap, frame, true);
+        heap.follow_writes();
+    }
+    assert!(huge_frames(&heap, &table) == 0 && huge_frames(&heap, &dense) > FRAMES / 2);
+}
+
+#[test]
 fn a_writer_of_its_neighbours_earns_it_no_huge_pages() {
     let heap = heap_on(Machine::default());
     let plain = || heap.alloc(None, frames(FRAMES), false).unwrap();

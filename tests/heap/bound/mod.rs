@@ -8,7 +8,7 @@ mod program;
 
 use std::alloc::Layout;
 
-use tensalloc::internal::heap::{Extent, Heap, HugePages, Os, PAGE, Presence};
+use tensalloc::internal::heap::{Extent, Heap, HugePages, Os, PAGE};
 
 use self::process::{Process, Worst};
 use self::program::Program;
@@ -126,19 +126,15 @@ fn huge_pages_follow_a_program_that_allocates_first_and_writes_later() {
 
 #[test]
 #[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
-fn a_writer_that_has_outrun_its_huge_pages_gets_one_where_it_is() {
+fn huge_pages_follow_a_writer_that_takes_many_looks_over_each() {
     let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
-    let block = heap.alloc(None, Layout::from_size_align(GIB, HUGE_PAGE_BYTES).unwrap(), false);
-    let mut pieces = (block.unwrap()..).step_by(HUGE_PAGE_BYTES);
-    let small = pieces.find(|&addr| !heap.os().state().ledger.is_huge(addr)).unwrap();
-    DATA(heap.os(), Extent { addr: block.unwrap(), len: small - block.unwrap() });
-    // The first look finds too little to judge by.
-    for len in [8 * PAGE, HUGE_PAGE_BYTES / 4] {
-        DATA(heap.os(), Extent { addr: small, len });
+    let layout = Layout::from_size_align(64 * MIB, HUGE_PAGE_BYTES).unwrap();
+    let block = heap.alloc(None, layout, true).unwrap();
+    for addr in (block..block + HUGE_PAGE_BYTES).step_by(16 * PAGE) {
+        DATA(heap.os(), Extent { addr, len: 16 * PAGE });
         heap.follow_writes();
     }
-    let last_page = small + HUGE_PAGE_BYTES - PAGE;
-    assert_eq!(heap.os().state().residency.presence(last_page), Presence::Own);
+    assert!(heap.os().state().ledger.is_huge(block + HUGE_PAGE_BYTES));
 }
 
 #[test]

@@ -59,7 +59,7 @@ impl<'a, O: Os> PointerCall<'a, O> {
     }
 
     /// [`Local::try_free_by_pointer`] again, if that has missed only because the thread's window was on another
-    /// region. A heap whose spans lie in several then frees with no locked instruction all the same.
+    /// region. So a heap whose spans lie in several regions still frees with no locked instruction.
     ///
     /// # Safety
     ///
@@ -87,7 +87,7 @@ impl<'a, O: Os> PointerCall<'a, O> {
         unsafe { local.window().move_to(first, tags) };
     }
 
-    /// Frees a block, for a call that neither of those has served.
+    /// Frees a block, for a call that no fast path has served.
     ///
     /// # Safety
     ///

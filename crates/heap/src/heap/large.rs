@@ -122,10 +122,8 @@ impl<'a, O: Os> Large<'a, O> {
 
     /// Whether a big zeroed block of `pages` is likely to be written.
     fn expects_writes(&self, pages: usize) -> bool {
-        let is_written = |last| self.zeroing.judge_live(self.pages().memory(), last);
-        self.zeroing.expects_writes(pages)
-            || self.local.and_then(|local| local.large().take_watched()).is_some_and(is_written)
-                && self.zeroing.expects_writes(pages)
+        let last = || self.local?.large().take_watched();
+        self.zeroing.expects_writes(self.pages().memory(), pages, last)
     }
 
     /// Gives a block a mapping of its own, if addresses are so limited that it should have one.

@@ -114,7 +114,7 @@ impl<O: Os> Parts<O> {
             (self.spans.pages(), self.threads.total(|stats| stats.get(Figure::Large)));
         resident.note_use(in_spans + large / PAGE + pages);
         let small = self.threads.total(ThreadStats::small) / PAGE;
-        let taken = self.threads.caches().map(|cache| cache.stats().get(Figure::SmallTaken) / PAGE);
+        let taken = self.threads.owned().map(|cache| cache.stats().get(Figure::SmallTaken) / PAGE);
         self.are_spans_slack.store(are_spans_slack(in_spans, small, taken), Relaxed);
         own.is_some() || others
     }
@@ -210,7 +210,7 @@ impl<O: Os> Parts<O> {
         picked.for_each(|(id, _)| _ = self.spans(None).purge(id));
     }
 
-    /// Purges about `pages` inside spans that are mostly free, and looks at no more spans than that.
+    /// Purges about `pages` inside spans that are mostly free, and looks at about as many spans at most.
     fn purge_sparse_spans(&self, pages: usize) {
         const SPANS_PER_TURN: usize = scaled(shrunk(32, 2), 1);
         let table = self.spans.spans();

@@ -122,11 +122,6 @@ unsafe impl Os for Kernel {
     }
 
     #[cfg(linux_back_end)]
-    fn collapse(&self, huge_page: Extent) {
-        native::collapse(huge_page);
-    }
-
-    #[cfg(linux_back_end)]
     fn fence_all_threads(&self) -> bool {
         native::fence_all_threads()
     }

@@ -210,10 +210,6 @@ pub unsafe trait Os: Sync {
     /// Breaks up the huge page that `part` is a part of, so that a purge of that part frees memory.
     fn split(&self, _part: Extent) {}
 
-    /// Replaces the small pages in the addresses of one `huge_page` by a huge page, if the kernel has one. It
-    /// changes no byte, so the program may be using them.
-    fn collapse(&self, _huge_page: Extent) {}
-
     /// Makes every thread of the process pass a full fence before this returns, and says whether it could.
     fn fence_all_threads(&self) -> bool {
         false

@@ -171,7 +171,8 @@ impl Committer {
         let wanted = cold(eligible).count();
         let mut left =
             if on_credit && wanted > 0 { debt.borrow(wanted, map, memory.os()) } else { wanted };
-        // A huge page that the run shares with free pages comes first. The follower could not grant it later.
+        // Where the credit is short, the huge page that the run's end shares with free pages still gets some,
+        // after one is set aside for its start. The follower grants only huge pages that are all warm.
         let shared = Run::between(run.end.floor(HUGE_PAGE).max(eligible.start), eligible.end);
         let shared = if 1 < left && left < wanted { shared } else { shared.first(0) };
         let mut grant = |within: Run| {

@@ -205,7 +205,8 @@ impl<O: Os> Memory<O> {
             }
     }
 
-    /// One pass over the groups. Unless it `insists`, it leaves those in which it loses a run, and says if it did.
+    /// One pass over the groups. Unless it `insists`, it leaves those in which it loses a run. Returns the
+    /// pages that it has purged, and whether it left any group.
     fn purge_groups(
         &self,
         most: usize,

@@ -49,10 +49,11 @@ impl Footprint {
 }
 
 /// Whether spans with `warm` pages, of which blocks take `used`, have too much room to let the heap grow. Each
-/// thread may have some for itself, but no more than the pages of blocks that it has ever `taken`.
+/// thread may have some for itself, but no more than the pages of blocks that it has ever `taken`. All threads
+/// together may have no more than is used.
 pub fn are_spans_slack(warm: usize, used: usize, taken: impl Iterator<Item = usize>) -> bool {
     let threads_own: usize = taken.map(|taken| taken.min(THREAD_SLACK)).sum();
-    warm.saturating_sub(used) > SPAN_SLACK.of(warm) + threads_own
+    warm.saturating_sub(used) > SPAN_SLACK.of(warm) + threads_own.min(used)
 }
 
 #[cfg(test)]
@@ -72,9 +73,10 @@ mod tests {
 
     #[test]
     fn busy_threads_may_keep_more_room_in_spans_than_light_ones() {
-        let is_slack = |taken| are_spans_slack(20_000, 4000, [taken; 64].into_iter());
+        let is_slack = |taken| are_spans_slack(40_000, 20_000, [taken; 64].into_iter());
         assert!(is_slack(20) && !is_slack(100_000));
-        assert!(are_spans_slack(20_000, 4000, [100_000; 2].into_iter()));
+        assert!(are_spans_slack(40_000, 20_000, [100_000; 2].into_iter()));
+        assert!(are_spans_slack(20_000, 4000, [100_000; 500].into_iter()));
     }
 
     #[test]

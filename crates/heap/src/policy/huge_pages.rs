@@ -24,12 +24,6 @@ pub fn is_being_filled(written: usize) -> bool {
     written > HUGE_PAGE / 8
 }
 
-/// Whether the faults that are left for those addresses would cost more than copying the `written` pages into
-/// a huge page.
-pub fn is_worth_collapsing(written: usize) -> bool {
-    written < HUGE_PAGE - HUGE_PAGE / 4
-}
-
 /// The most that [`lead`] gives.
 pub const MOST_LEAD: usize = scaled(64, 1);
 

@@ -51,7 +51,7 @@ pub const SPAN_RESERVE: usize = scaled(shrunk(pages(512 * KIB), 8), 2);
 /// Free room inside spans beyond this share of them is put to use before the heap grows: a thread takes
 /// other shards' spans, and sparse spans are purged. Doing so sooner makes two cores share a span.
 pub const SPAN_SLACK: Allowance = Allowance { pages: scaled(pages(4 * MIB), 0), one_in: 32 };
-/// A busy thread adds this much to that room, which is half a span of each class. Sharing or purging the spans
+/// Each busy thread adds this to [`SPAN_SLACK`]: half a span of each class. Sharing or purging the spans
 /// that it is working on would only make it fetch others.
 pub const THREAD_SLACK: usize = scaled(pages(3 * MIB / 2), 0);
 
@@ -62,8 +62,8 @@ pub const THREAD_SLACK: usize = scaled(pages(3 * MIB / 2), 0);
 pub const LARGE_FIT_ONE_IN: usize = 32;
 /// The largest step of that rounding. Blocks that would get a larger one do not stay in the cache.
 pub const LARGE_STEP_MAX: usize = 128 * KIB;
-/// A zeroed block of more pages than this may be a sparse table. It gets cold small pages, unless
-/// as many pages of such blocks have been found written when they were freed.
+/// A zeroed block of more pages than this may be a sparse table. Unless as many pages of such
+/// blocks have been found written, it gets cold pages, and huge ones only as it is seen being filled.
 pub const ZEROED_DENSE_MAX: usize = pages(32 * MIB);
 /// Once a thread has asked for this many pages of zeros and freed nothing, they would not stay in
 /// the CPU's cache. Further ones bypass it, which spares reading what they replace.

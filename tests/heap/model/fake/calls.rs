@@ -248,14 +248,6 @@ unsafe impl Os for FakeOs {
         }
     }
 
-    fn collapse(&self, huge_page: Extent) {
-        let mut state = self.enter();
-        state.ledger.assert_mapped(huge_page);
-        if !state.fails(Call::Advise) && state.ledger.takes_huge_fault(huge_page.addr) {
-            state.residency.collapse(huge_page);
-        }
-    }
-
     fn fence_all_threads(&self) -> bool {
         let fails = self.enter().fails(Call::Fence);
         let fenced = !fails && (!self.machine().threaded || Kernel.fence_all_threads());

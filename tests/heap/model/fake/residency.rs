@@ -116,7 +116,9 @@ impl Residency {
             if ledger.takes_huge_fault(self.start + frame.start * PAGE)
                 && self.resident.count(frame.clone()) == 0
             {
-                self.make_huge(frame);
+                self.resident.set(frame.clone(), true);
+                self.borrowed.set(frame.clone(), false);
+                self.compound.set(frame, true);
             }
         }
         let unit = self.kernel_page;
@@ -180,20 +182,6 @@ impl Residency {
     /// Breaks up the huge pages that `part` touches.
     pub fn split(&mut self, part: Extent) {
         Self::frames(self.outer(part)).for_each(|frame| self.compound.set(frame, false));
-    }
-
-    /// Makes one huge page of a frame, unless it has no page at all.
-    pub fn collapse(&mut self, frame: Extent) {
-        let frame = self.outer(frame);
-        if self.resident.count(frame.clone()) > 0 {
-            self.make_huge(frame);
-        }
-    }
-
-    fn make_huge(&mut self, frame: Range<usize>) {
-        self.resident.set(frame.clone(), true);
-        self.borrowed.set(frame.clone(), false);
-        self.compound.set(frame, true);
     }
 
     pub fn fork(&mut self) {

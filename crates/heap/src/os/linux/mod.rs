@@ -18,9 +18,7 @@ use core::sync::atomic::{self, Ordering::Relaxed};
 
 pub use cgroup::room;
 pub use pagemap::{anonymous_memory, data_probe, is_blank, scan};
-pub use pages::{
-    advise, collapse, is_mapped, mmap, move_pages, munmap, purge, resize, split, unmap,
-};
+pub use pages::{advise, is_mapped, mmap, move_pages, munmap, purge, resize, split, unmap};
 pub use task::{current_thread, fence_all_threads, has_exited};
 
 use self::syscall::syscall;

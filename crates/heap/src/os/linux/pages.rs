@@ -3,8 +3,8 @@
 // A probe's answer is process-wide and orders nothing, so there is nothing in it for loom to check.
 use core::sync::atomic::{self, Ordering::Relaxed};
 
+use super::hooks;
 use super::syscall::syscall;
-use super::{file, hooks};
 use crate::os::intercept::{self, Call};
 use crate::os::mapping::{Mapping, page_size};
 use crate::os::{Backing, Errno, Extent, MoveError, pointer};
@@ -244,19 +244,6 @@ pub unsafe fn move_pages(from: Extent, to: usize) -> Result<(), MoveError> {
 pub fn split(part: Extent) {
     // SAFETY: this advice changes no byte.
     unsafe { madvise(part, libc::MADV_COLD) };
-}
-
-/// Takes Linux 6.1. The kernel would do it even where the administrator has turned huge pages off.
-pub fn collapse(huge_page: Extent) {
-    const MADV_COLLAPSE: libc::c_int = 25;
-    let mut is_allowed = false;
-    file::for_each_line(&[b"/sys/kernel/mm/transparent_hugepage/enabled"], |line| {
-        is_allowed = !line.ends_with(b"[never]");
-    });
-    if is_allowed {
-        // SAFETY: this advice changes no byte.
-        unsafe { madvise(huge_page, MADV_COLLAPSE) };
-    }
 }
 
 #[cfg(test)]

@@ -27,7 +27,7 @@ fn grant(memory: &Memory<impl Os>, front: Front, credit: usize) -> usize {
     let (map, debt) = (memory.map(), memory.debt());
     // A front that was found by chance may have passed the pages behind it.
     let untouched =
-        front.waiting(map).filter(|&it| !front.is_behind(it) || keep_if_untouched(memory, it));
+        front.waiting(map).filter(|&it| front.is_ahead(it) || keep_if_untouched(memory, it));
     // Each call to the kernel stalls the writer, so neighbours are advised together.
     let mut chosen = [Page(0); MOST_LEAD];
     let slots = chosen.iter_mut().take(credit);
@@ -41,13 +41,8 @@ fn grant(memory: &Memory<impl Os>, front: Front, credit: usize) -> usize {
         run.cut(HUGE_PAGE).for_each(|whole| debt.mark(whole.start, map));
         // A purge since the look at the map has found no debt to cancel, and no advice to undo.
         debt.cancel_cold(run, map);
-        for whole in run.cut(HUGE_PAGE) {
-            if map.cold_pages(whole) > 0 {
-                memory.advise_small(whole);
-            } else if front.contains(whole) {
-                // Advice alone comes too late for addresses that have a small page.
-                memory.os().collapse(whole.extent());
-            }
+        for purged in run.cut(HUGE_PAGE).filter(|&whole| map.cold_pages(whole) > 0) {
+            memory.advise_small(purged);
         }
         run.len() / HUGE_PAGE
     };

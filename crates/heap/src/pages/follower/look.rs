@@ -3,11 +3,12 @@
 use core::cell::Cell;
 
 use super::FRONTS;
+use super::front::starts_block;
 use crate::geometry::HUGE_PAGE;
 use crate::os::{Os, Presence};
 use crate::pages::memory::Memory;
 use crate::pages::run::{Page, Run};
-use crate::policy::huge_pages::{is_being_filled, is_worth_collapsing};
+use crate::policy::huge_pages::is_being_filled;
 
 pub struct Look<'a, O> {
     memory: &'a Memory<O>,
@@ -26,9 +27,8 @@ impl<'a, O: Os> Look<'a, O> {
         self.has_seen_progress.get()
     }
 
-    /// Finds followed huge pages that are written, and unfollows them, but for those that are worth collapsing.
-    /// It asks the kernel about those that a known writer would reach next, and about one in `stride` of the
-    /// others that wait, chosen by `turn`.
+    /// Finds followed huge pages that are written, and unfollows them. It asks the kernel about those that a known
+    /// writer would reach next, and about one in `stride` of the others that wait, chosen by `turn`.
     pub fn newly_written(&self, mut turn: usize, stride: usize) -> impl Iterator<Item = Run> {
         let (map, debt) = (self.memory.map(), self.memory.debt());
         let mut holds_data = self.memory.os().data_probe();
@@ -36,26 +36,20 @@ impl<'a, O: Os> Look<'a, O> {
         let (mut written_to, mut granted_to) = (Page(0), Page(0));
         map.followed().filter(move |&whole| {
             let start = whole.start;
-            let (is_written, is_begun) = if map.is_huge(start) {
+            let is_written = if map.is_huge(start) {
                 // A writer enters a run of granted pages at its start.
                 let may_be_reached = start == written_to || start != granted_to;
                 granted_to = whole.end;
-                let is_written = !map.huge_page(start).is_owed()
-                    || may_be_reached && debt.try_cancel(start, map, &mut holds_data);
-                (is_written, false)
+                !map.huge_page(start).is_owed()
+                    || may_be_reached && debt.try_cancel(start, map, &mut holds_data)
             } else {
                 turn += 1;
                 let is_next =
                     start == written_to || start == granted_to || self.hint_in(whole).is_some();
-                let written =
-                    (is_next || turn % stride == 0).then(|| self.inspect(whole)).flatten();
-                // One that was found by chance may have been left half written long ago.
-                (written.is_some(), is_next && written.is_some_and(is_worth_collapsing))
+                (is_next || turn % stride == 0) && self.inspect(whole)
             };
-            if is_written && !is_begun {
-                map.unfollow(whole);
-            }
             if is_written {
+                map.unfollow(whole);
                 written_to = whole.end;
             }
             is_written
@@ -67,48 +61,62 @@ impl<'a, O: Os> Look<'a, O> {
         self.hints.into_iter().filter(|&hint| whole.contains(hint)).max()
     }
 
-    /// How many pages of `whole`, which has been waiting, are written, if the program is filling it. If it is
-    /// freed, or only touched, it waits no longer.
-    fn inspect(&self, whole: Run) -> Option<usize> {
+    /// Says whether the program is filling `whole`, which has been waiting. If it is freed, or a little of it is
+    /// written and no more is being, it waits no longer.
+    fn inspect(&self, whole: Run) -> bool {
         let (map, follower) = (self.memory.map(), self.memory.follower());
-        let count = |run| self.memory.count_pages(run, Presence::Own);
-        let written = count(whole);
+        let (written, stretches) = self.count_written(whole);
         if written == 0 {
             if map.cold_pages(whole) == HUGE_PAGE {
                 map.unfollow(whole);
             }
-            return None;
+            return false;
         }
-        let reached = whole.start + written;
-        let hint = self.hint_in(whole);
+        // A hint this far into the huge page tells the next look how much this one saw.
+        let (reached, hint) = (whole.start + written, self.hint_in(whole));
         let has_advanced = hint.is_none_or(|hint| hint < reached);
         let is_too_early = if is_being_filled(written) {
-            // Only once it is full can it show that the page before it was filled with zeros.
+            // `Front::cleared` needs it full, to show that the owed page before it was filled with zeros.
             written < HUGE_PAGE && map.is_owed(Page(whole.start.0 - 1))
         } else {
-            has_advanced && count(whole.first(written)) == written
+            has_advanced && stretches == 1
         };
         if is_too_early {
             follower.hint(reached);
             if has_advanced && hint.is_some() {
                 self.has_seen_progress.set(true);
             }
-            return None;
+            return false;
         }
         follower.hint(whole.end);
         if !is_being_filled(written) {
-            self.give_up(whole, has_advanced);
+            map.unfollow(if stretches > 1 { self.rest_of_table(whole) } else { whole });
         }
-        is_being_filled(written).then_some(written)
+        is_being_filled(written)
     }
 
-    /// Unfollows `whole`, of which little is written. If that `is_scattered` and the block may be a sparse table,
-    /// then it is one, and the rest of it is unfollowed too.
-    fn give_up(&self, whole: Run, is_scattered: bool) {
+    /// The pages of `whole` that are written, and the stretches of neighbours that they make.
+    fn count_written(&self, whole: Run) -> (usize, usize) {
+        let (mut written, mut stretches, mut was_written) = (0, 0, false);
+        self.memory.os().scan(whole.extent(), |_, presence| {
+            let is_written = presence == Presence::Own;
+            written += usize::from(is_written);
+            stretches += usize::from(is_written && !was_written);
+            was_written = is_written;
+        });
+        (written, stretches)
+    }
+
+    /// `whole`, which is written here and there, with the doubted pages that follow it in its block. That block
+    /// has shown that it is a sparse table.
+    fn rest_of_table(&self, whole: Run) -> Run {
         let map = self.memory.map();
-        let is_doubted = |page: Page| map.is_followed(page) && map.huge_page(page).is_doubted();
-        let table =
-            (0..).take_while(|nth| is_scattered && is_doubted(whole.start + nth * HUGE_PAGE));
-        map.unfollow(Run::new(whole.start, table.count().max(1) * HUGE_PAGE));
+        let is_same_table = |next: &Run| {
+            map.is_followed(next.start)
+                && map.huge_page(next.start).is_doubted()
+                && !starts_block(map, *next)
+        };
+        let later = (1..).map(|nth| Run::new(whole.start + nth * HUGE_PAGE, HUGE_PAGE));
+        later.take_while(is_same_table).fold(whole, Run::cover)
     }
 }

@@ -1,9 +1,10 @@
 //! Gives new blocks their huge pages as the program writes them.
 //!
 //! A program may allocate more at once than the [debt](super::debt) allows, and write it later, in any order
-//! and from many threads. So each new huge page is *followed* until it is seen touched. It is either *granted*,
+//! and from many threads. So each new huge page is *followed* until it is seen written. It is either *granted*,
 //! which means advised as huge on credit, or it *waits*. About once a millisecond the reclaimer *looks* for
-//! the [`Front`]s at which the program is writing, and grants the pages that wait beside them.
+//! the [`Front`]s at which the program is writing, and grants the pages that wait beside them. The pages of a
+//! big zeroed block are *doubted*, since it may be a sparse table: they all wait, for a writer of their own.
 //!
 //! That is advice on pages that the reclaimer does not own. It changes no byte, but it splits a mapping,
 //! which must not happen in the middle of a move, or once the addresses are the program's own. So the
@@ -62,16 +63,13 @@ impl Follower {
         for front in coalesce(look.newly_written(turn, stride)).map(Front::new) {
             let cleared = front.cleared(memory);
             memory.debt().cancel(cleared, map);
-            let front = front.with(cleared);
+            let front = front.after(cleared);
             if count < FRONTS && front.waiting(map).next().is_some() {
                 fronts[count] = front;
                 count += 1;
-            } else {
-                front.unfollow(map);
             }
         }
         grants::serve(memory, &fronts[..count]);
-        fronts[..count].iter().for_each(|front| front.unfollow(map));
         Some(count > 0 || look.has_seen_progress())
     }
 }

@@ -139,8 +139,7 @@ impl Span {
     pub fn put_bits(&self, class: Class, index: usize, bits: u64) -> Levels {
         // Release pairs with the Acquire in `Hold::take` and `Hold::free_bits`. Acquire takes over
         // the blocks of the frees that changed no level, for `add` to pass on to `unpark`.
-        // The bits are clear, so adding sets them. On x86-64 that is one instruction, and an `or` a loop.
-        let old = self.free[index % SPAN_WORDS].fetch_add(bits, AcqRel);
+        let old = self.free[index % SPAN_WORDS].fetch_or(bits, AcqRel);
         if old & bits != 0 {
             let block = 64 * index + (old & bits).trailing_zeros() as usize;
             fatal("a block was freed twice", self.start().addr() + block * class.size());
