@@ -71,13 +71,26 @@ fn a_writer_of_its_neighbours_earns_it_no_huge_pages() {
 }
 
 #[test]
-#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
-fn one_that_is_written_and_still_live_vouches_for_the_next() {
-    for is_dense in [true, false] {
-        let heap = heap_on(Machine::default());
-        let local = heap.acquire_cache();
-        zeroed(&heap, local).into_iter().for_each(|frame| write(&heap, frame, is_dense));
-        let [next, after_that] = [(); 2].map(|()| huge_frames(&heap, &zeroed(&heap, local)));
-        assert_eq!((next > 0, after_that), (is_dense, 0));
-    }
+fn a_table_is_not_cleared_on_the_strength_of_a_block_that_is_still_live() {
+    let heap = heap_on(Machine::default());
+    let local = heap.acquire_cache();
+    zeroed(&heap, local).into_iter().for_each(|frame| write(&heap, frame, true));
+    let scratch = heap.alloc(local, frames(FRAMES), false).unwrap();
+    heap.os().state().fill(Extent { addr: scratch, len: FRAMES * HUGE_PAGE_BYTES });
+    // SAFETY: the block is live, and is not used again.
+    unsafe { heap.free(local, scratch, frames(FRAMES)) };
+    zeroed(&heap, local);
+    heap.trim(local);
+    assert!(heap.os().state().residency.resident() <= (FRAMES + 1) * HUGE_PAGE_BYTES);
+}
+
+#[test]
+fn the_reclaimer_does_not_follow_one_after_a_sparse_one() {
+    let heap = heap_on(Machine::default());
+    let first = zeroed(&heap, None);
+    assert!(heap.follow_writes().is_some());
+    // SAFETY: the block is live, and is not used again.
+    unsafe { heap.free(None, first[0].addr, frames(FRAMES)) };
+    zeroed(&heap, None);
+    assert_eq!(heap.follow_writes(), None);
 }

@@ -94,9 +94,9 @@ impl<'a, O: Os> Large<'a, O> {
         }
         let request = Request::exactly(pages, align, Zone::Large).by(self.local.map(Local::cursor));
         let watched = fill != Fill::Anything && pages > ZEROED_DENSE_MAX;
-        let fill = if watched && !self.expects_writes(pages) { Fill::SparseZeros } else { fill };
+        let fill = if watched { self.zeroing.choose_fill(pages, fill) } else { fill };
         let warm = || {
-            let wants_warm = fill != Fill::SparseZeros && !self.pages().belongs_apart(pages, align);
+            let wants_warm = !fill.wants_cold() && !self.pages().belongs_apart(pages, align);
             wants_warm.then(|| self.pages().take_warm(request, fill))?
         };
         let any = || self.parts.take_any(request, fill);
@@ -114,16 +114,7 @@ impl<'a, O: Os> Large<'a, O> {
                 })?
             }
         };
-        if let Some(local) = self.local.filter(|_| watched) {
-            local.large().note_watched(claim.run().start);
-        }
         Some(self.hand_out(self.enter(claim, watched), layout))
-    }
-
-    /// Whether a big zeroed block of `pages` is likely to be written.
-    fn expects_writes(&self, pages: usize) -> bool {
-        let last = || self.local?.large().take_watched();
-        self.zeroing.expects_writes(self.pages().memory(), pages, last)
     }
 
     /// Gives a block a mapping of its own, if addresses are so limited that it should have one.

@@ -19,8 +19,11 @@ pub struct Parts<O> {
     threads: Registry,
     /// Whether the last growth epoch found much free room inside spans.
     are_spans_slack: AtomicBool,
-    /// The descriptor at which the next search for sparse spans starts.
+    /// Counts the descriptors that the searches for sparse spans have gone through, round and round.
     next_to_purge: AtomicUsize,
+    /// Where those searches stop until the next epoch. A span then counts as unused only after a whole epoch,
+    /// however many threads are searching.
+    purge_until: AtomicUsize,
 }
 
 /// The pages of large blocks and empty spans that a cache holds.
@@ -36,6 +39,7 @@ impl<O: Os> Parts<O> {
             threads: Blank::blank(),
             are_spans_slack: Blank::blank(),
             next_to_purge: Blank::blank(),
+            purge_until: Blank::blank(),
         }
     }
 
@@ -114,8 +118,9 @@ impl<O: Os> Parts<O> {
             (self.spans.pages(), self.threads.total(|stats| stats.get(Figure::Large)));
         resident.note_use(in_spans + large / PAGE + pages);
         let small = self.threads.total(ThreadStats::small) / PAGE;
-        let taken = self.threads.owned().map(|cache| cache.stats().get(Figure::SmallTaken) / PAGE);
-        self.are_spans_slack.store(are_spans_slack(in_spans, small, taken), Relaxed);
+        self.are_spans_slack.store(are_spans_slack(in_spans, small), Relaxed);
+        let round = self.spans.spans().len();
+        self.purge_until.store(self.next_to_purge.load(Relaxed).wrapping_add(round), Relaxed);
         own.is_some() || others
     }
 
@@ -216,6 +221,11 @@ impl<O: Os> Parts<O> {
         let table = self.spans.spans();
         let mut purged = 0;
         for _ in 0..pages.min(table.len()).div_ceil(SPANS_PER_TURN) {
+            let left =
+                self.purge_until.load(Relaxed).wrapping_sub(self.next_to_purge.load(Relaxed));
+            if left.cast_signed() <= 0 {
+                break;
+            }
             // Threads that are growing the heap at once each take spans of their own.
             let first = self.next_to_purge.fetch_add(SPANS_PER_TURN, Relaxed);
             let spans = (0..SPANS_PER_TURN)

@@ -1,14 +1,12 @@
 //! Tells big zeroed blocks that will be written from sparse tables, by what became of earlier ones.
 //!
 //! The first kind is fastest on warm pages. The second must cost nothing until it is touched. Each page
-//! that is found written when such a block is freed lets the heap clear one page for a later block. A program
-//! that is still growing has freed too few, so a thread's last block, if it is written, also vouches once for as
-//! many pages of its next.
+//! that is found written when such a block is freed lets the heap clear one page for a later block.
 
 use crate::geometry::PAGE;
 use crate::os::{Extent, Os, blank};
-use crate::pages::{Claim, Entry, Memory, Page, Run};
-use crate::sync::{AtomicUsize, Relaxed};
+use crate::pages::{Claim, Fill, Memory};
+use crate::sync::{AtomicBool, AtomicUsize, Relaxed};
 
 /// Pages that are read to judge a block.
 const SAMPLES: usize = 16;
@@ -17,39 +15,41 @@ const SAMPLES: usize = 16;
 pub struct Zeroing {
     /// In pages. It only steers, so it is Relaxed.
     credit: AtomicUsize,
+    /// Whether the last block to be judged was hardly written. It only steers too.
+    was_sparse: AtomicBool,
 }
-blank!(Zeroing { credit });
+blank!(Zeroing { credit, was_sparse });
 
 impl Zeroing {
-    /// Whether a big zeroed block of `pages` may have warm ones, which spends the credit for it. If that is
-    /// short, it looks at the `last` such block of the thread.
-    pub fn expects_writes(
-        &self,
-        memory: &Memory<impl Os>,
-        pages: usize,
-        last: impl FnOnce() -> Option<Page>,
-    ) -> bool {
-        let spend = |vouched: usize| {
-            let cost = pages.saturating_sub(vouched);
-            let spend =
-                |credit: usize| (credit + pages / 8 >= cost).then(|| credit.saturating_sub(cost));
-            self.credit.fetch_update(Relaxed, Relaxed, spend).is_ok()
-        };
-        spend(0) || last().and_then(|start| written_and_live(memory, start)).is_some_and(spend)
+    /// How to fill a big zeroed block of `pages`: as `dense` if there is the credit for it, which that spends.
+    pub fn choose_fill(&self, pages: usize, dense: Fill) -> Fill {
+        let spend =
+            |credit: usize| (credit >= pages - pages / 8).then(|| credit.saturating_sub(pages));
+        match self.credit.fetch_update(Relaxed, Relaxed, spend) {
+            Ok(_) => dense,
+            Err(_) if self.was_sparse.load(Relaxed) => Fill::SparseZeros,
+            Err(_) => Fill::DoubtedZeros,
+        }
     }
 
     /// Looks at a big zeroed block that is being freed, and purges it if it was hardly written.
     ///
     /// This reads its bytes, since a block that the heap itself cleared is resident either way.
     pub fn judge(&self, memory: &Memory<impl Os>, block: &Claim) {
-        // SAFETY: the page lies in `block`.
-        let holds_data = |addr| !unsafe { memory.os().is_zero(Extent { addr, len: PAGE }) };
-        if is_written(block.run(), holds_data) {
-            // Credit for more than the heap holds would be for pages that have gone.
-            let earn = |credit| Some(memory.resident().get().min(credit + block.run().len()));
-            let _ = self.credit.fetch_update(Relaxed, Relaxed, earn);
-        } else {
+        let (run, stride) = (block.run(), block.run().len() / SAMPLES);
+        let stretches = (0..SAMPLES).map(|index| run.start + index * stride);
+        let samples = stretches
+            .map(|start| Extent { addr: (start + start.scatter() % stride).addr(), len: PAGE });
+        // SAFETY: the pages lie in `block`, which has more of them than there are samples.
+        let written = samples.filter(|&page| !unsafe { memory.os().is_zero(page) }).count();
+        let is_sparse = 2 * written < SAMPLES;
+        self.was_sparse.store(is_sparse, Relaxed);
+        if is_sparse {
             memory.purge(block);
+        } else {
+            // Credit for more than the heap holds would be for pages that have gone.
+            let earn = |credit: usize| Some(memory.resident().get().min(credit + run.len()));
+            let _ = self.credit.fetch_update(Relaxed, Relaxed, earn);
         }
     }
 
@@ -57,21 +57,4 @@ impl Zeroing {
     pub fn expire(&self, resident: usize) {
         self.credit.fetch_min(resident, Relaxed);
     }
-}
-
-/// The length of the big zeroed block at `start`, if it is written and has not been freed.
-///
-/// Another thread may be writing or freeing the block, so the kernel does the reading.
-fn written_and_live(memory: &Memory<impl Os>, start: Page) -> Option<usize> {
-    let Entry::Large { pages, watched: true } = memory.map().entry(start) else { return None };
-    let mut probe = memory.os().data_probe();
-    is_written(Run::new(start, pages), |addr| probe(addr) == Some(true)).then_some(pages)
-}
-
-/// Whether at least half of the samples of `block`, which has more pages than there are samples, hold data.
-fn is_written(block: Run, mut holds_data: impl FnMut(usize) -> bool) -> bool {
-    let stride = block.len() / SAMPLES;
-    let stretches = (0..SAMPLES).map(|index| block.start + index * stride);
-    let samples = stretches.map(|start| (start + start.scatter() % stride).addr());
-    2 * samples.filter(|&addr| holds_data(addr)).count() >= SAMPLES
 }

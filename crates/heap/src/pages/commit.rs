@@ -25,9 +25,17 @@ pub enum Fill {
     BulkZeros,
     /// Zeros, in pages that should cost nothing until they are written.
     SparseZeros,
+    /// The same, but they get huge pages if the program is seen filling them.
+    DoubtedZeros,
 }
 
 impl Fill {
+    /// Whether the run's pages must be left untouched, which takes cold ones.
+    #[inline]
+    pub fn wants_cold(self) -> bool {
+        matches!(self, Self::SparseZeros | Self::DoubtedZeros)
+    }
+
     /// # Safety
     ///
     /// The caller owns `extent`.
@@ -38,7 +46,7 @@ impl Fill {
             match self {
                 Self::Anything => {}
                 Self::BulkZeros => os.zero_in_bulk(extent),
-                Self::Zeros | Self::SparseZeros => os.zero(extent),
+                Self::Zeros | Self::SparseZeros | Self::DoubtedZeros => os.zero(extent),
             }
         }
     }
@@ -94,7 +102,7 @@ impl Committer {
         cursor: Option<&SearchCursor>,
     ) -> Result<Claim, CommitError> {
         let (map, run) = (memory.map(), claim.run());
-        let is_dense = fill != Fill::SparseZeros;
+        let is_dense = !fill.wants_cold();
         let is_followed = self.is(HugePages::Auto) && is_large_enough(self.clock.get() + run.len());
         let wants_huge = is_dense && (is_followed || self.is(HugePages::Always));
         let (footprint, cold) = (memory.footprint(), map.cold_pages(run));
@@ -142,7 +150,7 @@ impl Committer {
             }
         }
         set_warm(map, used);
-        if is_followed {
+        if is_followed && fill != Fill::SparseZeros {
             for page in map.huge_pages(huge).chain(map.huge_pages(denied)) {
                 page.set_doubted(!is_dense);
                 page.follow();

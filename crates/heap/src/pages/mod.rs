@@ -108,8 +108,7 @@ impl<O: Os> PageHeap<O> {
         loop {
             let claim = |kind| self.addresses.claim_or_grow(&self.memory, request, kind);
             // Where freed pages never turn cold, the heap would grow with each such run.
-            let cold =
-                (fill == Fill::SparseZeros && self.memory.can_purge()).then(|| claim(Kind::Cold));
+            let cold = (fill.wants_cold() && self.memory.can_purge()).then(|| claim(Kind::Cold));
             match self.commit(cold.flatten().or_else(|| claim(Kind::Any))?, fill, request.cursor) {
                 Ok(claim) => return Some(claim),
                 Err(CommitError::OverLimit) => return None,
@@ -137,7 +136,7 @@ impl<O: Os> PageHeap<O> {
     ) -> Result<Claim, CommitError> {
         match fill {
             Fill::Anything => {}
-            Fill::SparseZeros => _ = self.memory.purge(&claim),
+            Fill::SparseZeros | Fill::DoubtedZeros => _ = self.memory.purge(&claim),
             Fill::Zeros | Fill::BulkZeros => self.prover.settle(&self.memory, &claim),
         }
         if self.map().cold_pages(claim.run()) > 0 {

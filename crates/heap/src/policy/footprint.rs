@@ -1,6 +1,6 @@
 //! How far the heap may outgrow what the program uses.
 
-use super::tuning::{Allowance, MOVE_SLACK, PURGE_SLACK, SPAN_SLACK, THREAD_SLACK};
+use super::tuning::{Allowance, MOVE_SLACK, PURGE_SLACK, SPAN_SLACK};
 
 /// The heap's size, in pages.
 #[derive(Clone, Copy, Debug)]
@@ -48,12 +48,9 @@ impl Footprint {
     }
 }
 
-/// Whether spans with `warm` pages, of which blocks take `used`, have too much room to let the heap grow. Each
-/// thread may have some for itself, but no more than the pages of blocks that it has ever `taken`. All threads
-/// together may have no more than is used.
-pub fn are_spans_slack(warm: usize, used: usize, taken: impl Iterator<Item = usize>) -> bool {
-    let threads_own: usize = taken.map(|taken| taken.min(THREAD_SLACK)).sum();
-    warm.saturating_sub(used) > SPAN_SLACK.of(warm) + threads_own.min(used)
+/// Whether spans with `warm` pages, of which blocks take `used`, have too much room to let the heap grow.
+pub fn are_spans_slack(warm: usize, used: usize) -> bool {
+    warm.saturating_sub(used) > SPAN_SLACK.of(warm)
 }
 
 #[cfg(test)]
@@ -69,14 +66,6 @@ mod tests {
         assert_eq!(STEADY.excess(5000, MOVE_SLACK), 5000 - MOVE_SLACK.of(100_000));
         assert_eq!(STEADY.bloat(5000), 0);
         assert_eq!(Footprint { limit: 100_400, ..STEADY }.bloat(1000), 600);
-    }
-
-    #[test]
-    fn busy_threads_may_keep_more_room_in_spans_than_light_ones() {
-        let is_slack = |taken| are_spans_slack(40_000, 20_000, [taken; 64].into_iter());
-        assert!(is_slack(20) && !is_slack(100_000));
-        assert!(are_spans_slack(40_000, 20_000, [100_000; 2].into_iter()));
-        assert!(are_spans_slack(20_000, 4000, [100_000; 500].into_iter()));
     }
 
     #[test]

@@ -51,9 +51,6 @@ pub const SPAN_RESERVE: usize = scaled(shrunk(pages(512 * KIB), 8), 2);
 /// Free room inside spans beyond this share of them is put to use before the heap grows: a thread takes
 /// other shards' spans, and sparse spans are purged. Doing so sooner makes two cores share a span.
 pub const SPAN_SLACK: Allowance = Allowance { pages: scaled(pages(4 * MIB), 0), one_in: 32 };
-/// Each busy thread adds this to [`SPAN_SLACK`]: half a span of each class. Sharing or purging the spans
-/// that it is working on would only make it fetch others.
-pub const THREAD_SLACK: usize = scaled(pages(3 * MIB / 2), 0);
 
 // Large blocks
 

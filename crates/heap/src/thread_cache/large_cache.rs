@@ -5,7 +5,7 @@
 use super::slots::{Counter, RunSlot};
 use crate::geometry::{BUCKET_WAYS, CACHED_RUN_MAX};
 use crate::os::blank;
-use crate::pages::{Claim, Page, Run};
+use crate::pages::{Claim, Run};
 use crate::policy::tuning::BULK_ZEROS;
 use crate::sync::Cell;
 
@@ -53,12 +53,10 @@ pub struct LargeNotes {
     stocked: Cell<u64>,
     /// Pages of zeros asked for since the last free of a large block.
     zeros: Cell<usize>,
-    /// The first page of the last big zeroed block, unless that has been looked at. Zero is none.
-    watched: Cell<usize>,
     /// A bit for each full slot of a bucket.
     ways: [Cell<u32>; BUCKETS],
 }
-blank!(LargeNotes { stocked, zeros, watched, ways });
+blank!(LargeNotes { stocked, zeros, ways });
 
 #[derive(Clone, Copy)]
 pub struct LargeCacheOwner<'a> {
@@ -77,18 +75,6 @@ impl<'a> LargeCacheOwner<'a> {
     pub fn note_zeros(self, pages: usize) -> bool {
         self.notes.zeros.set(self.notes.zeros.get().saturating_add(pages));
         self.notes.zeros.get() > BULK_ZEROS
-    }
-
-    /// Remembers the big zeroed block at `start`, in place of any earlier one.
-    pub fn note_watched(self, start: Page) {
-        self.notes.watched.set(start.0);
-    }
-
-    /// The block that was last noted, once. It may have been freed since.
-    pub fn take_watched(self) -> Option<Page> {
-        let start = self.notes.watched.get();
-        self.notes.watched.set(0);
-        (start != 0).then_some(Page(start))
     }
 
     /// Takes a block of `least` to `most` pages, as short as can be found.

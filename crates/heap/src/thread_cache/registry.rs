@@ -50,11 +50,6 @@ impl Registry {
         self.caches.iter().map(|(_, cache)| cache)
     }
 
-    /// The caches that have a thread.
-    pub fn owned(&self) -> impl Iterator<Item = &Cache> {
-        self.caches().filter(|cache| Owner::of(cache).thread().is_some())
-    }
-
     #[inline]
     pub fn stats_of<'a>(&'a self, local: Option<Local<'a>>) -> &'a ThreadStats {
         local.map_or(&self.uncached, |local| local.cache().stats())
