@@ -99,15 +99,15 @@ impl FreeList {
         self.shards_from(own).find_map(|shard| self.pop(shard, class))
     }
 
-    /// An unused descriptor. Before the table doubles, the retired ones are collected.
+    /// An unused descriptor. The one thread that doubles the table collects the retired ones.
     pub(super) fn descriptor(&self, shard: Shard, os: &impl Os) -> Option<Id> {
         let spare = |shard| self.spans.pop(&self.lists(shard).spare);
         self.shards_from(shard).find_map(spare).or_else(|| {
-            let len = self.spans.len();
-            if len >= SPAN_CHUNK && len.is_power_of_two() {
+            let new = self.spans.add(os)?;
+            if new.index() >= SPAN_CHUNK && new.index().is_power_of_two() {
                 self.collect_retired();
             }
-            self.spans.add(os)
+            Some(new)
         })
     }
 
