@@ -46,7 +46,7 @@ impl<'a, O: Os> Look<'a, O> {
                 turn += 1;
                 let is_next =
                     start == written_to || start == granted_to || self.hint_in(whole).is_some();
-                (is_next || turn % stride == 0) && self.inspect(whole)
+                (is_next || turn.is_multiple_of(stride)) && self.inspect(whole)
             };
             if is_written {
                 map.unfollow(whole);
