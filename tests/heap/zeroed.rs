@@ -94,3 +94,15 @@ fn the_reclaimer_does_not_follow_one_after_a_sparse_one() {
     zeroed(&heap, None);
     assert_eq!(heap.follow_writes(), None);
 }
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "its kernel pages rule out huge ones")]
+fn those_after_a_dense_one_get_huge_pages_on_credit() {
+    let heap = heap_on(Machine::default());
+    let first = zeroed(&heap, None);
+    first.iter().for_each(|&frame| write(&heap, frame, true));
+    // SAFETY: the block is live, and is not used again.
+    unsafe { heap.free(None, first[0].addr, frames(FRAMES)) };
+    let [_on_its_pages, next, last] = [(); 3].map(|()| huge_frames(&heap, &zeroed(&heap, None)));
+    assert!(next >= FRAMES / 2 && next + last < FRAMES, "{next}, {last}");
+}

@@ -5,8 +5,8 @@
 
 use crate::geometry::PAGE;
 use crate::os::{Extent, Os, blank};
-use crate::pages::{Claim, Fill, Memory};
-use crate::sync::{AtomicBool, AtomicUsize, Relaxed};
+use crate::pages::{Claim, Fill, Memory, Outlook};
+use crate::sync::{AtomicU8, AtomicUsize, Relaxed};
 
 /// Pages that are read to judge a block.
 const SAMPLES: usize = 16;
@@ -15,21 +15,22 @@ const SAMPLES: usize = 16;
 pub struct Zeroing {
     /// In pages. It only steers, so it is Relaxed.
     credit: AtomicUsize,
-    /// Whether the last block to be judged was hardly written. It only steers too.
-    was_sparse: AtomicBool,
+    /// The [`Outlook`] that the last block to be judged has left. It only steers too.
+    outlook: AtomicU8,
 }
-blank!(Zeroing { credit, was_sparse });
+blank!(Zeroing { credit, outlook });
 
 impl Zeroing {
     /// How to fill a big zeroed block of `pages`: as `dense` if there is the credit for it, which that spends.
     pub fn choose_fill(&self, pages: usize, dense: Fill) -> Fill {
         let spend =
             |credit: usize| (credit >= pages - pages / 8).then(|| credit.saturating_sub(pages));
-        match self.credit.fetch_update(Relaxed, Relaxed, spend) {
-            Ok(_) => dense,
-            Err(_) if self.was_sparse.load(Relaxed) => Fill::SparseZeros,
-            Err(_) => Fill::DoubtedZeros,
+        if self.credit.fetch_update(Relaxed, Relaxed, spend).is_ok() {
+            return dense;
         }
+        let is_current = |&outlook: &Outlook| outlook as u8 == self.outlook.load(Relaxed);
+        let judged = [Outlook::Sparse, Outlook::Dense].into_iter().find(is_current);
+        Fill::ColdZeros(judged.unwrap_or(Outlook::Unknown))
     }
 
     /// Looks at a big zeroed block that is being freed, and purges it if it was hardly written.
@@ -43,7 +44,8 @@ impl Zeroing {
         // SAFETY: the pages lie in `block`, which has more of them than there are samples.
         let written = samples.filter(|&page| !unsafe { memory.os().is_zero(page) }).count();
         let is_sparse = 2 * written < SAMPLES;
-        self.was_sparse.store(is_sparse, Relaxed);
+        let outlook = if is_sparse { Outlook::Sparse } else { Outlook::Dense };
+        self.outlook.store(outlook as u8, Relaxed);
         if is_sparse {
             memory.purge(block);
         } else {

@@ -24,16 +24,25 @@ pub enum Fill {
     /// The same, among more than the CPU's cache holds.
     BulkZeros,
     /// Zeros, in pages that should cost nothing until they are written.
-    SparseZeros,
-    /// The same, but they get huge pages if the program is seen filling them.
-    DoubtedZeros,
+    ColdZeros(Outlook),
+}
+
+/// How much of a big zeroed block the program is likely to write, which decides its huge pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outlook {
+    /// It gets them if the program is seen filling it.
+    Unknown,
+    /// It gets none.
+    Sparse,
+    /// It gets them on credit, as any other block does.
+    Dense,
 }
 
 impl Fill {
     /// Whether the run's pages must be left untouched, which takes cold ones.
     #[inline]
     pub fn wants_cold(self) -> bool {
-        matches!(self, Self::SparseZeros | Self::DoubtedZeros)
+        matches!(self, Self::ColdZeros(_))
     }
 
     /// # Safety
@@ -46,7 +55,7 @@ impl Fill {
             match self {
                 Self::Anything => {}
                 Self::BulkZeros => os.zero_in_bulk(extent),
-                Self::Zeros | Self::SparseZeros | Self::DoubtedZeros => os.zero(extent),
+                Self::Zeros | Self::ColdZeros(_) => os.zero(extent),
             }
         }
     }
@@ -102,12 +111,12 @@ impl Committer {
         cursor: Option<&SearchCursor>,
     ) -> Result<Claim, CommitError> {
         let (map, run) = (memory.map(), claim.run());
-        let is_dense = !fill.wants_cold();
+        let outlook = if let Fill::ColdZeros(outlook) = fill { outlook } else { Outlook::Dense };
         let is_followed = self.is(HugePages::Auto) && is_large_enough(self.clock.get() + run.len());
-        let wants_huge = is_dense && (is_followed || self.is(HugePages::Always));
+        let wants_huge = outlook == Outlook::Dense && (is_followed || self.is(HugePages::Always));
         let (footprint, cold) = (memory.footprint(), map.cold_pages(run));
         let plan = footprint.plan(run.len(), cold);
-        let moves = is_dense
+        let moves = !fill.wants_cold()
             && self.mover.is_enabled(memory)
             && footprint.excess(cold + 2 * HUGE_PAGE, plan.slack) > 0;
         if moves || wants_huge {
@@ -150,9 +159,9 @@ impl Committer {
             }
         }
         set_warm(map, used);
-        if is_followed && fill != Fill::SparseZeros {
+        if is_followed && outlook != Outlook::Sparse {
             for page in map.huge_pages(huge).chain(map.huge_pages(denied)) {
-                page.set_doubted(!is_dense);
+                page.set_doubted(outlook == Outlook::Unknown);
                 page.follow();
             }
             if !denied.is_empty() {

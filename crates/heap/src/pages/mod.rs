@@ -26,8 +26,8 @@ mod splits;
 
 use self::address_space::AddressSpace;
 use self::apart::Apart;
-pub use self::commit::Fill;
 use self::commit::{CommitError, Committer};
+pub use self::commit::{Fill, Outlook};
 pub use self::copy::copy_sparsely;
 pub use self::demand::Demand;
 pub use self::map::{Entry, HugePage, Kind, PageMap, Region, Request, SearchCursor, Summary, Zone};
@@ -136,7 +136,7 @@ impl<O: Os> PageHeap<O> {
     ) -> Result<Claim, CommitError> {
         match fill {
             Fill::Anything => {}
-            Fill::SparseZeros | Fill::DoubtedZeros => _ = self.memory.purge(&claim),
+            Fill::ColdZeros(_) => _ = self.memory.purge(&claim),
             Fill::Zeros | Fill::BulkZeros => self.prover.settle(&self.memory, &claim),
         }
         if self.map().cold_pages(claim.run()) > 0 {

@@ -60,7 +60,7 @@ pub const LARGE_FIT_ONE_IN: usize = 32;
 /// The largest step of that rounding. Blocks that would get a larger one do not stay in the cache.
 pub const LARGE_STEP_MAX: usize = 128 * KIB;
 /// A zeroed block of more pages than this may be a sparse table. Unless as many pages of such
-/// blocks have been found written, it gets cold pages, and huge ones only as it is seen being filled.
+/// blocks have been found written, it gets cold pages and is not cleared.
 pub const ZEROED_DENSE_MAX: usize = pages(32 * MIB);
 /// Once a thread has asked for this many pages of zeros and freed nothing, they would not stay in
 /// the CPU's cache. Further ones bypass it, which spares reading what they replace.

@@ -4,7 +4,8 @@
 //! and from many threads. So each new huge page is *followed* until it is seen written. It is either *granted*,
 //! which means advised as huge on credit, or it *waits*. About once a millisecond the reclaimer *looks* for
 //! the [`Front`]s at which the program is writing, and grants the pages that wait beside them. The pages of a
-//! big zeroed block are *doubted*, since it may be a sparse table: they all wait, for a writer of their own.
+//! big zeroed block whose [outlook](super::Outlook) is unknown are *doubted*, since it may be a sparse table. They
+//! all wait, for a writer of their own.
 //!
 //! That is advice on pages that the reclaimer does not own. It changes no byte, but it splits a mapping,
 //! which must not happen in the middle of a move, or once the addresses are the program's own. So the
