@@ -9,7 +9,7 @@ use crate::pages::{Claim, Fill, PageHeap, Request};
 use crate::policy::footprint::are_spans_slack;
 use crate::policy::tuning::{CACHED_WHILE_GROWING, SPAN_BYTES};
 use crate::records::Id;
-use crate::spans::{Class, FreeList, Shard, Span, SpanAccess};
+use crate::spans::{Class, FreeList, Span, SpanAccess};
 use crate::sync::{AtomicBool, AtomicUsize, Cell, Relaxed};
 use crate::thread_cache::{Cache, Figure, Local, OwnBins, Registry, ThreadStats};
 
@@ -65,7 +65,7 @@ impl<O: Os> Parts<O> {
         local: Option<Local<'a>>,
     ) -> SpanAccess<'a, O, impl Fn(Id) -> Option<Id>> {
         let park = move |id| local.map_or(Some(id), |local| local.reserve().park(id));
-        SpanAccess::new(&self.spans, &self.pages, local.map_or(Shard::FIRST, Local::shard), park)
+        SpanAccess::new(&self.spans, &self.pages, Local::shard_of(local), park)
     }
 
     pub fn are_spans_slack(&self) -> bool {

@@ -6,7 +6,7 @@ use crate::os::Os;
 use crate::pages::{Fill, Request, Zone};
 use crate::policy::tuning::FREES_PER_CHECK;
 use crate::records::Id;
-use crate::spans::{Class, Shard};
+use crate::spans::Class;
 use crate::sync::Cell;
 use crate::thread_cache::{Figure, Local, move_down};
 
@@ -80,7 +80,7 @@ impl<'a, O: Os> Small<'a, O> {
 
     /// Fills the first of `slots` with blocks, and says how many.
     fn refill(&self, slots: &[Cell<usize>]) -> usize {
-        let shard = self.shard();
+        let shard = Local::shard_of(self.local);
         let mut unfilled = slots.len();
         while unfilled > 0 {
             let new = || (unfilled == slots.len()).then(|| self.find_span())?;
@@ -102,9 +102,7 @@ impl<'a, O: Os> Small<'a, O> {
             let pages = self.parts.take_any(self.shape(), Fill::Anything)?;
             self.parts.spans(self.local).open(self.class, pages)
         };
-        while let Some(id) =
-            self.parts.free_list().steal(self.shard(), self.class).or_else(new_span)
-        {
+        while let Some(id) = self.any_span().or_else(new_span) {
             match self.take_blocks(id, one) {
                 Some(0) => {}
                 taken => return taken.is_some(),
@@ -120,8 +118,9 @@ impl<'a, O: Os> Small<'a, O> {
         Some(count)
     }
 
-    fn shard(&self) -> Shard {
-        self.local.map_or(Shard::FIRST, Local::shard)
+    /// A span of the class from any shard.
+    fn any_span(&self) -> Option<Id> {
+        self.parts.free_list().steal(Local::shard_of(self.local), self.class)
     }
 
     fn shape(&self) -> Request<'static> {
@@ -161,10 +160,7 @@ impl<'a, O: Os> Small<'a, O> {
 
     /// Another shard's span, if the heap would otherwise grow with much room left inside spans.
     fn steal(&self) -> Option<Id> {
-        let stolen = self
-            .parts
-            .are_spans_slack()
-            .then(|| self.parts.free_list().steal(self.shard(), self.class))??;
+        let stolen = self.parts.are_spans_slack().then(|| self.any_span())??;
         // It counts as growth, so that a new epoch looks again whether there still is such room.
         self.parts.pages().committer().clock().advance(self.class.span_pages());
         Some(stolen)

@@ -28,8 +28,8 @@ impl Zeroing {
         if self.credit.fetch_update(Relaxed, Relaxed, spend).is_ok() {
             return dense;
         }
-        let is_current = |&outlook: &Outlook| outlook as u8 == self.outlook.load(Relaxed);
-        let judged = [Outlook::Sparse, Outlook::Dense].into_iter().find(is_current);
+        let last = self.outlook.load(Relaxed);
+        let judged = [Outlook::Sparse, Outlook::Dense].into_iter().find(|&it| it as u8 == last);
         Fill::ColdZeros(judged.unwrap_or(Outlook::Unknown))
     }
 

@@ -196,13 +196,11 @@ impl<O: Os> Memory<O> {
     pub fn purge_picked(&self, most: usize, pick: impl Fn(Word<'_>) -> Bits + Copy) -> usize {
         // Threads that purge at once would all go for the same run, again and again. So one that loses a run
         // leaves that group to the winner, and comes back only if the others did not have enough.
-        let (cooled, has_left_any) = self.purge_groups(most, pick, false);
+        let (mut cooled, has_left_any) = self.purge_groups(most, pick, false);
+        if has_left_any {
+            cooled += self.purge_groups(most.saturating_sub(cooled), pick, true).0;
+        }
         cooled
-            + if has_left_any {
-                self.purge_groups(most.saturating_sub(cooled), pick, true).0
-            } else {
-                0
-            }
     }
 
     /// One pass over the groups. Unless it `insists`, it leaves those in which it loses a run. Returns the

@@ -433,4 +433,10 @@ impl<'a> Local<'a> {
     pub(crate) fn shard(self) -> Shard {
         self.id().map_or(Shard::FIRST, Shard::of_cache)
     }
+
+    /// The shard of a caller that may have no cache.
+    #[inline]
+    pub(crate) fn shard_of(local: Option<Self>) -> Shard {
+        local.map_or(Shard::FIRST, Self::shard)
+    }
 }
