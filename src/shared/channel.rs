@@ -75,6 +75,9 @@ impl Channel {
     }
 
     /// Sends `storage`, which may be a view. After an error, nothing has been sent.
+    ///
+    /// If the user has more descriptors in transit than `ulimit -n`, it gives [`Error::Io`], and can be
+    /// tried again.
     pub fn send(&mut self, storage: &Storage) -> Result<(), Error> {
         let Some((segment, extent)) = locate_anonymous(storage)? else {
             return self.write(Message::default(), None);

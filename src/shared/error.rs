@@ -14,6 +14,9 @@ use crate::{Device, storage};
 #[non_exhaustive]
 pub enum Error {
     /// The file system, or the machine, cannot hold that many bytes.
+    ///
+    /// A segment's room is checked when it is allocated, so a full file system gives this error and no
+    /// `SIGBUS` later.
     NoSpace {
         /// The bytes asked for.
         asked: u64,
@@ -26,6 +29,8 @@ pub enum Error {
     /// The name is taken.
     AlreadyExists(PathBuf),
     /// Another process keeps the segment locked, as one that is stopped during a sweep would.
+    ///
+    /// A call gives up after two seconds. Other names are not affected.
     Busy(PathBuf),
     /// The text cannot be a segment's name.
     InvalidName(String),

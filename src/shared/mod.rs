@@ -12,6 +12,19 @@
 //!
 //! The kernel counts a segment's holders, so a process that is killed leaks nothing, and a forked
 //! child is a holder like any other.
+//!
+//! These storages also refuse copy-on-write and resizing. Sending a storage orders the sender's earlier
+//! writes before the receiver's reads.
+//!
+//! # Fork
+//!
+//! A child inherits every storage. Its copy of a pool starts a new segment, so parent and child are
+//! never given the same bytes. Give each worker its own channel.
+//!
+//! A child of `_Fork` or a raw `clone` runs no fork handlers, so a pool does not know that the child
+//! holds its storages. The child may read zeros or newer data in a storage that its parent has dropped.
+//! If a name's last holder lets go while a child is between `fork` and `exec`, the name stays until the
+//! next [sweep](Namespace::sweep).
 
 mod books;
 mod channel;

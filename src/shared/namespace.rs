@@ -25,6 +25,9 @@ const SWEEP_CREDIT: usize = 32;
 /// for it is live. The last holder removes it. If that one is killed, the next process to use the
 /// namespace does.
 ///
+/// The segment `NAME` is the file `tensalloc.NAME`. In `/dev/shm`, only its own user or root can remove
+/// it.
+///
 /// ```
 /// use tensalloc::shared::Namespace;
 ///
@@ -109,6 +112,10 @@ impl Namespace {
 
     /// Removes the segments that have no holder and no live ticket, and says how many. Making and
     /// opening segments does this too.
+    ///
+    /// Those calls sweep every time while the directory has under 32 entries, and otherwise once in
+    /// every *entries* / 32 calls. A full file system causes a sweep too. A dead segment that has not
+    /// been swept yet is never opened by mistake.
     pub fn sweep(&self) -> Result<usize, Error> {
         const ACTION: &str = "list the namespace's directory";
         let (mut kept, mut removed) = (0, 0);

@@ -19,6 +19,11 @@ use crate::Device;
 /// Clones and [views](Self::view) share the bytes, which are released with the last of them. Any of
 /// them can read; writing, resizing and moving need the only reference.
 ///
+/// A GPU storage is filled, resized and freed on the stream that it was made on. A copy runs on the
+/// destination's stream, or on the source's if the destination is the host. The host waits only for
+/// work that touches host memory or memory that tensalloc did not allocate, and for a copy between two
+/// GPUs on a stream that no pool owns.
+///
 /// ```
 /// use tensalloc::Storage;
 ///

@@ -14,6 +14,19 @@
 //!
 //! Safe code never races on a storage's bytes. It reads them while nothing can write them, and
 //! writes them through the only reference there is.
+//!
+//! A weak reference also prevents writing and resizing. A call that is refused returns an error and
+//! changes nothing.
+//!
+//! # Out of memory
+//!
+//! When an allocator has no room, the storage empties every cache of that device and tries again. It
+//! then calls the hook from [`set_out_of_memory_hook`] and tries once more, before it returns
+//! [`Error::OutOfMemory`]. These steps need no memory.
+//!
+//! A few small records come from the global allocator, and abort as a `Box` does if that is exhausted:
+//! those of the registry and of each thread that looks in it, a [`Scope`], a new `host::Cache`, a hook,
+//! [`DropQueue::defer`] and the adapters.
 
 mod access;
 mod allocation;

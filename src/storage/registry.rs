@@ -4,6 +4,8 @@
 //! thread's innermost [`Scope`](super::Scope), or else the registered one. Looking it up takes no
 //! lock. A storage keeps its allocator alive, so replacing one is safe at any time.
 //!
+//! The builder of a GPU pool's stream uses that pool in place of the registered allocator.
+//!
 //! ```
 //! use std::sync::Arc;
 //! use tensalloc::storage::{Error, registry};

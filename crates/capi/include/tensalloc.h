@@ -3,6 +3,7 @@
  *
  * - Any thread may call any function. Nothing needs initialising, and no CUDA context need be
  *   current. The CUDA driver is loaded by the first call that uses a GPU.
+ * - dlopen works at any time. dlclose leaves the library in place, so blocks stay valid.
  * - A call that fails changes nothing, sets its result to NULL, and leaves a message for
  *   tensalloc_last_error. Only two of the PyTorch hooks throw.
  * - A `stream` is a CUstream or a cudaStream_t, or NULL for the legacy default stream. It must stay
@@ -195,7 +196,8 @@ tensalloc_status tensalloc_set_limit(tensalloc_device device, size_t bytes);
 /* ---- GPU memory: one stream-ordered pool for each GPU ---- */
 
 /** A block of `size` bytes, aligned to 512, for work queued on `stream` from now on. Size 0 gives
- * NULL. */
+ * NULL. Any thread may free it, even if `stream` is a per-thread default stream. A block that is
+ * allocated during a capture stays reserved until the graph and its executable copies are destroyed. */
 tensalloc_status tensalloc_pool_alloc(tensalloc_device device, void *stream, size_t size,
                                       void **block);
 
@@ -336,11 +338,13 @@ tensalloc_status tensalloc_storage_from_dlpack(struct DLManagedTensorVersioned *
 /* ---- Frameworks' hooks. Devices are bare ordinals, and failures also go to standard error ---- */
 
 /* PyTorch's and CuPy's blocks are reused as tensalloc_pool_free says. They may outlive the stream that
- * they were allocated on, since their free does not call it. */
+ * they were allocated on, since their free does not call it. Once two GPUs have been used, each is
+ * given access to the other's pool, because a framework's own peer access does not cover that. */
 
 /** For MegEngine Lite's LITE_set_memory_allocator. `device_type` is 0 for the CPU and 1 for CUDA.
  * GPU -1 is GPU 0, as in Lite. Lite names no stream, so on a GPU these wait as cudaMalloc and
- * cudaFree do. NULL on failure. */
+ * cudaFree do. On a GPU, `align` is at most 512, and `device_id` is taken as the CUDA ordinal,
+ * whatever MegEngine's device map says. NULL on failure. */
 void *tensalloc_lite_alloc(int device_type, int device_id, size_t size, size_t align);
 void tensalloc_lite_free(int device_type, int device_id, void *block);
 

@@ -43,6 +43,15 @@ enum Command {
     /// Draw a profile or a trace as one HTML page: what held the most, and what kept growing
     Report(report::Args),
     /// Give every buffer of a trace or a CSV file an offset in one block
+    ///
+    /// The search ends when the plan is optimal, when its time is up, or at Ctrl-C or SIGTERM, and
+    /// the best plan so far is always written. A second signal ends the process. With too little
+    /// memory to search, you get the first plan.
+    ///
+    /// In a trace, time is the number of the event, a block that is never freed lives to the end,
+    /// and buffers are 64-byte aligned. An id that is used again becomes 7_2, 7_3 and so on. With
+    /// several streams, the plan holds only if they keep to the trace's order, and the command
+    /// warns of that.
     Plan(plan::Args),
     /// Say what this machine offers, and what to change
     Doctor(doctor::Args),

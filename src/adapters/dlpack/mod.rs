@@ -3,6 +3,8 @@
 //! The C types and their owning handle, [`dlpark::Managed`], are the `dlpark` crate's. Its
 //! `from_raw` and `into_raw` cross to C.
 //!
+//! A tensor may be in host, pinned or CUDA memory, and of any type but padded sub-byte ones.
+//!
 //! ```
 //! use tensalloc::Storage;
 //! use tensalloc::adapters::dlpack::{Tensor, dlpark::ffi::DLDataType};

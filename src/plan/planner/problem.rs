@@ -13,6 +13,8 @@ const FIRST_FIT_WORK: u64 = 20_000_000;
 
 /// Buffers to be placed in one block, so that those live at the same time do not overlap.
 ///
+/// The planner aborts if memory runs out, as `Vec` does.
+///
 /// ```
 /// use std::time::Duration;
 /// use tensalloc::plan::{Buffer, Problem};
@@ -90,6 +92,10 @@ impl Problem {
     /// has a rayon pool of its own, with a thread for each core or `RAYON_NUM_THREADS`. Its course
     /// does not depend on timing, so an optimal plan is the same one each time on a given machine.
     /// On an error, such as a plan that does not fit these buffers, `plan` is left as it was.
+    ///
+    /// Branch and bound, which can prove a plan optimal, runs only on independent parts of up to 2,000
+    /// buffers, and treats a chain of overwrites as one rectangle. So larger parts, and chains whose
+    /// buffers shrink, improve more slowly.
     ///
     /// ```
     /// use std::ops::ControlFlow;

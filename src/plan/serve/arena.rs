@@ -16,6 +16,9 @@ use crate::storage::{ALIGN, Allocator, Error, Stream, block, out_of_memory};
 /// A model either takes a [`Lease`] for the buffers of a plan, or is [recorded](Self::record) and
 /// [replayed](Self::replay). Storages may outlive the arena: the block goes back with the last.
 ///
+/// The arena grows by taking a new block, and the old block stays until its last storage is dropped. So
+/// that an output which you keep does not hold the old block, copy it outside the run.
+///
 /// ```
 /// use std::sync::Arc;
 /// use std::time::Duration;
@@ -43,6 +46,27 @@ use crate::storage::{ALIGN, Allocator, Error, Stream, block, out_of_memory};
 ///     first.zeroed(0).unwrap();
 /// }
 /// ```
+///
+/// # Streams
+///
+/// A *slot* is the range of the block that a plan gives to one request. Reusing a slot on the same
+/// stream costs no driver call. When a slot passes to another stream, the GPU makes the new stream wait
+/// for the old one, and the host goes on. The pool knows the arena only as one block, and orders all
+/// the uses of it that it is told of. So the new stream also waits for every other stream that has ever
+/// given or received a slot. If streams should overlap, give each its own [worker](Run::enter), since
+/// workers share no slots.
+///
+/// - Name every other stream that uses a storage with `Storage::record_use`, as usual.
+/// - Keep a raw stream valid until the arena's block is freed.
+/// - Host memory that is not the heap's may be pinned. In an arena of such memory, the host waits for a
+///   slot's streams before it reuses the slot.
+///
+/// # Graphs
+///
+/// A CUDA graph uses its slots again at each launch. So for the rest of the run that captured the
+/// graph, only captured work gets those slots, and the next run takes a new block. Graphs from one run
+/// or one lease share slots: launch them in the order of their capture, as with PyTorch's graphs that
+/// share a pool.
 pub struct Arena {
     region: Arc<Region>,
 }
@@ -103,6 +127,9 @@ impl Arena {
 
     /// Runs `step` on the arena's allocator, and notes the storages that it makes on that device: those
     /// of this thread and of the workers that [enter](Run::enter), unless they name an allocator.
+    ///
+    /// That includes a `cuda::Buffer`. It does not include a `Vec`, a `Box`, a storage's small header,
+    /// or the resizing or copy-on-write of a storage that is older than the run.
     pub fn record<T>(&self, step: impl FnOnce(&Run) -> T) -> (Recording, T) {
         let recorder = Arc::new(Recorder::new(self.region.allocator().clone()));
         let finish = recorder.finish_on_drop();
@@ -112,6 +139,12 @@ impl Arena {
 
     /// Grows to fit `replay`, then runs `step` with its storages in their planned slots. An error is
     /// from growing, and `step` has not run.
+    ///
+    /// Requests take the recorded slots in order, and a slot serves any request that is no larger and
+    /// no more aligned. A request that does not fit, or whose slot is still in use, goes to the
+    /// allocator, and [`Replay::stats`] counts it. If a run adds or replaces requests, or leaves out up
+    /// to four in a row, later requests still find their slots. If the sequence varies more than that,
+    /// keep a [`Replay`] for each sequence; one arena serves them all.
     pub fn replay<T>(&mut self, replay: &Replay, step: impl FnOnce(&Run) -> T) -> Result<T, Error> {
         self.reserve(replay.size(), replay.align())?;
         Ok(Run::start(Arc::new(Server::new(&self.region, replay.begin_run())), step))

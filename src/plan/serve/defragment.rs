@@ -42,6 +42,8 @@ pub struct Compaction {
 ///
 /// After an error, every storage is whole, in its old place or its new one.
 ///
+/// A captured graph keeps the old addresses, so do not pass a storage that one uses.
+///
 /// ```
 /// use std::sync::Arc;
 /// use tensalloc::{Storage, Tensalloc, plan};

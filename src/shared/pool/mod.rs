@@ -42,6 +42,13 @@ const MIN_SHARERS: u64 = 4;
 ///
 /// Storages may outlive the pool. A forked child can keep using it, and gets segments of its own.
 ///
+/// A pool is not an `Allocator`, because other processes can write its storages. It takes a short lock,
+/// but never across a system call that can wait.
+///
+/// A segment is divided into *chunks* of 64 KiB. Storages under 256 KiB share chunks with others of
+/// about their size. A larger one has its own chunks, in huge pages from Linux 6.1. A storage that you
+/// keep also keeps its segment's mapping and one or two descriptors.
+///
 /// ```
 /// use tensalloc::shared::Pool;
 ///
@@ -51,6 +58,18 @@ const MIN_SHARERS: u64 = 4;
 /// unsafe { batch.as_mut_slice_unchecked::<f32>()? }.fill(0.5);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # Chunks that are not reused
+///
+/// The chunks that a process held when it was killed, exited or called `exec` are reused too. A chunk
+/// stays out of use, until its whole segment is freed, only if one of its storages:
+///
+/// - was sent and never received, was passed as a `Descriptor`, or has a ticket that was lost or
+///   redeemed twice;
+/// - was being made, sent or dropped at the instant that its process was killed;
+/// - was in a process that could not record its references, and then forked or was killed. Recording
+///   needs `/proc`, a free descriptor and the right to open the segment, which has room for 255 such
+///   processes.
 pub struct Pool {
     /// `None` for anonymous segments.
     namespace: Option<Namespace>,
@@ -65,11 +84,17 @@ impl Pool {
     /// A pool whose storages travel by [`Channel`](super::Channel) or
     /// [`Descriptor`](super::Descriptor). It does not use `/dev/shm`, and cannot leave anything
     /// behind.
+    ///
+    /// A request beyond all RAM and swap is refused, as on the heap. One that exceeds only the free memory
+    /// or a cgroup's limit is not.
     pub fn anonymous() -> Self {
         Self::new(None, u64::MAX)
     }
 
     /// A pool whose storages travel by [`Ticket`](super::Ticket).
+    ///
+    /// The pool keeps at most an eighth of the file system for each of its four size classes. A storage
+    /// over a 32nd of the file system gets a segment of its own, which is not reused.
     pub fn named(namespace: Namespace) -> Self {
         let budget = namespace.size().map_or(u64::MAX, |size| size / SHARES_PER_FILE_SYSTEM);
         Self::new(Some(namespace), budget)

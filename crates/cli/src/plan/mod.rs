@@ -55,6 +55,10 @@ pub struct Args {
     device: Option<Device>,
 
     /// Print the summary as one JSON object
+    ///
+    /// Its keys are buffers, lower_bound_bytes, first_total_bytes and first_seconds (for the plan
+    /// before the search), total_bytes, seconds, and ended, which is "optimal", "time",
+    /// "interrupted" or "memory".
     #[arg(long)]
     json: bool,
 }
