@@ -54,6 +54,8 @@ enum Command {
     /// warns of that.
     Plan(plan::Args),
     /// Say what this machine offers, and what to change
+    ///
+    /// It changes nothing itself. Without --gpu, it always exits with status 0.
     Doctor(doctor::Args),
     /// Replay an allocation trace, writing each block, and report time and peak memory
     Replay(replay::Args),

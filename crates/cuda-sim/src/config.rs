@@ -22,6 +22,10 @@ pub enum Schedule {
 }
 
 /// A simulated machine.
+///
+/// The variable `CUDA_SIM` sets these fields by name, as in `devices=1 vmm=0 fatal=1`. A flag is 0 or
+/// 1: by default `vmm`, `pools` and `peer_access` are 1, and `fatal` and `seed` are 0. The `schedule`
+/// is `random`, which is the default, or `eager`, `manual` or `lag:N`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
     /// How many devices it has, at most 16. The default is 2.

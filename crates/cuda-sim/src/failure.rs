@@ -14,6 +14,11 @@ const ALLOCATING: &str = "cuMemAlloc*,cuMemCreate,cuMemMap,cuMemSetAccess,cuMemA
 ///
 /// A *pattern* is a list of call names, without `_v2`, separated by commas. A name that ends in `*`
 /// is a prefix.
+///
+/// The variable `CUDA_SIM_FAIL` holds rules with `;` between them, as in
+/// `calls=cuMemAlloc* nth=3; calls=cuEvent* rate=0.01`. `calls` is the pattern. `except`, `nth`,
+/// `onwards=1`, `rate` and `error` are the methods of those names, and `error=0` is
+/// [`silently`](Self::silently).
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Failure {

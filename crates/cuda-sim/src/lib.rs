@@ -7,6 +7,8 @@
 //! The items here control that library from Rust. They reach it only through its C symbols, so a
 //! process holds one simulator, the one that cudarc talks to.
 //!
+//! Device memory has contents but no backing: a fill of 80 GiB is one entry in a table.
+//!
 //! ```
 //! use cuda_sim::{Config, Failure, Sim};
 //!

@@ -56,6 +56,22 @@ use crate::{Device, Storage};
 /// null address, cudarc's next call on the context fails, and so does a capture on the stream. cudarc's
 /// copies refuse the address, but a cuBLAS kernel would fault: give it its output as
 /// [`part_mut(..)`](Self::part_mut). `arg` and `arg_mut` return the error.
+///
+/// A stream that uses a buffer must belong to a primary context.
+///
+/// # Hazards of cudarc
+///
+/// cudarc 0.19 has some hazards that a `Buffer` cannot prevent, any more than cudarc's own `CudaSlice`
+/// can:
+///
+/// - `memcpy_dtoh` copies as many elements as its *destination* has, even past the source's end.
+/// - `begin_capture` and `CudaGraph::launch` are safe functions, though a graph keeps the address of
+///   any `Vec` that it copies, and its launches are ordered with no other stream.
+/// - `DevicePtr` is a safe trait with public events, so safe code can name any address or cut a use's
+///   tracking short.
+/// - If the driver fails to record an event, cudarc only leaves an error in the context. A buffer that
+///   finds the error waits for the whole GPU. But cudarc's other calls take that error out for a
+///   moment, and another thread can miss it just then.
 pub struct Buffer<T> {
     memory: Tracked,
     stream: Arc<CudaStream>,

@@ -1,4 +1,9 @@
 //! The device's lock.
+//!
+//! It guards a GPU's timelines and free memory. It is taken to split, merge or map memory, for a block
+//! with several streams, and by `stats`. Events are recorded under it, which is why a host callback
+//! must not take it. Memory is mapped under it too: `cuda.h` allows the mapping calls to wait for the
+//! device, but an H100's did not.
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 

@@ -9,6 +9,8 @@ pub struct PoolStats {
     /// Held, and in no live block.
     pub cached: usize,
     /// Held in all, which is what [`Pool::set_limit`](crate::cuda::Pool::set_limit) counts: `live + cached`. PyTorch calls it reserved.
+    ///
+    /// On a GPU without virtual memory management, it leaves out the rounding of the driver's own pool.
     pub resident: usize,
     /// The most that `resident` has been.
     pub peak: usize,

@@ -10,6 +10,12 @@ use crate::gpu;
 #[derive(clap::Args)]
 pub struct Args {
     /// Test the device pool on this machine's GPU instead
+    ///
+    /// It tests cuda:0, which needs 2 GiB free and only the driver; CUDA_VISIBLE_DEVICES picks
+    /// another GPU. Its kernels write blocks and count wrong words, across streams, graphs, pinned
+    /// memory, a limit, a pause and a peer. It also checks what the PyTorch layer assumes of the
+    /// driver, and then times the pool beside the driver's own. On the simulator it reports no
+    /// times, and exits with status 1.
     #[arg(long)]
     gpu: bool,
 }

@@ -1,4 +1,6 @@
 //! The kernels that write and check memory.
+//!
+//! `ptxas` accepts them for `sm_50`, `sm_75`, `sm_90` and `sm_100`.
 
 use std::sync::Arc;
 use std::time::Duration;

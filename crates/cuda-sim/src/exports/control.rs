@@ -1,4 +1,17 @@
-//! The simulator's own symbols. `docs/cuda-sim.md` describes them, and [`crate::Sim`] wraps them.
+//! The simulator's own symbols, for programs in any language. Each does what the [`crate::Sim`] method
+//! that wraps it says. The main ones are:
+//!
+//! ```c
+//! int cudasim_reset(const char *settings);      // a new machine; 0 is success
+//! int cudasim_configure(const char *settings);  // the same, on top of CUDA_SIM and CUDA_SIM_FAIL
+//! int cudasim_fail(const char *rule);           // NULL removes every rule
+//! void cudasim_tick(void);
+//! void cudasim_complete(void);                  // runs all queued work
+//! // A field of `Stats`, or a name such as "calls:cuMem*" or "peak_physical_bytes:0".
+//! uint64_t cudasim_stat(const char *name);
+//! // Returns the length of the violations' lines, and takes them if they fit.
+//! size_t cudasim_take_violations(char *lines, size_t room);
+//! ```
 
 use std::time::Duration;
 

@@ -46,6 +46,10 @@ def install(
     Call it at any time, before or after importing them. What exists already stays valid. It cannot
     be undone, and calling it again does no harm.
 
+    It imports NumPy, but loads only one small library of PyTorch's. `torch.profiler` shows memory
+    as before. File-mapped tensors, those from `share_memory_()`, and what BLAS allocates for itself
+    are not taken over.
+
     Batches from a DataLoader's workers, and other tensors that PyTorch sends between processes,
     then go in shared memory that is reused. `TENSALLOC_SHARING=off` leaves those to PyTorch.
 
@@ -54,8 +58,14 @@ def install(
     between PyTorch's streams, which is safe only if no other library captures a CUDA graph on one
     thread while PyTorch allocates on another.
 
-    A framework that is not installed is skipped. One that cannot be verified is skipped with an
-    `InstallWarning`.
+    With `share_streams`, tensalloc polls the GPU to learn when its queued work is done, and never
+    waits. So memory still stays with its stream while the GPU lags, before CUDA 12.5, and in a
+    process that uses several peer GPUs. Like `torch.cuda.synchronize()`, the poll breaks a graph
+    capture that is under way, and the driver cannot be asked whether there is one. tensalloc does
+    not poll during PyTorch's own captures, or any in which a tensor is allocated.
+
+    A framework that is not installed is skipped. One that does not have the binary interface that
+    tensalloc expects, or has another custom allocator, is skipped with an `InstallWarning`.
     """
     installers: dict[str, tuple[bool, Callable[[], str]]] = {
         "torch": (torch, _host.install_torch),

@@ -84,6 +84,13 @@ def set_limit(nbytes: int | None, device: str = "cpu") -> None:
 
     A request that would pass it raises MemoryError, or RuntimeError in PyTorch. If nothing is
     installed, the cap covers only storages, and an `InstallWarning` says so.
+
+    After `install()`, both errors carry tensalloc's message, NumPy's as a note. PyTorch's is
+    `torch.OutOfMemoryError` in recent releases, and starts with PyTorch's usual words so that
+    accelerate's `find_executable_batch_size` retries.
+
+    A forked child gets a limit of the same size for itself. Under `tensalloc run` the limit covers
+    every `malloc`, and a library that does not handle a failed `malloc` may end the process.
     """
     if nbytes is not None:
         nbytes = min(operator.index(nbytes), sys.maxsize)
@@ -97,7 +104,8 @@ def set_limit(nbytes: int | None, device: str = "cpu") -> None:
 def record(path: str | os.PathLike[str], *, cuda: bool = False) -> Iterator[None]:
     """Write the heap's calls during a `with` block to a trace, for `tensalloc report`.
 
-    With `cuda`, write those of the GPUs' pools instead. Any file at `path` is replaced.
+    With `cuda`, write those of the GPUs' pools instead, which are kept in memory until the block
+    ends. Any file at `path` is replaced.
 
     If nothing is installed, the trace has only storages, and an `InstallWarning` says so. A trace
     that ends early, as when the disk fills or the file is truncated, gives a `RuntimeWarning`.

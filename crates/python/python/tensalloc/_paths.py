@@ -13,5 +13,9 @@ def get_include() -> str:
 
 
 def get_library_dir() -> str:
-    """Return the directory of `libtensalloc.so` and `libtensalloc_preload.so`."""
+    """Return the directory of `libtensalloc.so` and `libtensalloc_preload.so`.
+
+    An extension that links `libtensalloc.so` shares this package's heap only under `tensalloc run`,
+    and has GPU pools of its own.
+    """
     return str(_PACKAGE / "lib")

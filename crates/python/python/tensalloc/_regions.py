@@ -13,6 +13,9 @@ def region(tag: str) -> Iterator[None]:
 
     What a graph capture or a MemPool allocates is not tagged.
 
+    Warm a model up outside its regions: cuBLAS allocates its workspace at its first call, and that
+    would be paused too.
+
     Raises:
         RuntimeError: unless `install(cuda=True)` has taken over PyTorch or CuPy.
     """
@@ -30,6 +33,8 @@ def pause(tag: str, *, keep: bool = True) -> None:
 
     With `keep`, the contents wait in the host's memory, and without it they are lost. Until
     `resume`, the tensors may be deleted, but using one is an illegal access on the GPU.
+
+    A paused tensor counts as allocated, and not as reserved.
 
     Raises:
         MemoryError: if the host has no room for the contents, which then stay on the GPU.

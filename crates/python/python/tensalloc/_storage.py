@@ -26,6 +26,12 @@ def shared_storage(nbytes: int) -> Storage:
 
     So does it send the storage's views, and NumPy arrays over it. Every process then sees the same
     memory, which is freed or reused when the last of them lets go.
+
+    PyTorch tensors over it are sent without a copy too. Subclasses of `ndarray`, and `pickle`
+    outside `multiprocessing`, copy as usual.
+
+    A child that has sent one waits up to two seconds at its exit for the receiver, so get from a
+    queue before you join its sender.
     """
     # Not at the top, since it imports much of `multiprocessing`.
     from ._sharing import storages
@@ -36,7 +42,30 @@ def shared_storage(nbytes: int) -> Storage:
 def from_dlpack(tensor: _Producer, /) -> Storage:
     """Return a storage that shares the memory of a tensor or array, and keeps it alive.
 
-    As after `Tensor.numpy`, a PyTorch tensor on the CPU can no longer grow in place.
+    The memory stays valid, whatever is later done to the object that lent it. An operation that
+    would free the memory is refused, or else moves the object to new memory, after which the object
+    and the storage no longer see each other's writes:
+
+    - A NumPy array refuses `resize` while it is borrowed, even with `refcheck=False`. It moves at
+      `__setstate__`.
+    - A PyTorch tensor on the CPU can never again grow in place, as after `Tensor.numpy`. It moves
+      at `set_`, `.data =`, `swap_tensors` and `share_memory_()`, and when it is sent to another
+      process.
+    - A PyTorch tensor on a GPU refuses to grow in place or resize its storage while it is borrowed.
+      It moves at `set_`, `.data =` and `swap_tensors`.
+
+    A view is followed to the memory's real owner, such as a `np.memmap` to its `mmap`. That reads
+    private fields of NumPy, PyTorch and ctypes, which must be verified first. An object made from a
+    bare address, or by another library's `from_dlpack`, cannot be followed, and the storage is then
+    only as valid as that object. A tensor in PyTorch's own shared memory is held by mapping its
+    pages again, so the storage's `data_ptr()` differs from the tensor's.
+
+    Dropping a storage's last reference never takes the GIL. If the dropping thread does not hold it
+    already, as when PyTorch frees a tensor, the owner is released later: when the main thread next
+    runs pending calls, or any thread makes or drops a storage or calls `trim()`. So call `trim()`
+    between dropping a tensor and closing the `mmap` behind it. Owners are not released once Python
+    has begun to exit. An owner that refers to its own storage is never freed, as the garbage
+    collector cannot see that cycle.
 
     Raises:
         BufferError: if the memory cannot be shared, or cannot be kept from being freed.
@@ -74,6 +103,10 @@ def from_buffer(buffer: "Buffer", /) -> Storage:
     """Return a storage that shares the memory of a buffer, and keeps it alive and in place.
 
     Items that are not plain numbers, such as records, become a row of bytes.
+
+    While it is borrowed, a `bytearray`, `mmap`, `array`, `BytesIO` or ctypes object refuses to be
+    resized or closed. What `from_dlpack` says of owners, and of when they are released, holds here
+    too.
     """
     view = memoryview(buffer)
     return _holds.secure(_native.from_buffer(view), view.obj)

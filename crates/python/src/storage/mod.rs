@@ -23,6 +23,11 @@ use crate::{error, memory};
 ///
 /// `Storage(nbytes)` is that many zero bytes. PyTorch, NumPy and others take a storage without a
 /// copy, by DLPack or the buffer protocol, and the memory lives as long as any of them uses it.
+///
+/// Read-only memory is lent as read-only, but PyTorch ignores the flag. `np.asarray` raises
+/// `TypeError` for a storage on a GPU, or of a type that NumPy lacks. A GPU storage lives on the
+/// default stream, and a consumer's stream is made to wait for that one. Keep the storage alive
+/// until work on another stream is done.
 #[pyclass(frozen, weakref, module = "tensalloc")]
 pub struct Storage {
     tensor: Tensor,

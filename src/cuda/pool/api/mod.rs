@@ -38,6 +38,13 @@ use crate::storage::{Error, OutOfMemory};
 ///
 /// For host memory, see [`PinnedPool`](crate::cuda::PinnedPool), or `shared::Pool` between processes.
 ///
+/// The pool returns memory to the driver only at a [`trim`](Self::trim), or in a *shortage*: when the
+/// GPU or the limit has no room left. On a GPU without virtual memory management, it may also return
+/// idle memory before it takes more.
+///
+/// The pool stays consistent if any driver call fails. A forked child can drop its storages, and gets an
+/// error if it allocates.
+///
 /// ```
 /// # #[cfg(not(target_os = "linux"))] return Ok(());
 /// # #[cfg(target_os = "linux")] let _sim = cuda_sim::Sim::new(Default::default());

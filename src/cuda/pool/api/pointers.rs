@@ -5,6 +5,15 @@
 //! So each stream's blocks have a timeline of their own, and reuse there is free. The memory serves another
 //! stream, or is unmapped, only once all the work that the device had at the free is known to be complete.
 //! Nothing here makes a stream wait, and a free never calls the block's own stream, which may be gone.
+//!
+//! The pool learns that the device's work is complete in two ways:
+//!
+//! - At a trim or a shortage, it allocates one byte from the driver and frees it, on each GPU that has
+//!   access to the pool. Like `cudaFree`, that waits for the whole GPU, and unlike a synchronisation it
+//!   leaves graph captures intact. A GPU with no byte to spare is synchronised instead, unless a
+//!   capture may be under way.
+//! - With PyTorch's `share_streams`, it records an event on the whole context before it grows, and
+//!   polls that. This needs CUDA 12.5, and no other GPU with access.
 
 use core::ffi::c_void;
 use core::ptr;

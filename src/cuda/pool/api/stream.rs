@@ -29,6 +29,25 @@ use crate::storage::{Allocator, Builder, Error, Storage, Stream};
 /// stream.synchronize()?;
 /// # Ok::<(), tensalloc::storage::Error>(())
 /// ```
+///
+/// # Other streams
+///
+/// Prefer a pool's streams, or the legacy default stream, which the pool treats in the same way. Any
+/// other stream works too, with these differences:
+///
+/// - Each allocation and free takes a lock and asks the driver whether the stream is being captured.
+///   Each free records an event.
+/// - A [`Buffer`](crate::cuda::Buffer) records an event after every use, and cannot be captured in a
+///   graph. If another framework may write its bytes, every use is also preceded by a wait. On a pool's
+///   streams a buffer costs no event on its own stream, and on another only a wait where two uses
+///   conflict.
+/// - A host callback must not free a block. On a pool's stream it may, unless the block has been on
+///   another stream or in a capture.
+/// - The stream must outlive the blocks that were made or used on it. After that it may be destroyed
+///   with work pending.
+///
+/// The pool notices captures that you begin on such streams, even across several. A block that a
+/// capture makes, uses or frees stays reserved until the graph and its launches are gone.
 #[derive(Clone)]
 pub struct PoolStream {
     stream: Stream,

@@ -2,6 +2,8 @@
 //!
 //! The invariant: the table of mappings and the [`Ledger`] say what the driver holds, after any failure too.
 //! Nothing here knows of streams, so a caller that takes memory away vouches that its work is complete.
+//!
+//! Handles can be exported to other processes and used for RDMA, where the GPU allows.
 
 mod aliases;
 mod ledger;

@@ -1,4 +1,7 @@
 //! Learning which work is complete, so that its memory can serve any stream or go back to the driver.
+//!
+//! If the event for a free fails, other streams get that memory only after the stream's next call, or a
+//! trim.
 
 use super::{Account, IDLE_TIMELINES, Placer};
 use crate::cuda::order::{HostWait, Kind, SyncPoint, TimelineId};

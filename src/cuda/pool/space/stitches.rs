@@ -6,6 +6,11 @@
 //!
 //! The invariant: all work that may use an idle stitch's addresses precedes its last use. Each block of a
 //! stitch has the same first bytes of memory as the one before, and so follows that one's sync point.
+//!
+//! Stitches have addresses for five times the GPU's memory. If live ones fill those, the next gets a
+//! range of its own from the driver. Idle ones may keep three quarters of the addresses, and may map as
+//! many handles as `policy::idle_aliases` allows. Beyond that, the pool unmaps the oldest whose work is
+//! known to be complete, and never waits for it.
 
 use core::ops::Range;
 use std::collections::{BTreeMap, HashMap};

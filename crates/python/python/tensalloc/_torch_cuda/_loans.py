@@ -3,11 +3,20 @@
 The loader's pinning thread replaces each tensor of a batch by a pinned copy, drops the batch, and
 queues the result. Here the replacement is a loan of the tensor's own block. By the time that the
 result is queued, the loan must be the block's only holder in any process, or it is copied after
-all. So it is as private as PyTorch's copy.
+all. So it is as private as PyTorch's copy, and `is_shared()` is false. The worker gets the block
+back when the tensor is gone and its copies to the GPU are complete.
 
 Unpinning waits for the device, and other threads' launches can wait behind it. If it came between
 two launches whose kernels wait for each other, as NCCL's do, it would never end. So no thread
 unpins in the background: the one that takes the batches does, at that point in its own work.
+
+A block is unpinned once its worker has ended, a newer pinned range overlaps it, or it has been
+unused for the decay time. Until overlapping ranges are unpinned, `host_memory_stats` counts their
+pages twice.
+
+A batch is also copied while PyTorch's own allocator serves pinned tensors, since tensalloc would
+not see the copies from the block; when 1,024 blocks are pinned already; and for ten seconds after
+the driver has refused to pin one.
 """
 
 import ctypes
