@@ -1,6 +1,11 @@
 #!/usr/bin/env bash
 # Runs the threaded tests under ThreadSanitizer, after checking that it reports a race. It needs Linux,
 # and either rustup's rust-src or micromamba.
+#
+# No report is suppressed. The sanitizer sees neither fences nor `membarrier`, so the heap's
+# `sync/sanitizer.rs` tells it of the two that hand over plain memory: a theft from a thread's bins, and a
+# storage's last drop. `tests/hazards` and the tests with `fork` in their names are left out, and races
+# between processes are not seen.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

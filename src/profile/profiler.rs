@@ -18,6 +18,9 @@ use crate::sync::Relaxed;
 ///
 /// One runs at a time. Frees of blocks that are older than it are left out. In a forked child it
 /// is stopped and yields nothing, and the child may start its own.
+///
+/// It works on every device and platform. Its events are kept in memory, so they do not survive a
+/// crash.
 #[derive(Debug)]
 #[must_use = "profiling stops when this is dropped"]
 pub struct Profiler {

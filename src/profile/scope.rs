@@ -16,6 +16,8 @@ thread_local! {
 /// Scopes nest: `attention` inside `forward` gives the tag `forward/attention`. One that is opened
 /// while neither a [`Profiler`](super::Profiler) nor the [sampler] runs costs a few loads and tags nothing.
 ///
+/// A scope belongs to its thread, so open one inside each rayon task that should be tagged.
+///
 /// ```
 /// use tensalloc::profile::{self, Profiler};
 ///

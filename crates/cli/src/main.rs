@@ -35,12 +35,62 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a program with tensalloc as its malloc
+    ///
+    /// The library is sought beside this command and in ../lib. It goes first in LD_PRELOAD, and if
+    /// its folder has a space in its name, that folder also goes first in LD_LIBRARY_PATH.
     Run(run::Args),
     /// Run a program, and say which lines hold its memory and which keep growing
+    ///
+    /// The summary goes to standard error. It lists what was live at the end if that is at least a
+    /// tenth of the peak, and includes there what CPython frees as it exits. Python's small objects
+    /// are seen because PYTHONMALLOC is set to malloc, unless it is set already.
+    ///
+    /// Child processes are profiled too, until the first process ends. The overall peak is the sum
+    /// of each process's own peak, over the processes that were running when the total was highest.
+    /// A forked child's inherited blocks count for its parent, and shared memory counts in each
+    /// process that holds it. A process that starts as another user or in another PID namespace is
+    /// left out. This command keeps the stacks of every process that has ended, so its memory grows
+    /// with their number.
+    ///
+    /// In case this command is killed, it writes the file every few seconds. Those checkpoints have
+    /// a Python program's lines, but no native symbols. Signals are passed on, so one that is sent
+    /// to the whole process group arrives twice.
     Profile(profile::Args),
     /// Run a program on each installed allocator, and compare its time and memory
+    ///
+    /// Each figure is shown as its median, its range and its change from the first allocator. A
+    /// change is "within the noise" if it is under 1%, or if a Mann-Whitney test at the 5% level
+    /// cannot tell the two sets of runs apart. The report warns if the command's busiest process
+    /// did not load the allocator under test.
+    ///
+    /// Wall time ends with the command's own process. CPU time and page faults cover every process
+    /// that the command starts, except one whose parent ignores SIGCHLD.
+    ///
+    /// Peak memory is the sum of those processes' PSS, and needs Linux 5.3. A memfd or a file in a
+    /// tmpfs counts once and whole, mapped or not. Without root, such a file that has neither a
+    /// name nor a descriptor counts only by its mapped pages. Memory is sampled every 10 ms, or
+    /// less often if that would take over 5% of a core.
+    ///
+    /// Every run gets the same standard input, which is empty in place of a terminal. After a run
+    /// fails, the comparison goes on with the other allocators, unless the failure was on the first
+    /// one. Ctrl-C reports the complete rounds. Processes that outlive a run, daemons included, get
+    /// SIGTERM after two seconds and SIGKILL after four.
     Compare(compare::Args),
     /// Draw a profile or a trace as one HTML page: what held the most, and what kept growing
+    ///
+    /// A profile's page shows 25 rows of each list, the 2,000 largest stacks, and 5,000 source
+    /// lines. A profile may unpack to 256 MiB.
+    ///
+    /// A trace's page groups blocks by tag, or by size in a heap recording, which has no tags. A
+    /// group "kept growing" if the least that it had live rose steadily, by over 5%, into the last
+    /// fifth of the trace. So a leak that is freed at exit counts, and a cache that fills early
+    /// does not. The chart has 4,096 intervals and keeps the extremes of each, so it loses no
+    /// spike, but zooming shows nothing finer.
+    ///
+    /// What a static plan would save is the peak reserved memory minus the best plan that a
+    /// one-second search finds. On the host, that peak is the lower of the recorded and the
+    /// replayed one. Only the largest 200,000 blocks are planned. The rest count without the
+    /// allocator's rounding, so the saving is overstated where there are many.
     Report(report::Args),
     /// Give every buffer of a trace or a CSV file an offset in one block
     ///
@@ -58,6 +108,9 @@ enum Command {
     /// It changes nothing itself. Without --gpu, it always exits with status 0.
     Doctor(doctor::Args),
     /// Replay an allocation trace, writing each block, and report time and peak memory
+    ///
+    /// Each block is aligned to 64 bytes and written in full, on one thread and without pauses. A
+    /// file is checked to its end first, and a pipe as it is replayed.
     Replay(replay::Args),
 }
 

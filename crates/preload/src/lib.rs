@@ -5,6 +5,8 @@
 //! ```
 //!
 //! It stands in for glibc's allocator, on x86-64 and aarch64. For other targets it is empty.
+//!
+//! Its calls work before `main`, in fork handlers and after `exit`. Each module says what it replaces.
 
 #![cfg(all(
     target_os = "linux",

@@ -1,4 +1,9 @@
 //! The malloc family. Where C and POSIX leave a choice, each function does what glibc's does.
+//!
+//! Blocks are aligned to 16. Size 0 gives a block of its own, but resizing to 0 frees. Failure gives
+//! null and `ENOMEM`, and success leaves `errno` alone. An odd alignment is rounded or refused as the
+//! installed glibc does it. All the bytes that `malloc_usable_size` reports may be used, and `realloc`
+//! keeps them.
 
 use core::ffi::c_int;
 use core::ptr;

@@ -1,5 +1,7 @@
 //! Makes the heap's free memory give way when the program maps memory for itself, as Python does for
 //! its objects. On glibc that memory would have gone back when it was freed.
+//!
+//! If addresses have run out, the heap unmaps what is free and the call is tried again.
 
 use core::ffi::{c_int, c_long, c_void};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};

@@ -1,4 +1,8 @@
 //! `cargo fuzzer` builds the fuzz targets with coverage, runs them, and ends with a line for each.
+//!
+//! The line has the target's runs, its runs for each second of processor time, the edges of the control
+//! flow that it reached, and a verdict. Only what the chosen targets use is built. With cargo-fuzz
+//! installed, `cargo fuzz run -s none TARGET` runs the same targets from the same corpus.
 
 mod checkout;
 mod corpus;

@@ -1,4 +1,8 @@
 //! Measures the fuzzers by bugs that are known: `fuzz/planted/TARGET/BUG.patch`.
+//!
+//! A patch's first line describes its bug. This copies the tree, and checks that the target passes
+//! there. It then applies one patch at a time, and gives the target a minute to fail, starting from the
+//! committed corpus alone. That corpus comes from fuzzing code with no bug planted.
 
 use std::fs;
 use std::num::NonZero;

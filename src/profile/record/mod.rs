@@ -28,6 +28,13 @@ pub use platform::step;
 /// recording ends with a message on standard error, and the program goes on. Setting
 /// `TENSALLOC_RECORD=path` records a program from its start.
 ///
+/// A `realloc` appears as a free and an allocation, and alignment is not recorded. The recording also
+/// ends if the file reaches `ulimit -f`, 256 GiB or an eighth of `ulimit -v`; is moved or removed; or
+/// cannot be opened again for want of a descriptor or a privilege, since the recorder keeps none open.
+///
+/// Recording is slower on macOS, and in a sandbox that refuses `process_vm_readv`, because it then
+/// opens the file for each line.
+///
 /// # Errors
 ///
 /// [`ResourceBusy`](io::ErrorKind::ResourceBusy) until the last recording is stopped,

@@ -7,6 +7,9 @@ pub struct Usage {
     /// Bytes held at the moment when its kind of memory was at its peak.
     pub peak: u64,
     /// Bytes gained in a second, if it kept growing. Otherwise 0.
+    ///
+    /// A stack *kept growing* if it went on setting new highs through at least two thirds of its life,
+    /// by more than sampling could explain. The rate is a least-squares slope.
     pub growth: u64,
     /// Bytes held at the end.
     pub live: u64,

@@ -17,6 +17,17 @@
 //! sampler::stop();
 //! # Ok::<(), std::io::Error>(())
 //! ```
+//!
+//! # What a stack holds
+//!
+//! A stack keeps its innermost 96 native and 256 Python frames. It ends at generated code, a signal's
+//! frame, or a frame that realigns the stack. Under Python, native frames are kept only beneath the
+//! innermost Python call, and in threads that run no Python. A process's profile ends when its CPython
+//! is finalised.
+//!
+//! A process has room for 64 MiB of stacks and about a million live samples, and the summary says if
+//! any did not fit. A small block that `realloc` leaves in its size class keeps its first line and
+//! size.
 
 #[allow(dead_code, reason = "a copy with no sampler of its own uses only a part")]
 mod calls;

@@ -21,9 +21,15 @@ use tensalloc::profile::sampler::DEFAULT_INTERVAL;
 )]
 pub struct Args {
     /// Where to write the profile, for `tensalloc report` and `go tool pprof`
+    ///
+    /// Its size follows the number of distinct stacks, and not the length of the run. Its sample
+    /// types are peak_space (the default), growth_per_second, inuse_space, alloc_space and the two
+    /// counts of objects. Its tags are memory and scope.
     #[arg(short, long, value_name = "FILE", default_value = "tensalloc.pprof")]
     output: PathBuf,
     /// The mean distance between samples, such as 64K. Every large block of this size or more is one
+    ///
+    /// Each live sample takes at least a page, so an interval of 4K can double a program's memory.
     #[arg(long, value_name = "BYTES", default_value_t = DEFAULT_INTERVAL, value_parser = interval)]
     interval: usize,
     /// The program and its arguments

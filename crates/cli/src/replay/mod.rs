@@ -41,6 +41,19 @@ pub struct Args {
     trace: PathBuf,
 
     /// Print the report as one JSON object
+    ///
+    /// Every replay has these keys: allocations, frees, steps and allocated_bytes; peak_live_bytes,
+    /// the most requested bytes live at once; failed_requests, the trace's out-of-memory events,
+    /// which are not replayed; and seconds, which leaves out reading the trace.
+    ///
+    /// On the host, peak_rss_bytes includes this command's own memory, and is null except on Linux
+    /// and macOS.
+    ///
+    /// On a GPU, peak_reserved_bytes is the most that the pool held, stream_waits is how often it
+    /// made a stream wait, and moves is how many handles it stitched. driver_calls,
+    /// driver_calls_by_step and driver_calls_after_first_step count the calls that take, place or
+    /// release memory. driver_ms and driver_ms_per_step_after_first are what those would take on an
+    /// H100, and are null on a real GPU.
     #[arg(long)]
     json: bool,
 
@@ -50,6 +63,10 @@ pub struct Args {
     capacity: Option<u64>,
 
     /// Where to replay: `cpu`, `cuda:N`, or `sim` for a simulated GPU of 80 GiB or --capacity
+    ///
+    /// A GPU's pool gets a stream for each of the trace's. On the simulator, a write completes 64
+    /// events later, at the next step, or when the host waits for it, and a race makes the replay
+    /// fail.
     #[arg(long, default_value = "cpu")]
     device: Target,
 

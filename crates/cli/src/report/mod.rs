@@ -53,6 +53,10 @@ pub struct Args {
     output: Option<PathBuf>,
 
     /// Do not quote the source lines that a profile points to
+    ///
+    /// Otherwise the lines are read when the page is made, and marked if their file is newer than
+    /// the profile. Since a profile may come from someone else, only regular files of at most 4 MiB
+    /// with a source language's extension are opened, and names are always shown as text.
     #[arg(long)]
     no_source: bool,
 }

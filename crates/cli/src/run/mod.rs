@@ -23,6 +23,8 @@ pub use launch::run;
 pub struct Args {
     /// Record every call to TRACE, and those of child processes to TRACE.PID. The files of an
     /// earlier recording there are removed
+    ///
+    /// A file there that is not a heap recording is refused, and left as it is.
     #[arg(long, value_name = "TRACE")]
     record: Option<PathBuf>,
     /// The program and its arguments
