@@ -106,3 +106,49 @@ fn those_after_a_dense_one_get_huge_pages_on_credit() {
     let [_on_its_pages, next, last] = [(); 3].map(|()| huge_frames(&heap, &zeroed(&heap, None)));
     assert!(next >= FRAMES / 2 && next + last < FRAMES, "{next}, {last}");
 }
+
+/// Writes the whole of a zeroed `block`, and frees it.
+fn fill_and_free(heap: &Heap<FakeOs>, block: Vec<Extent>) {
+    block.iter().for_each(|&frame| write(heap, frame, true));
+    // SAFETY: the block is live, and is consumed.
+    unsafe { heap.free(None, block[0].addr, frames(FRAMES)) };
+}
+
+#[test]
+fn tables_that_are_kept_between_dense_blocks_do_not_each_take_their_pages() {
+    for (tells, at_once) in [(true, 1), (true, 3), (true, 10), (false, 1)] {
+        let heap = heap_on(Machine { tells, ..Machine::default() });
+        for _ in 0..8 {
+            let dense: Vec<_> = (0..at_once).map(|_| zeroed(&heap, None)).collect();
+            dense.into_iter().for_each(|block| fill_and_free(&heap, block));
+            (0..at_once).for_each(|_| write(&heap, zeroed(&heap, None)[0], false));
+        }
+        heap.trim(None);
+        let resident = heap.os().state().residency.resident() / HUGE_PAGE_BYTES;
+        assert!(resident <= (at_once + 1) * FRAMES, "{resident} frames: {tells}, {at_once}");
+    }
+}
+
+#[test]
+fn loops_of_dense_ones_stay_warm() {
+    // All of a step's blocks are allocated before any is written.
+    let gradients = |heap: &Heap<FakeOs>, _: &mut Vec<Extent>| {
+        for block in [(); 3].map(|()| zeroed(heap, None)) {
+            fill_and_free(heap, block);
+        }
+    };
+    // As `a = zeros(); a += 1`: the new block is still blank when the old one is freed.
+    let rebinding = |heap: &Heap<FakeOs>, kept: &mut Vec<Extent>| {
+        fill_and_free(heap, std::mem::replace(kept, zeroed(heap, None)));
+        kept.iter().for_each(|&frame| write(heap, frame, true));
+    };
+    for step in [gradients, rebinding] {
+        let heap = heap_on(Machine::default());
+        let mut kept = zeroed(&heap, None);
+        (0..3).for_each(|_| step(&heap, &mut kept));
+        let state = || (heap.resident(), heap.activity().purges, heap.os().state().counts.huge);
+        let warm = state();
+        (0..10).for_each(|_| step(&heap, &mut kept));
+        assert_eq!(state(), warm);
+    }
+}

@@ -94,7 +94,11 @@ impl<'a, O: Os> Large<'a, O> {
         }
         let request = Request::exactly(pages, align, Zone::Large).by(self.local.map(Local::cursor));
         let watched = fill != Fill::Anything && pages > ZEROED_DENSE_MAX;
-        let fill = if watched { self.zeroing.choose_fill(pages, fill) } else { fill };
+        let fill = if watched {
+            self.zeroing.choose_fill(self.pages().memory(), pages, fill)
+        } else {
+            fill
+        };
         let warm = || {
             let wants_warm = !fill.wants_cold() && !self.pages().belongs_apart(pages, align);
             wants_warm.then(|| self.pages().take_warm(request, fill))?
@@ -114,7 +118,11 @@ impl<'a, O: Os> Large<'a, O> {
                 })?
             }
         };
-        Some(self.hand_out(self.enter(claim, watched), layout))
+        let run = self.enter(claim, watched);
+        if watched && !fill.wants_cold() {
+            self.zeroing.lend(run.start);
+        }
+        Some(self.hand_out(run, layout))
     }
 
     /// Gives a block a mapping of its own, if addresses are so limited that it should have one.
