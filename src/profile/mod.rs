@@ -43,11 +43,6 @@ pub(crate) use hooks::report_storage;
 pub(crate) use hooks::{report_block, report_both};
 pub(crate) use report::is_on;
 
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/profiler.md")]
-#[doc = include_str!("../../docs/traces.md")]
-struct Manual;
-
 pub(crate) mod internal {
     pub use super::call::Call;
     pub use super::hooks::report_storage;
