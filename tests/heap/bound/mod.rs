@@ -8,7 +8,7 @@ mod program;
 
 use std::alloc::Layout;
 
-use tensalloc::internal::heap::{Extent, Heap, HugePages, Os, PAGE};
+use tensalloc::internal::heap::{Extent, Heap, HugePages, PAGE};
 
 use self::process::{Process, Worst};
 use self::program::Program;
@@ -76,8 +76,7 @@ const PIECES: usize = GIB / HUGE_PAGE_BYTES;
 
 type Write = fn(&FakeOs, Extent);
 const DATA: Write = |os, piece| os.state().fill(piece);
-// SAFETY: the piece is part of a live block.
-const ZEROS: Write = |os, piece| unsafe { os.zero(piece) };
+const ZEROS: Write = |os, piece| os.state().fill_with_zeros(piece);
 const ONE_PAGE: Write = |os, piece| os.state().fill(Extent { len: PAGE, ..piece });
 
 #[test]
@@ -85,6 +84,26 @@ const ONE_PAGE: Write = |os, piece| os.state().fill(Extent { len: PAGE, ..piece 
 fn huge_pages_follow_a_program_that_fills_its_block() {
     let shares = [DATA, ZEROS, ONE_PAGE].map(|write| share_in_huge_pages(GIB, |nth| nth, write));
     assert!(shares[0] > 0.95 && shares[1] > 0.85 && shares[2] < 0.05, "{shares:?}");
+}
+
+/// A block that gets one zero in each MiB looks just like one that is filled with zeros.
+#[test]
+fn zeros_do_not_vouch_for_other_blocks() {
+    for (mib, filled, sparse) in [(1, 3, 2), (4, 3, 3), (6, 3, 1), (8, 2, 1), (16, 2, 1)] {
+        let heap = Box::new(Heap::new(FakeOs::new(1, PAGE, Machine::default())));
+        let layout = Layout::from_size_align(mib * MIB, 16).unwrap();
+        for nth in 0..GIB / layout.size() {
+            let block = heap.alloc(None, layout, false).unwrap();
+            let len = if nth % (filled + sparse) < filled { MIB } else { PAGE };
+            for addr in (block..).step_by(MIB).take(mib) {
+                ZEROS(heap.os(), Extent { addr, len });
+                heap.follow_writes();
+            }
+        }
+        let residency = &heap.os().state().residency;
+        let most = 64 * MIB + residency.written() / 100 * 115;
+        assert!(residency.resident() < most, "blocks of {mib} MiB");
+    }
 }
 
 #[test]

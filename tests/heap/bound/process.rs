@@ -152,12 +152,12 @@ impl<'a> Process<'a> {
             os.state().ledger.advise(Extent { addr: frames, len }, Backing::Huge);
         }
         let mut rng = self.rng.fork();
-        let mut fill = |from: usize, len: usize| self.write(Extent { addr: addr + from, len });
+        let mut fill = |from, len| self.write(Extent { addr: addr + from, len }, kind.touch);
         match kind.touch {
             // The heap copies a small block whole when it grows.
             _ if len <= SMALL_MAX && kind.zeroed => fill(0, len),
             Touch::Nothing => {}
-            Touch::All => fill(0, len),
+            Touch::All | Touch::Zeros => fill(0, len),
             Touch::Head(one_in) => fill(0, len / one_in),
             Touch::Tail(one_in) => fill(len - len / one_in, len / one_in),
             Touch::Rows(one_in) => (0..16).for_each(|row| fill(len / 16 * row, len / 16 / one_in)),
@@ -171,10 +171,13 @@ impl<'a> Process<'a> {
         self.measure(0);
     }
 
-    fn write(&mut self, Extent { mut addr, mut len }: Extent) {
+    fn write(&mut self, Extent { mut addr, mut len }: Extent, touch: Touch) {
         while len > 0 {
             let part = len.min(self.until_look);
-            self.heap.os().state().fill(Extent { addr, len: part });
+            match (Extent { addr, len: part }, touch) {
+                (part, Touch::Zeros) => self.heap.os().state().fill_with_zeros(part),
+                (part, _) => self.heap.os().state().fill(part),
+            }
             (addr, len) = (addr + part, len - part);
             self.until_look = self.until_look.saturating_sub(part.max(PAGE));
             if self.until_look == 0 {

@@ -12,6 +12,8 @@ pub const NUMPY_ADVISES: usize = 4 * MIB;
 pub enum Touch {
     Nothing,
     All,
+    /// All of it with zeros, as `torch.zeros` does.
+    Zeros,
     /// One part in so many from its start, as of a buffer.
     Head(usize),
     /// The same at its end, as of a stack.
@@ -84,7 +86,8 @@ impl Kind {
         let one_in = pick(rng, &[2, 3, 8, 32, 256]);
         let partial =
             [Touch::Head, Touch::Tail, Touch::Rows, Touch::Scattered].map(|it| it(one_in));
-        let touches = [Touch::Nothing, Touch::All, pick(rng, &partial), pick(rng, &partial)];
+        let whole = pick(rng, &[Touch::All, Touch::Zeros]);
+        let touches = [Touch::Nothing, whole, whole, pick(rng, &partial), pick(rng, &partial)];
         let (touch, zeroed, grows) = (pick(rng, &touches), rng.u8(..3) == 0, rng.u8(..6) == 0);
         // A program that asks for huge pages and then hardly writes them has made its own wrong guess.
         let may_advise = size >= NUMPY_ADVISES && matches!(touch, Touch::Nothing | Touch::All);

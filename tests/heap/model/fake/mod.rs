@@ -156,6 +156,11 @@ impl State {
         self.residency.write(extent, &self.ledger);
     }
 
+    /// The same, if it writes only zeros.
+    pub fn fill_with_zeros(&mut self, extent: Extent) {
+        self.residency.write_zeros(extent, &self.ledger);
+    }
+
     fn has_addresses(&self, len: usize) -> bool {
         let metadata: usize = self.metadata.iter().map(|(extent, _)| extent.len).sum();
         self.machine.address_space == usize::MAX

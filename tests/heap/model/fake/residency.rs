@@ -135,6 +135,12 @@ impl Residency {
         self.data.set(pages, true);
     }
 
+    /// The program writes zeros to each page of `extent`.
+    pub fn write_zeros(&mut self, extent: Extent, ledger: &Ledger) {
+        self.zero(extent, ledger);
+        self.written.set(self.outer(extent), true);
+    }
+
     pub fn read(&mut self, extent: Extent) {
         let resident = &self.resident.words;
         self.borrowed.update(self.outer(extent), |word, old| old | !resident[word]);
