@@ -182,38 +182,18 @@ impl Committer {
     /// It advises whatever the map says, since the program's own advice outlives its blocks.
     fn choose_backing(&self, memory: &Memory<impl Os>, run: Run, eligible: Run) -> (Run, Run) {
         let (map, debt) = (memory.map(), memory.debt());
-        let cold =
-            |within: Run| within.cut(HUGE_PAGE).filter(|&whole| map.cold_pages(whole) == HUGE_PAGE);
         let on_credit = self.is(HugePages::Auto);
-        let wanted = cold(eligible).count();
+        let wanted = all_cold(map, eligible).count();
         let mut left =
             if on_credit && wanted > 0 { debt.borrow(wanted, map, memory.os()) } else { wanted };
         // Where the credit is short, the huge page that the run's end shares with free pages still gets some,
         // after one is set aside for its start. The follower grants only huge pages that are all warm.
         let shared = Run::between(run.end.floor(HUGE_PAGE).max(eligible.start), eligible.end);
         let shared = if 1 < left && left < wanted { shared } else { shared.first(0) };
-        let mut grant = |within: Run| {
-            let mut huge = Run::EMPTY;
-            for stretch in coalesce(cold(within)) {
-                let granted = stretch.first(left * HUGE_PAGE);
-                if granted.is_empty()
-                    || !map.unfollow(granted)
-                    || !memory.try_advise(granted, Backing::Huge)
-                {
-                    break;
-                }
-                granted
-                    .cut(HUGE_PAGE)
-                    .filter(|_| on_credit)
-                    .for_each(|whole| debt.mark(whole.start, map));
-                left -= granted.len() / HUGE_PAGE;
-                huge = huge.cover(granted);
-            }
-            huge
-        };
-        let [last, huge] = [shared, eligible.first(eligible.len() - shared.len())].map(&mut grant);
+        let [last, huge] = [shared, eligible.first(eligible.len() - shared.len())]
+            .map(|within| grant(memory, within, &mut left, on_credit));
         debt.refund(if on_credit { left } else { 0 });
-        let others = cold(run.outer(HUGE_PAGE))
+        let others = all_cold(map, run.outer(HUGE_PAGE))
             .filter(|whole| !huge.contains(whole.start) && *whole != last);
         let mut denied = Run::EMPTY;
         for small in coalesce(others) {
@@ -267,6 +247,31 @@ impl Committer {
             cold
         })
     }
+}
+
+/// Each huge page of `within` that is all cold.
+fn all_cold(map: &PageMap, within: Run) -> impl Iterator<Item = Run> {
+    within.cut(HUGE_PAGE).filter(|&whole| map.cold_pages(whole) == HUGE_PAGE)
+}
+
+/// Advises as many of those as huge as are `left`, counts them off, and returns a run that covers them.
+fn grant(memory: &Memory<impl Os>, within: Run, left: &mut usize, on_credit: bool) -> Run {
+    let (map, mut huge) = (memory.map(), Run::EMPTY);
+    for stretch in coalesce(all_cold(map, within)) {
+        let granted = stretch.first(*left * HUGE_PAGE);
+        if granted.is_empty()
+            || !map.unfollow(granted)
+            || !memory.try_advise(granted, Backing::Huge)
+        {
+            break;
+        }
+        if on_credit {
+            granted.cut(HUGE_PAGE).for_each(|whole| memory.debt().mark(whole.start, map));
+        }
+        *left -= granted.len() / HUGE_PAGE;
+        huge = huge.cover(granted);
+    }
+    huge
 }
 
 /// Marks the cold pages of `run` warm. Those in huge pages count as debt, and the others as unproven.
