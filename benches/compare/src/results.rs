@@ -30,6 +30,7 @@ pub struct Sample {
     checksum: u64,
     wall_seconds: f64,
     /// The limit has none, since its process runs the workload twice.
+    #[serde(flatten)]
     usage: Option<Usage>,
 }
 
@@ -225,6 +226,15 @@ mod tests {
         let runs = rounds
             .map(|(baseline, other)| [("json", "mimalloc", baseline), ("json", "system", other)]);
         assert_eq!(results(runs.as_flattened()).ratio(WALL_MS, "json", "system"), Some(2.0));
+    }
+
+    #[test]
+    fn a_saved_sample_loads_with_its_usage_or_without() {
+        let times =
+            r#""workload": "json", "allocator": "system", "checksum": 1, "wall_seconds": 2"#;
+        let usage = r#", "cpu_seconds": 3, "peak_rss": 4, "faults": 5"#;
+        let load = |rest| serde_json::from_str(&format!("{{{times}{rest}}}")).unwrap();
+        assert_eq!([usage, ""].map(|rest| FAULTS(&load(rest))), [Some(5.0), None]);
     }
 
     #[test]
