@@ -7,6 +7,7 @@ time and in a shuffled order, so that a machine whose speed drifts slows them al
 import argparse
 import ctypes.util
 import json
+import mmap
 import os
 import random
 import re
@@ -27,6 +28,8 @@ PROGRAMS = {
 IDLE_SECONDS = 12
 # Every program has far more than this alive in tensors or arrays.
 LEAST_HEAP = 16 << 20
+# No step makes a process grow by more, on an allocator that uses huge pages.
+PRIMED_BYTES = 384 << 20
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,20 @@ class Worker:
         return Sample(end, end - start, mib["VmHWM"], mib["VmRSS"])
 
 
-def work(contestants: Sequence[Allocator], program: str, threads: int) -> list[Worker]:
+def prime_memory() -> None:
+    """Write memory and free it, so that the next step finds it backed.
+
+    A virtual machine may hand its free huge pages to its host within seconds, and keep the
+    scattered small ones. A process's first touch of each huge page then waits for the host.
+    """
+    with mmap.mmap(-1, PRIMED_BYTES, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(PRIMED_BYTES // mmap.PAGESIZE)
+
+
+def work(
+    contestants: Sequence[Allocator], program: str, threads: int, *, primes: bool
+) -> list[Worker]:
     """Run `program` to its end on every allocator, and leave the processes idle."""
     shuffled = random.sample(contestants, len(contestants))
     workers = [Worker(allocator, program, threads) for allocator in shuffled]
@@ -126,6 +142,8 @@ def work(contestants: Sequence[Allocator], program: str, threads: int) -> list[W
         worker.listen()
     while "digest" not in workers[0].answers[-1]:
         for worker in random.sample(workers, len(workers)):
+            if primes:
+                prime_memory()
             worker.step()
     for worker in workers:
         worker.check_allocator()
@@ -168,16 +186,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1, help="for PyTorch and BLAS")
     parser.add_argument("--log", type=Path, help="add the rounds to this file, and report them all")
+    parser.add_argument(
+        "--prime",
+        action="store_true",
+        help="write and free memory before each step, in case a virtual machine gave it away",
+    )
     args = parser.parse_args()
     if unknown := set(args.programs) - set(PROGRAMS):
         parser.error(f"no such program: {', '.join(sorted(unknown))}")
 
     contestants = allocators()
     with ThreadPoolExecutor(len(PROGRAMS)) as waiting:
-        pending = [
-            (program, waiting.submit(idle, work(contestants, program, args.threads)))
-            for program in (args.programs or list(PROGRAMS)) * args.rounds
-        ]
+        pending = []
+        for program in (args.programs or list(PROGRAMS)) * args.rounds:
+            workers = work(contestants, program, args.threads, primes=args.prime)
+            pending.append((program, waiting.submit(idle, workers)))
     runs = [(program, {k: asdict(v) for k, v in run.result().items()}) for program, run in pending]
     if args.log:
         with args.log.open("a") as log:
