@@ -116,16 +116,25 @@ fn fill_and_free(heap: &Heap<FakeOs>, block: Vec<Extent>) {
 
 #[test]
 fn tables_that_are_kept_between_dense_blocks_do_not_each_take_their_pages() {
-    for (tells, at_once) in [(true, 1), (true, 3), (true, 10), (false, 1)] {
+    for (tells, at_once, grows) in
+        [(true, 1, false), (true, 1, true), (true, 10, false), (false, 1, false)]
+    {
         let heap = heap_on(Machine { tells, ..Machine::default() });
-        for _ in 0..8 {
+        for _ in 0..40 / at_once {
             let dense: Vec<_> = (0..at_once).map(|_| zeroed(&heap, None)).collect();
             dense.into_iter().for_each(|block| fill_and_free(&heap, block));
-            (0..at_once).for_each(|_| write(&heap, zeroed(&heap, None)[0], false));
+            for table in (0..at_once).map(|_| zeroed(&heap, None)[0]).filter(|_| grows) {
+                // SAFETY: the block is live, and its old address is not used again.
+                unsafe {
+                    heap.realloc(None, table.addr, frames(FRAMES), frames(FRAMES + 1).size())
+                };
+            }
         }
-        heap.trim(None);
         let resident = heap.os().state().residency.resident() / HUGE_PAGE_BYTES;
-        assert!(resident <= (at_once + 1) * FRAMES, "{resident} frames: {tells}, {at_once}");
+        assert!(
+            resident <= (at_once + 2) * FRAMES,
+            "{resident} frames: {tells}, {at_once}, {grows}"
+        );
     }
 }
 
@@ -142,8 +151,15 @@ fn loops_of_dense_ones_stay_warm() {
         fill_and_free(heap, std::mem::replace(kept, zeroed(heap, None)));
         kept.iter().for_each(|&frame| write(heap, frame, true));
     };
-    for step in [gradients, rebinding] {
-        let heap = heap_on(Machine::default());
+    let steps = [(gradients as fn(&_, &mut _), true), (gradients, false), (rebinding, false)];
+    for (tells, (step, keeps_table)) in
+        [true, false].into_iter().flat_map(|it| steps.map(|step| (it, step)))
+    {
+        let heap = heap_on(Machine { tells, ..Machine::default() });
+        if keeps_table {
+            fill_and_free(&heap, zeroed(&heap, None));
+            zeroed(&heap, None);
+        }
         let mut kept = zeroed(&heap, None);
         (0..3).for_each(|_| step(&heap, &mut kept));
         let state = || (heap.resident(), heap.activity().purges, heap.os().state().counts.huge);

@@ -94,11 +94,7 @@ impl<'a, O: Os> Large<'a, O> {
         }
         let request = Request::exactly(pages, align, Zone::Large).by(self.local.map(Local::cursor));
         let watched = fill != Fill::Anything && pages > ZEROED_DENSE_MAX;
-        let fill = if watched {
-            self.zeroing.choose_fill(self.pages().memory(), pages, fill)
-        } else {
-            fill
-        };
+        let fill = if watched { self.zeroing.choose_fill(pages, fill) } else { fill };
         let warm = || {
             let wants_warm = !fill.wants_cold() && !self.pages().belongs_apart(pages, align);
             wants_warm.then(|| self.pages().take_warm(request, fill))?
@@ -210,8 +206,8 @@ impl<'a, O: Os> Large<'a, O> {
         let (offset, align) = (data.addr % PAGE, align.div_ceil(PAGE));
         let pages = (offset + size).div_ceil(PAGE).max(1);
         // SAFETY: the caller's contract. Wherever this fails, the claim lapses back into the block.
-        let block = match unsafe { self.claim_of(data.addr) } {
-            Ok((block, _)) => block,
+        let (block, watched) = match unsafe { self.claim_of(data.addr) } {
+            Ok(found) => found,
             Err(apart) => {
                 let may_resize =
                     align <= self.pages().memory().kernel_page() && self.pages().could_grant(pages);
@@ -232,7 +228,11 @@ impl<'a, O: Os> Large<'a, O> {
         } else {
             return Some(data.addr);
         };
-        let new = self.enter(block, false);
+        let stays_watched = watched && block.run().len() > ZEROED_DENSE_MAX;
+        let new = self.enter(block, stays_watched);
+        if watched && self.zeroing.forget(Page::containing(data.addr)) && stays_watched {
+            self.zeroing.lend(new.start);
+        }
         self.count(old, new.len());
         pressure::after_free(self.parts, self.local, old.saturating_sub(new.len()) * PAGE);
         Some(new.start.addr() + offset)

@@ -3,32 +3,31 @@
 //! The first kind is fastest on warm pages. The second must cost nothing until it is touched. Each page
 //! that is found written when such a block is freed lets the heap clear one page for a later block.
 //!
-//! A block that is cleared so is a *loan* until it is seen written. Loans that stay sparse are deducted from
-//! all later credit, or a program that keeps a table after each dense block would trap its pages each time.
+//! A block that is cleared so is a *loan*. A loan that is written and freed gives its credit back. Any other block
+//! earns new credit, but only while few loans are sparse. Otherwise a program that keeps a table after each dense
+//! block would trap that block's pages every time.
 
-use crate::geometry::scaled;
+use crate::geometry::{scaled, shrunk};
 use crate::os::{Os, blank};
 use crate::pages::{Claim, Entry, Fill, Memory, Outlook, Page, Run};
-use crate::sync::{AtomicBool, AtomicU8, AtomicUsize, Relaxed};
+use crate::sync::{AtomicU8, AtomicUsize, Relaxed};
 
 /// Pages that are read to judge a block.
 const SAMPLES: usize = 16;
-/// Loans that are watched at once.
-const LOANS: usize = scaled(8, 1);
+/// Loans that are remembered at once, which is over 8 GiB of them. Further ones count as written.
+const LOANS: usize = scaled(shrunk(256, 4), 1);
 
 /// Every field only steers, so all are Relaxed.
 #[repr(align(64))]
 pub struct Zeroing {
     /// In pages.
     credit: AtomicUsize,
-    /// Whether credit has been earned since the loans were last looked at.
-    has_earned: AtomicBool,
     /// The [`Outlook`] that the last block to be judged has left.
     outlook: AtomicU8,
-    /// The first page of each loan, or zero. The block may have been freed since.
+    /// The first page of each live loan that has not been seen written, or zero.
     loans: [AtomicUsize; LOANS],
 }
-blank!(Zeroing { credit, has_earned, outlook, loans });
+blank!(Zeroing { credit, outlook, loans });
 
 /// Whether under half of the pages that are sampled from `block` hold data.
 fn is_sparse(block: Run, mut holds_data: impl FnMut(Page) -> bool) -> bool {
@@ -39,12 +38,7 @@ fn is_sparse(block: Run, mut holds_data: impl FnMut(Page) -> bool) -> bool {
 
 impl Zeroing {
     /// How to fill a big zeroed block of `pages`: as `dense` if there is the credit for it, which that spends.
-    pub fn choose_fill(&self, memory: &Memory<impl Os>, pages: usize, dense: Fill) -> Fill {
-        // Looking any sooner would find a step's new blocks blank, in a program that allocates them all first.
-        if self.has_earned.swap(false, Relaxed) {
-            let owed = self.audit(memory);
-            let _ = self.credit.fetch_update(Relaxed, Relaxed, |it| Some(it.saturating_sub(owed)));
-        }
+    pub fn choose_fill(&self, pages: usize, dense: Fill) -> Fill {
         let spend =
             |credit: usize| (credit >= pages - pages / 8).then(|| credit.saturating_sub(pages));
         if self.credit.fetch_update(Relaxed, Relaxed, spend).is_ok() {
@@ -55,47 +49,54 @@ impl Zeroing {
         Fill::ColdZeros(judged.unwrap_or(Outlook::Unknown))
     }
 
-    /// Watches the block at `start`, which has been cleared on credit, if there is room for another loan.
+    /// Remembers the loan that starts at `start`.
     pub fn lend(&self, start: Page) {
-        self.loans.iter().any(|loan| loan.compare_exchange(0, start.0, Relaxed, Relaxed).is_ok());
+        self.replace_loan(0, start.0);
     }
 
-    /// Forgets the loans that have been freed or written, and returns the pages of the others. If they leave no
-    /// room to watch another, that is more than any credit.
-    fn audit(&self, memory: &Memory<impl Os>) -> usize {
-        // The blocks are the program's, so only the kernel may read them.
-        let mut probe = memory.os().data_probe();
-        let (mut owed, mut has_room) = (0, false);
-        for loan in &self.loans {
+    /// Forgets the block at `start`, and says whether it was remembered as a loan.
+    pub fn forget(&self, start: Page) -> bool {
+        self.replace_loan(start.0, 0)
+    }
+
+    fn replace_loan(&self, old: usize, new: usize) -> bool {
+        let mut likely = self.loans.iter().filter(|loan| loan.load(Relaxed) == old);
+        likely.any(|loan| loan.compare_exchange(old, new, Relaxed, Relaxed).is_ok())
+    }
+
+    /// Whether the loans that are sparse have fewer than `pages` together. It forgets those that it finds written.
+    fn has_trapped_under(&self, memory: &Memory<impl Os>, pages: usize) -> bool {
+        // The blocks are the program's, so only the kernel may read them. If it will not, they count as sparse.
+        let (mut probe, mut trapped) = (memory.os().data_probe(), 0);
+        self.loans.iter().all(|loan| {
             let start = Page(loan.load(Relaxed));
-            if let Entry::Large { pages, watched: true } = memory.map().entry(start)
-                && is_sparse(Run::new(start, pages), |page| probe(page.addr()) == Some(true))
-            {
-                owed += pages;
-            } else {
-                let _ = loan.compare_exchange(start.0, 0, Relaxed, Relaxed);
-                has_room = true;
+            if let Entry::Large { pages, watched: true } = memory.map().entry(start) {
+                if is_sparse(Run::new(start, pages), |page| probe(page.addr()) == Some(true)) {
+                    trapped += pages;
+                } else {
+                    let _ = loan.compare_exchange(start.0, 0, Relaxed, Relaxed);
+                }
             }
-        }
-        if has_room { owed } else { usize::MAX }
+            trapped < pages
+        })
     }
 
-    /// Looks at a big zeroed block that is being freed, and purges it if it was hardly written.
+    /// Looks at a big zeroed block that is being freed. It either earns credit, or is purged.
     ///
     /// This reads its bytes, since a block that the heap itself cleared is resident either way.
     pub fn judge(&self, memory: &Memory<impl Os>, block: &Claim) {
+        let (run, was_loan) = (block.run(), self.forget(block.run().start));
         // SAFETY: the pages lie in `block`, which has more of them than there are samples.
         let is_zero = |page: Page| unsafe { memory.os().is_zero(Run::new(page, 1).extent()) };
-        if is_sparse(block.run(), |page| !is_zero(page)) {
-            self.outlook.store(Outlook::Sparse as u8, Relaxed);
-            memory.purge(block);
-        } else {
-            self.outlook.store(Outlook::Dense as u8, Relaxed);
+        let is_dense = !is_sparse(run, |page| !is_zero(page));
+        self.outlook.store(if is_dense { Outlook::Dense } else { Outlook::Sparse } as u8, Relaxed);
+        // One table of about its own size must not keep a loop cold for good.
+        if is_dense && (was_loan || self.has_trapped_under(memory, 2 * run.len())) {
             // Credit for more than the heap holds would be for pages that have gone.
-            let earn =
-                |credit: usize| Some(memory.resident().get().min(credit + block.run().len()));
+            let earn = |credit: usize| Some(memory.resident().get().min(credit + run.len()));
             let _ = self.credit.fetch_update(Relaxed, Relaxed, earn);
-            self.has_earned.store(true, Relaxed);
+        } else {
+            memory.purge(block);
         }
     }
 
