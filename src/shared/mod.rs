@@ -65,6 +65,10 @@ pub use namespace::Namespace;
 pub use pool::Pool;
 pub use ticket::Ticket;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/shared-memory.md")]
+struct Manual;
+
 /// For the loom models and the Python package.
 pub(crate) mod internal {
     pub use super::chunk::{Chunks, Count, Stamp};

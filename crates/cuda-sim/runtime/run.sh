@@ -11,9 +11,12 @@ python=${PYTHON:-python3}
 torch=$("$python" -c 'from importlib.util import find_spec; print(find_spec("torch").origin)')
 packages=$(dirname "$(dirname "$torch")")
 
+simulator=${CUDA_SIM_LIBRARY:-$here/../../../target/debug/libcuda_sim.so}
+[ -f "$simulator" ] || { echo "error: no $simulator; run cargo build -p cuda-sim" >&2; exit 1; }
+
 libraries=$(mktemp -d)
 trap 'rm -rf "$libraries"' EXIT
-ln -s "$(readlink -f "${CUDA_SIM_LIBRARY:-$here/../../../target/debug/libcuda_sim.so}")" "$libraries/libcuda.so"
+ln -s "$(readlink -f "$simulator")" "$libraries/libcuda.so"
 # It takes the driver's name, so that whatever opens that finds the simulator behind it.
 cc -O2 -Wall -shared -fPIC "$here/runtime.c" -o "$libraries/libcuda.so.1" -Wl,-soname,libcuda.so.1 \
     -isystem "$packages/nvidia/cu13/include" -isystem "$packages/triton/backends/nvidia/include" \

@@ -35,6 +35,12 @@ pub struct Args {
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = ALLOCATORS)]
     allocators: Vec<String>,
     /// Print JSON, with the figures of every run
+    ///
+    /// Its keys are command, rounds, interrupted, not_installed and allocators. Each allocator has a
+    /// name, library, loaded, failure and runs, and four metrics: wall_seconds, cpu_seconds, faults
+    /// and peak_bytes. A metric has a median, min and max, its ratio to the first allocator's, and
+    /// within_noise. A run has the value of each metric, with user_seconds, system_seconds,
+    /// major_faults, leftovers, memory_samples, and memory_highs as pairs of seconds and bytes.
     #[arg(long)]
     json: bool,
     /// Print the file that this process's `malloc` is in. It is how an allocator is proved to load

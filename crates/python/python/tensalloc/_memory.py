@@ -15,34 +15,41 @@ from ._warning import InstallWarning
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    """What the heap, or one GPU's pool, holds in bytes; and what the heap has done."""
+    """What the heap, or one GPU's pool, holds in bytes; and what the heap has done.
+
+    Attributes:
+        live: In blocks that have not been freed.
+        cached: Free, and kept for reuse.
+        resident: Both together, which is what the limit counts.
+        peak: The most that `resident` has been.
+        purges: The times that the heap has given pages back to the kernel.
+        purged: The bytes in those pages.
+        moves: The times that it has moved pages to another address, which spares a fault or a copy.
+        moved: The bytes in those pages.
+    """
 
     live: int
-    """In blocks that have not been freed."""
     cached: int
-    """Free, and kept for reuse."""
     resident: int
-    """Both together, which is what the limit counts."""
     peak: int
-    """The most that `resident` has been."""
     purges: int = 0
-    """The times that the heap has given pages back to the kernel."""
     purged: int = 0
-    """The bytes in those pages."""
     moves: int = 0
-    """The times that it has moved pages to another address, which spares a fault or a copy."""
     moved: int = 0
-    """The bytes in those pages."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ThreadStats:
-    """What one thread has done with the heap, in usable bytes."""
+    """What one thread has done with the heap, in usable bytes.
+
+    Attributes:
+        allocated: In the blocks that it has allocated. Resizing frees the old block and allocates
+            the new.
+        freed: In the blocks that it has freed, whichever thread allocated them.
+    """
 
     allocated: int
-    """In the blocks that it has allocated. Resizing frees the old block and allocates the new."""
     freed: int
-    """In the blocks that it has freed, whichever thread allocated them."""
 
 
 def stats(device: str = "cpu") -> Stats:

@@ -15,21 +15,24 @@ from ._memory import _warn_if_blind
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A line of your own code, with all that was allocated beneath it, in estimated bytes."""
+    """A line of your own code, with all that was allocated beneath it, in estimated bytes.
+
+    Attributes:
+        scope: The scope in which most of it was allocated, or empty.
+        peak: Held when this kind of memory was at its peak.
+        growth: Gained in a second, if it kept growing. Otherwise 0.
+        live: Held when the profile was taken.
+        allocated: In all allocations, freed or not.
+    """
 
     file: str
     line: int
     function: str
     scope: str
-    """The scope in which most of it was allocated, or empty."""
     peak: int
-    """Held when this kind of memory was at its peak."""
     growth: int
-    """Gained in a second, if it kept growing. Otherwise 0."""
     live: int
-    """Held when the profile was taken."""
     allocated: int
-    """In all allocations, freed or not."""
 
 
 class Profile:
