@@ -139,6 +139,26 @@ fn tables_that_are_kept_between_dense_blocks_do_not_each_take_their_pages() {
 }
 
 #[test]
+fn a_block_that_is_larger_than_its_credit_earns_no_more_while_tables_trap_pages() {
+    // The block is cleared on the credit that the table leaves over, or it doubles after it has been cleared.
+    for (first, last) in [(9 * FRAMES, 9 * FRAMES), (FRAMES, 2 * FRAMES)] {
+        let heap = heap_on(Machine::default());
+        for _ in 0..60 {
+            let block = heap.alloc(None, frames(first), true).unwrap();
+            // SAFETY: the block is live until it is freed, at its latest address.
+            unsafe {
+                let addr = heap.realloc(None, block, frames(first), frames(last).size()).unwrap();
+                heap.os().state().fill(Extent { addr, len: frames(last).size() });
+                heap.free(None, addr, frames(last));
+            }
+            zeroed(&heap, None);
+        }
+        let resident = heap.os().state().residency.resident() / HUGE_PAGE_BYTES;
+        assert!(resident <= 4 * last, "{resident} frames, for blocks of {last}");
+    }
+}
+
+#[test]
 fn loops_of_dense_ones_stay_warm() {
     // All of a step's blocks are allocated before any is written.
     let gradients = |heap: &Heap<FakeOs>, _: &mut Vec<Extent>| {

@@ -94,7 +94,8 @@ impl<'a, O: Os> Large<'a, O> {
         }
         let request = Request::exactly(pages, align, Zone::Large).by(self.local.map(Local::cursor));
         let watched = fill != Fill::Anything && pages > ZEROED_DENSE_MAX;
-        let fill = if watched { self.zeroing.choose_fill(pages, fill) } else { fill };
+        let (fill, credit) =
+            if watched { self.zeroing.choose_fill(pages, fill) } else { (fill, 0) };
         let warm = || {
             let wants_warm = !fill.wants_cold() && !self.pages().belongs_apart(pages, align);
             wants_warm.then(|| self.pages().take_warm(request, fill))?
@@ -115,9 +116,7 @@ impl<'a, O: Os> Large<'a, O> {
             }
         };
         let run = self.enter(claim, watched);
-        if watched && !fill.wants_cold() {
-            self.zeroing.lend(run.start);
-        }
+        self.zeroing.lend(run.start, credit);
         Some(self.hand_out(run, layout))
     }
 
@@ -230,8 +229,9 @@ impl<'a, O: Os> Large<'a, O> {
         };
         let stays_watched = watched && block.run().len() > ZEROED_DENSE_MAX;
         let new = self.enter(block, stays_watched);
-        if watched && self.zeroing.forget(Page::containing(data.addr)) && stays_watched {
-            self.zeroing.lend(new.start);
+        let credit = if watched { self.zeroing.forget(Page::containing(data.addr)) } else { 0 };
+        if stays_watched {
+            self.zeroing.lend(new.start, credit);
         }
         self.count(old, new.len());
         pressure::after_free(self.parts, self.local, old.saturating_sub(new.len()) * PAGE);

@@ -3,14 +3,14 @@
 //! The first kind is fastest on warm pages. The second must cost nothing until it is touched. Each page
 //! that is found written when such a block is freed lets the heap clear one page for a later block.
 //!
-//! A block that is cleared so is a *loan*. A loan that is written and freed gives its credit back. Any other block
-//! earns new credit, but only while few loans are sparse. Otherwise a program that keeps a table after each dense
-//! block would trap that block's pages every time.
+//! A block that is cleared so is a *loan*. One that is written and freed gives back the credit that it took. New
+//! credit is earned only while few loans are sparse. Otherwise a program that keeps a table after each dense block
+//! would trap that block's pages every time.
 
 use crate::geometry::{scaled, shrunk};
 use crate::os::{Os, blank};
 use crate::pages::{Claim, Entry, Fill, Memory, Outlook, Page, Run};
-use crate::sync::{AtomicU8, AtomicUsize, Relaxed};
+use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Relaxed};
 
 /// Pages that are read to judge a block.
 const SAMPLES: usize = 16;
@@ -24,10 +24,31 @@ pub struct Zeroing {
     credit: AtomicUsize,
     /// The [`Outlook`] that the last block to be judged has left.
     outlook: AtomicU8,
-    /// The first page of each live loan that has not been seen written, or zero.
-    loans: [AtomicUsize; LOANS],
+    /// Each live loan that has not been seen written, or zero.
+    loans: [AtomicU64; LOANS],
 }
 blank!(Zeroing { credit, outlook, loans });
+
+/// A block's first page, above the pages of credit that it took.
+#[derive(Clone, Copy)]
+struct Loan(u64);
+
+impl Loan {
+    const CREDIT_BITS: u32 = 24;
+    const MOST_CREDIT: usize = (1 << Self::CREDIT_BITS) - 1;
+
+    fn new(start: Page, credit: usize) -> Self {
+        Self((start.0 << Self::CREDIT_BITS | credit.min(Self::MOST_CREDIT)) as u64)
+    }
+
+    fn start(self) -> Page {
+        Page(self.0 as usize >> Self::CREDIT_BITS)
+    }
+
+    fn credit(self) -> usize {
+        self.0 as usize & Self::MOST_CREDIT
+    }
+}
 
 /// Whether under half of the pages that are sampled from `block` hold data.
 fn is_sparse(block: Run, mut holds_data: impl FnMut(Page) -> bool) -> bool {
@@ -37,67 +58,80 @@ fn is_sparse(block: Run, mut holds_data: impl FnMut(Page) -> bool) -> bool {
 }
 
 impl Zeroing {
-    /// How to fill a big zeroed block of `pages`: as `dense` if there is the credit for it, which that spends.
-    pub fn choose_fill(&self, pages: usize, dense: Fill) -> Fill {
+    /// How to fill a big zeroed block of `pages`, and the credit that this has spent. It is as `dense` if there
+    /// was credit for nearly all of it.
+    pub fn choose_fill(&self, pages: usize, dense: Fill) -> (Fill, usize) {
         let spend =
             |credit: usize| (credit >= pages - pages / 8).then(|| credit.saturating_sub(pages));
-        if self.credit.fetch_update(Relaxed, Relaxed, spend).is_ok() {
-            return dense;
+        if let Ok(credit) = self.credit.fetch_update(Relaxed, Relaxed, spend) {
+            return (dense, credit.min(pages));
         }
         let last = self.outlook.load(Relaxed);
         let judged = [Outlook::Sparse, Outlook::Dense].into_iter().find(|&it| it as u8 == last);
-        Fill::ColdZeros(judged.unwrap_or(Outlook::Unknown))
+        (Fill::ColdZeros(judged.unwrap_or(Outlook::Unknown)), 0)
     }
 
-    /// Remembers the loan that starts at `start`.
-    pub fn lend(&self, start: Page) {
-        self.replace_loan(0, start.0);
+    /// Remembers that the block at `start` has taken `credit`, if that is any.
+    #[inline]
+    pub fn lend(&self, start: Page, credit: usize) {
+        if credit > 0 {
+            let Loan(bits) = Loan::new(start, credit);
+            let mut empty = self.loans.iter().filter(|slot| slot.load(Relaxed) == 0);
+            empty.any(|slot| slot.compare_exchange(0, bits, Relaxed, Relaxed).is_ok());
+        }
     }
 
-    /// Forgets the block at `start`, and says whether it was remembered as a loan.
-    pub fn forget(&self, start: Page) -> bool {
-        self.replace_loan(start.0, 0)
+    /// Forgets the block at `start`, and returns the credit that it is remembered to have taken.
+    pub fn forget(&self, start: Page) -> usize {
+        let clear = |bits| (Loan(bits).start() == start).then_some(0);
+        let loan =
+            self.loans.iter().find_map(|slot| slot.fetch_update(Relaxed, Relaxed, clear).ok());
+        loan.map_or(0, |bits| Loan(bits).credit())
     }
 
-    fn replace_loan(&self, old: usize, new: usize) -> bool {
-        let mut likely = self.loans.iter().filter(|loan| loan.load(Relaxed) == old);
-        likely.any(|loan| loan.compare_exchange(old, new, Relaxed, Relaxed).is_ok())
-    }
-
-    /// Whether the loans that are sparse have fewer than `pages` together. It forgets those that it finds written.
-    fn has_trapped_under(&self, memory: &Memory<impl Os>, pages: usize) -> bool {
+    /// Whether the loans that are sparse have fewer than `most` pages together. It forgets those that it finds
+    /// written.
+    fn has_trapped_under(&self, memory: &Memory<impl Os>, most: usize) -> bool {
         // The blocks are the program's, so only the kernel may read them. If it will not, they count as sparse.
         let (mut probe, mut trapped) = (memory.os().data_probe(), 0);
-        self.loans.iter().all(|loan| {
-            let start = Page(loan.load(Relaxed));
-            if let Entry::Large { pages, watched: true } = memory.map().entry(start) {
-                if is_sparse(Run::new(start, pages), |page| probe(page.addr()) == Some(true)) {
-                    trapped += pages;
+        self.loans.iter().all(|slot| {
+            let loan = Loan(slot.load(Relaxed));
+            if let Entry::Large { pages, watched: true } = memory.map().entry(loan.start()) {
+                // It may have been resized since.
+                let lent = Run::new(loan.start(), pages.min(loan.credit()));
+                if is_sparse(lent, |page| probe(page.addr()) == Some(true)) {
+                    trapped += lent.len();
                 } else {
-                    let _ = loan.compare_exchange(start.0, 0, Relaxed, Relaxed);
+                    let _ = slot.compare_exchange(loan.0, 0, Relaxed, Relaxed);
                 }
             }
-            trapped < pages
+            trapped < most
         })
     }
 
     /// Looks at a big zeroed block that is being freed. It either earns credit, or is purged.
     ///
     /// This reads its bytes, since a block that the heap itself cleared is resident either way.
+    #[inline(never)]
     pub fn judge(&self, memory: &Memory<impl Os>, block: &Claim) {
-        let (run, was_loan) = (block.run(), self.forget(block.run().start));
+        let (run, taken) = (block.run(), self.forget(block.run().start));
         // SAFETY: the pages lie in `block`, which has more of them than there are samples.
         let is_zero = |page: Page| unsafe { memory.os().is_zero(Run::new(page, 1).extent()) };
         let is_dense = !is_sparse(run, |page| !is_zero(page));
         self.outlook.store(if is_dense { Outlook::Dense } else { Outlook::Sparse } as u8, Relaxed);
-        // One table of about its own size must not keep a loop cold for good.
-        if is_dense && (was_loan || self.has_trapped_under(memory, 2 * run.len())) {
-            // Credit for more than the heap holds would be for pages that have gone.
-            let earn = |credit: usize| Some(memory.resident().get().min(credit + run.len()));
-            let _ = self.credit.fetch_update(Relaxed, Relaxed, earn);
-        } else {
-            memory.purge(block);
-        }
+        // Twice, so that one table of about its own size does not keep a loop cold for good.
+        let earns_all = || taken >= run.len() || self.has_trapped_under(memory, 2 * run.len());
+        let earned = match is_dense {
+            true if earns_all() => run.len(),
+            true if taken > 0 => taken,
+            _ => {
+                memory.purge(block);
+                return;
+            }
+        };
+        // Credit for more than the heap holds would be for pages that have gone.
+        let earn = |credit: usize| Some(memory.resident().get().min(credit + earned));
+        let _ = self.credit.fetch_update(Relaxed, Relaxed, earn);
     }
 
     /// Lets the credit expire with the memory that earned it.
