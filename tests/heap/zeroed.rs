@@ -158,6 +158,29 @@ fn a_block_that_is_larger_than_its_credit_earns_no_more_while_tables_trap_pages(
     }
 }
 
+/// Writes the whole of a new zeroed block of `count` frames, and frees it.
+fn use_densely(heap: &Heap<FakeOs>, count: usize) {
+    let addr = heap.alloc(None, frames(count), true).unwrap();
+    heap.os().state().fill(Extent { addr, len: frames(count).size() });
+    // SAFETY: the block is live, and is not used again.
+    unsafe { heap.free(None, addr, frames(count)) };
+}
+
+#[test]
+fn a_loan_that_was_seen_written_is_still_repaid_beside_a_table() {
+    let heap = heap_on(Machine::default());
+    use_densely(&heap, 4 * FRAMES);
+    let block = zeroed(&heap, None);
+    heap.alloc(None, frames(3 * FRAMES), true).unwrap();
+    block.iter().for_each(|&frame| write(&heap, frame, true));
+    // There is no credit left for this one, so freeing it looks at the loans.
+    use_densely(&heap, FRAMES);
+    let purges = heap.activity().purges;
+    fill_and_free(&heap, block);
+    (0..3).for_each(|_| use_densely(&heap, FRAMES));
+    assert_eq!(heap.activity().purges, purges);
+}
+
 #[test]
 fn loops_of_dense_ones_stay_warm() {
     // All of a step's blocks are allocated before any is written.

@@ -14,7 +14,8 @@ use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Relaxed};
 
 /// Pages that are read to judge a block.
 const SAMPLES: usize = 16;
-/// Loans that are remembered at once, which is over 8 GiB of them. Further ones count as written.
+/// Loans that are remembered at once, which is over 8 GiB of them. Further ones count as written, and displace
+/// those that are.
 const LOANS: usize = scaled(shrunk(256, 4), 1);
 
 /// Every field only steers, so all are Relaxed.
@@ -24,29 +25,34 @@ pub struct Zeroing {
     credit: AtomicUsize,
     /// The [`Outlook`] that the last block to be judged has left.
     outlook: AtomicU8,
-    /// Each live loan that has not been seen written, or zero.
+    /// Each live [`Loan`], or zero.
     loans: [AtomicU64; LOANS],
 }
 blank!(Zeroing { credit, outlook, loans });
 
-/// A block's first page, above the pages of credit that it took.
+/// A block's first page, the pages of credit that it took, and whether it has been seen written.
 #[derive(Clone, Copy)]
 struct Loan(u64);
 
 impl Loan {
-    const CREDIT_BITS: u32 = 24;
-    const MOST_CREDIT: usize = (1 << Self::CREDIT_BITS) - 1;
+    const MOST_CREDIT: usize = (1 << 24) - 1;
+    const WRITTEN: u64 = 1 << 24;
+    const START_SHIFT: u32 = 25;
 
     fn new(start: Page, credit: usize) -> Self {
-        Self((start.0 << Self::CREDIT_BITS | credit.min(Self::MOST_CREDIT)) as u64)
+        Self((start.0 << Self::START_SHIFT | credit.min(Self::MOST_CREDIT)) as u64)
     }
 
     fn start(self) -> Page {
-        Page(self.0 as usize >> Self::CREDIT_BITS)
+        Page(self.0 as usize >> Self::START_SHIFT)
     }
 
     fn credit(self) -> usize {
         self.0 as usize & Self::MOST_CREDIT
+    }
+
+    fn is_written(self) -> bool {
+        self.0 & Self::WRITTEN != 0
     }
 }
 
@@ -75,34 +81,37 @@ impl Zeroing {
     #[inline]
     pub fn lend(&self, start: Page, credit: usize) {
         if credit > 0 {
-            let Loan(bits) = Loan::new(start, credit);
-            let mut empty = self.loans.iter().filter(|slot| slot.load(Relaxed) == 0);
-            empty.any(|slot| slot.compare_exchange(0, bits, Relaxed, Relaxed).is_ok());
+            let loan = Loan::new(start, credit);
+            self.replace(|old| old.0 == 0, loan).or_else(|| self.replace(Loan::is_written, loan));
         }
     }
 
     /// Forgets the block at `start`, and returns the credit that it is remembered to have taken.
     pub fn forget(&self, start: Page) -> usize {
-        let clear = |bits| (Loan(bits).start() == start).then_some(0);
-        let loan =
-            self.loans.iter().find_map(|slot| slot.fetch_update(Relaxed, Relaxed, clear).ok());
-        loan.map_or(0, |bits| Loan(bits).credit())
+        self.replace(|loan| loan.start() == start, Loan(0)).map_or(0, Loan::credit)
     }
 
-    /// Whether the loans that are sparse have fewer than `most` pages together. It forgets those that it finds
-    /// written.
+    /// Puts `new` in place of the first loan that `matches`, and returns that one.
+    fn replace(&self, matches: impl Fn(Loan) -> bool, new: Loan) -> Option<Loan> {
+        let swap = |bits| matches(Loan(bits)).then_some(new.0);
+        self.loans.iter().find_map(|slot| slot.fetch_update(Relaxed, Relaxed, swap).ok()).map(Loan)
+    }
+
+    /// Whether the loans that are sparse have fewer than `most` pages together. It marks those that it finds written.
     fn has_trapped_under(&self, memory: &Memory<impl Os>, most: usize) -> bool {
         // The blocks are the program's, so only the kernel may read them. If it will not, they count as sparse.
         let (mut probe, mut trapped) = (memory.os().data_probe(), 0);
         self.loans.iter().all(|slot| {
             let loan = Loan(slot.load(Relaxed));
-            if let Entry::Large { pages, watched: true } = memory.map().entry(loan.start()) {
-                // It may have been resized since.
-                let lent = Run::new(loan.start(), pages.min(loan.credit()));
-                if is_sparse(lent, |page| probe(page.addr()) == Some(true)) {
-                    trapped += lent.len();
+            if !loan.is_written()
+                && let Entry::Large { pages, watched: true } = memory.map().entry(loan.start())
+            {
+                // It may have been resized since. What it has grown by is as any memory that is not zeroed.
+                let cleared = Run::new(loan.start(), pages.min(loan.credit()));
+                if is_sparse(cleared, |page| probe(page.addr()) == Some(true)) {
+                    trapped += cleared.len();
                 } else {
-                    let _ = slot.compare_exchange(loan.0, 0, Relaxed, Relaxed);
+                    let _ = slot.compare_exchange(loan.0, loan.0 | Loan::WRITTEN, Relaxed, Relaxed);
                 }
             }
             trapped < most
