@@ -22,4 +22,6 @@ install --force-reinstall "$work"/wheels/*.whl
 # The tests import PyTorch dozens of times, and only a small part of it.
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX=$work/bytecode
-CUDA_SIM_LIBRARY=$PWD/target/debug/libcuda_sim.so "$venv/bin/python" -m pytest --quiet -m torch "$@"
+# Most tests keep one core busy, so two run at once.
+CUDA_SIM_LIBRARY=$PWD/target/debug/libcuda_sim.so "$venv/bin/python" -m pytest --quiet -m torch \
+    --numprocesses 2 --dist worksteal "$@"
