@@ -29,7 +29,6 @@ def test_memory_is_reused_and_given_back():
 
 def test_the_ranks_of_torchrun_use_it():
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    torchrun.append("--master-port=29501")  # The profiler's test may be using the default.
     quiet = {"OMP_NUM_THREADS": "1"}
     case = "a_collate_of_its_own_gets_zeros"
     assert "".join(run_cases("run", case, launcher=RUN, before=torchrun, env=quiet)) == case * 2
